@@ -1,0 +1,61 @@
+# `make demo` and `make test` set up all that they need in .venv, without root.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export PYO3_PYTHON := $(VENV)/bin/python
+# uv should trust the same certificates as pip.
+export UV_SYSTEM_CERTS ?= 1
+UV := .venv/installer/bin/uv
+CARGO := python python/backend/bluefog_build.py cargo
+SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
+	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
+
+.PHONY: demo test lint bench build wheel lock clean
+
+demo: build
+	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
+
+test: build
+	$(CARGO) test --locked --workspace --exclude bluefog-python
+	pytest
+
+lint: build
+	cargo fmt --check
+	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	ruff check
+	ruff format --check
+	mypy
+	python -m mypy.stubtest --mypy-config-file pyproject.toml bluefog._native
+
+bench: build
+	python benchmarks/run.py
+
+build: .venv/built
+
+wheel: .venv/synced
+	$(UV) build --python .venv/bin/python --wheel --no-build-isolation
+
+lock: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.10 --no-annotate \
+		--custom-compile-command 'make lock' --all-extras --group dev pyproject.toml -o requirements.lock
+
+clean:
+	rm -rf .venv target dist out python/wheel-data python/bluefog/*.so
+
+# Some distributions ship Python without ensurepip, others without pip: either will do.
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "error: $(PYTHON) is not Python 3.10 or later; try make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv --without-pip .venv
+	{ .venv/bin/python -m ensurepip >/dev/null 2>&1 && pip=.venv/bin/python || pip=$(PYTHON); } && \
+		$$pip -m pip install --quiet --target .venv/installer 'uv>=0.13,<0.14'
+
+.venv/synced: requirements.lock | $(UV)
+	$(UV) pip install --python .venv/bin/python --requirements requirements.lock
+	@touch $@
+
+.venv/built: .venv/synced $(SOURCES)
+	$(UV) pip install --python .venv/bin/python --no-deps --no-build-isolation \
+		--reinstall-package bluefog-rs --editable .
+	@touch $@

@@ -1,0 +1,2 @@
+//! bfrun
+fn main() {}
