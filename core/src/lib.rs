@@ -1,1 +1,47 @@
-//! core
+//! The engine of bluefog-rs: gossip and collectives between processes, with no coordinator.
+//!
+//! A process joins its [`Job`], builds an [`Operation`] with a function of [`ops`], and gives it
+//! to the [`Communicator`]. Here threads stand in for processes:
+//!
+//! ```
+//! use bluefog_core::ops::{self, Operands, Weights};
+//! use bluefog_core::{Communicator, Tensor};
+//!
+//! std::thread::scope(|threads| {
+//!     for comm in Communicator::local(2).unwrap() {
+//!         threads.spawn(move || {
+//!             let (x, peer) = (Tensor::from(vec![comm.rank() as f32]), 1 - comm.rank());
+//!             let mut weights = Weights { own: 0.5, ..Weights::default() };
+//!             weights.sources.push((peer, 0.5));
+//!             weights.destinations.push((peer, 1.0));
+//!             let x = comm.run(ops::neighbor_allreduce(Operands::in_place(x), weights)).unwrap();
+//!             assert_eq!(x.unwrap().to_vec(), Some(vec![0.5f32]));
+//!         });
+//!     }
+//! });
+//! ```
+
+mod communicator;
+mod dtype;
+mod engine;
+mod error;
+mod job;
+mod link;
+mod memory;
+mod mix;
+pub mod ops;
+mod signature;
+pub mod simulation;
+mod wire;
+
+pub use communicator::Communicator;
+pub use dtype::{DType, Element};
+pub use engine::{Handle, Operation, Outcome};
+pub use error::{Cause, Error, Fault, SetupError};
+pub use job::{Job, Transport};
+pub use memory::{Block, Pool, Region, Shape, Tensor};
+pub use signature::{Form, Kind, Signature};
+pub use wire::{MAX_DIMENSIONS, MAX_NAME};
+
+/// A process's number in its job, from 0.
+pub type Rank = usize;

@@ -1,0 +1,154 @@
+//! Who drives the engine, and when they sleep.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::pace::{BACKGROUND_PATIENCE, CALLER_PATIENCE, TICK, nap};
+use crate::Pool;
+use crate::engine::Engine;
+use crate::link::Bells;
+
+pub(super) struct Driver {
+    engine: Mutex<Engine>,
+    bells: Box<dyn AsRef<Bells> + Send + Sync>,
+    pub pool: Pool,
+    /// How many threads have a [`Turn`]. The progress thread stands back while any has.
+    callers: AtomicUsize,
+    stopping: AtomicBool,
+}
+
+impl Driver {
+    pub fn new(engine: Engine, bells: Box<dyn AsRef<Bells> + Send + Sync>, pool: Pool) -> Self {
+        Self {
+            engine: Mutex::new(engine),
+            bells,
+            pool,
+            callers: AtomicUsize::new(0),
+            stopping: AtomicBool::new(false),
+        }
+    }
+
+    fn bells(&self) -> &Bells {
+        (*self.bells).as_ref()
+    }
+
+    fn wake_all(&self) {
+        self.bells().traffic.ring();
+        self.bells().service.ring();
+    }
+
+    /// Acts on the engine, and leaves the consequences to whoever drives it.
+    pub fn nudge<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let result = action(&mut self.engine.lock());
+        self.wake_all();
+        result
+    }
+
+    pub fn take_turn(&self) -> Turn<'_> {
+        self.callers.fetch_add(1, Ordering::SeqCst);
+        Turn { driver: self, engine: self.engine.lock() }
+    }
+
+    /// On return the progress thread has made its last pass.
+    pub fn stop(&self) {
+        self.nudge(|_| self.stopping.store(true, Ordering::SeqCst));
+    }
+
+    /// The progress thread.
+    pub fn serve(&self) {
+        let bells = self.bells();
+        let mut last_news = Instant::now();
+        loop {
+            let service = bells.service.arm();
+            let now = Instant::now();
+            if self.callers.load(Ordering::SeqCst) > 0 {
+                service.sleep(TICK);
+                continue;
+            }
+            let idle = now - last_news;
+            let mut engine = self.engine.lock();
+            if self.stopping.load(Ordering::SeqCst) {
+                return;
+            }
+            let traffic =
+                (engine.is_busy() && idle > BACKGROUND_PATIENCE).then(|| bells.traffic.arm());
+            let moved = engine.progress();
+            let (busy, limit) = (engine.is_busy(), nap(idle, engine.rings_bell()));
+            MutexGuard::unlock_fair(engine);
+            match traffic {
+                _ if moved => last_news = Instant::now(),
+                _ if !busy => {
+                    // Only peers that have erred wait on an idle rank, and they can wait a tick.
+                    self.pool.trim(now);
+                    service.sleep(TICK);
+                    last_news = Instant::now();
+                }
+                Some(traffic) => traffic.sleep(limit),
+                None => std::hint::spin_loop(),
+            }
+        }
+    }
+}
+
+/// A caller's time at the engine.
+pub(super) struct Turn<'a> {
+    driver: &'a Driver,
+    engine: MutexGuard<'a, Engine>,
+}
+
+impl Turn<'_> {
+    pub fn engine(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
+    /// Drives the engine until `is_done`, or until `check`, which is called once a tick, fails.
+    pub fn drive<E>(
+        &mut self,
+        is_done: impl Fn(&Engine) -> bool,
+        mut check: impl FnMut() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut last_news, mut last_check) = (None, None);
+        while !is_done(&self.engine) {
+            let moved = self.engine.progress();
+            if is_done(&self.engine) {
+                break;
+            }
+            let now = Instant::now();
+            if now - *last_check.get_or_insert(now) >= TICK {
+                MutexGuard::unlocked(&mut self.engine, &mut check)?;
+                last_check = Some(now);
+                continue;
+            }
+            if moved {
+                last_news = None;
+                MutexGuard::bump(&mut self.engine);
+                continue;
+            }
+            let idle = now - *last_news.get_or_insert(now);
+            if idle < CALLER_PATIENCE {
+                MutexGuard::unlocked(&mut self.engine, thread::yield_now);
+                continue;
+            }
+            let traffic = self.driver.bells().traffic.arm();
+            if self.engine.progress() {
+                last_news = None;
+            } else {
+                let limit = nap(idle, self.engine.rings_bell());
+                MutexGuard::unlocked(&mut self.engine, || traffic.sleep(limit));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.driver.callers.fetch_sub(1, Ordering::SeqCst);
+        if self.engine.is_busy() {
+            self.driver.wake_all();
+        }
+    }
+}

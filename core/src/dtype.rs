@@ -1,0 +1,107 @@
+//! Element types.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum DType {
+    Float16,
+    BFloat16,
+    Float32,
+    Float64,
+    Complex64,
+    Complex128,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    UInt8,
+    UInt16,
+    UInt32,
+    UInt64,
+    Bool,
+    /// A type that can be moved but not added. The tag tells such types apart.
+    Opaque {
+        size: u32,
+        tag: u32,
+    },
+}
+
+/// Each type with the name that numpy and torch give it, and its size in bytes.
+const NAMED: [(DType, &str, usize); 15] = [
+    (DType::Float32, "float32", 4),
+    (DType::Float64, "float64", 8),
+    (DType::Float16, "float16", 2),
+    (DType::BFloat16, "bfloat16", 2),
+    (DType::Complex64, "complex64", 8),
+    (DType::Complex128, "complex128", 16),
+    (DType::Int8, "int8", 1),
+    (DType::Int16, "int16", 2),
+    (DType::Int32, "int32", 4),
+    (DType::Int64, "int64", 8),
+    (DType::UInt8, "uint8", 1),
+    (DType::UInt16, "uint16", 2),
+    (DType::UInt32, "uint32", 4),
+    (DType::UInt64, "uint64", 8),
+    (DType::Bool, "bool", 1),
+];
+
+impl DType {
+    /// The type that numpy and torch call `name`. An unknown name gives an opaque type.
+    pub fn named(name: &str, size: u32) -> Self {
+        let tag = xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32;
+        let known = NAMED.iter().find(|entry| entry.1 == name);
+        known.map_or(Self::Opaque { size, tag }, |entry| entry.0)
+    }
+
+    fn entry(self) -> Option<&'static (Self, &'static str, usize)> {
+        NAMED.iter().find(|entry| entry.0 == self)
+    }
+
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Opaque { size, .. } => size as usize,
+            _ => self.entry().map_or(0, |entry| entry.2),
+        }
+    }
+
+    /// Whether elements can be multiplied by a weight.
+    pub fn is_float(self) -> bool {
+        use DType::*;
+        matches!(self, Float16 | BFloat16 | Float32 | Float64 | Complex64 | Complex128)
+    }
+
+    /// Whether elements can be added.
+    pub fn is_number(self) -> bool {
+        !matches!(self, Self::Bool | Self::Opaque { .. })
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.entry() {
+            Some(entry) => f.write_str(entry.1),
+            None => write!(f, "an uncommon {}-byte dtype", self.size()),
+        }
+    }
+}
+
+/// A Rust type that tensors can hold.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    /// Its run-time description.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {
+        $(impl Element for $rust { const DTYPE: DType = DType::$dtype; })*
+    };
+}
+
+elements!(half::f16 => Float16, half::bf16 => BFloat16, f32 => Float32, f64 => Float64);
+elements!(i8 => Int8, i16 => Int16, i32 => Int32, i64 => Int64);
+elements!(u8 => UInt8, u16 => UInt16, u32 => UInt32, u64 => UInt64);

@@ -1,0 +1,216 @@
+//! Operations as coroutines.
+//!
+//! An operation is an `async` block that awaits one exchange after another. There is no runtime:
+//! the engine resumes it when the exchange that it asked for has ended.
+
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::Mutex;
+
+use super::Exchange;
+use crate::wire::{MAX_DIMENSIONS, MAX_NAME, MAX_REASON};
+use crate::{Error, Fault, Pool, Rank, Region, Signature, Tensor};
+
+/// What an operation gives back.
+pub type Outcome = Option<Tensor>;
+
+/// What operations know of the rank that runs them.
+pub(crate) struct Place {
+    pub rank: Rank,
+    pub size: usize,
+    pub pool: Pool,
+}
+
+enum Turn {
+    Operation,
+    Asked(Exchange),
+    Answered(Result<(), Fault>),
+    Finished(Result<Outcome, Error>),
+}
+
+struct Shared {
+    place: OnceLock<Arc<Place>>,
+    turn: Mutex<Turn>,
+}
+
+/// An operation's view of the engine.
+pub(crate) struct Call(Arc<Shared>);
+
+impl Call {
+    pub fn place(&self) -> &Place {
+        self.0.place.get().expect("an operation runs only once started")
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.place().rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.place().size
+    }
+
+    /// Runs the next step. Both ends of an edge must have run the same number of steps before.
+    pub async fn exchange(&self, exchange: Exchange) -> Result<(), Fault> {
+        *self.0.turn.lock() = Turn::Asked(exchange);
+        poll_fn(|_| match &*self.0.turn.lock() {
+            Turn::Answered(result) => Poll::Ready(result.clone()),
+            _ => Poll::Pending,
+        })
+        .await
+    }
+
+    /// Memory with arbitrary contents.
+    pub fn allocate(&self, len: usize) -> Result<Region, Fault> {
+        if len < Pool::THRESHOLD {
+            return Ok(Region::from_vec(vec![0u128; len.div_ceil(16)]).slice(0..len));
+        }
+        let block = self.place().pool.take(len);
+        block
+            .map(Region::from_block)
+            .map_err(|error| self.refuse(format!("cannot allocate {len} bytes: {error}")))
+    }
+
+    /// The fault for bad arguments.
+    pub fn refuse(&self, reason: impl Into<String>) -> Fault {
+        let mut reason = reason.into();
+        let end = (0..=MAX_REASON).rev().find(|&end| reason.is_char_boundary(end));
+        reason.truncate(end.unwrap_or(0));
+        Fault::Refused { rank: self.rank(), reason }
+    }
+
+    /// Refuses a rank outside the job; `role` says which argument named it.
+    pub fn check_rank(&self, role: &str, rank: Rank) -> Result<(), Fault> {
+        if rank < self.size() {
+            return Ok(());
+        }
+        Err(self.refuse(format!(
+            "{role} {rank} is out of range: the job has ranks 0 to {}",
+            self.size() - 1
+        )))
+    }
+}
+
+/// Whose calls an operation is counted among.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Counting {
+    /// Every rank makes the call.
+    PerRank,
+    /// Only the ends of its edges do, and calls match by their order on each edge.
+    PerEdge,
+}
+
+/// A call that has not been started. The constructors are in [`crate::ops`].
+pub struct Operation {
+    pub(super) signature: Signature,
+    pub(super) name: Option<Box<str>>,
+    pub(super) counting: Counting,
+    call: Call,
+    body: Pin<Box<dyn Future<Output = Result<Outcome, Fault>> + Send>>,
+}
+
+/// Where an operation stopped.
+pub(super) enum Resumed {
+    Asked(Exchange),
+    Returned(Result<Outcome, Fault>),
+}
+
+impl Operation {
+    pub(crate) fn new<Body>(signature: Signature, body: impl FnOnce(Call) -> Body) -> Self
+    where
+        Body: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+    {
+        let shared = Arc::new(Shared { place: OnceLock::new(), turn: Mutex::new(Turn::Operation) });
+        let body = Box::pin(body(Call(shared.clone())));
+        Self { signature, name: None, counting: Counting::PerRank, call: Call(shared), body }
+    }
+
+    /// Named operations match by name, in whatever order the ranks start them.
+    pub fn named(self, name: Option<&str>) -> Self {
+        Self { name: name.map(Box::from), ..self }
+    }
+
+    /// Lets ranks without an edge leave the call out: calls then match by their order on each
+    /// edge. An edge that only one end lists is no longer an error, but a wait.
+    pub fn per_edge(self) -> Self {
+        Self { counting: Counting::PerEdge, ..self }
+    }
+
+    pub(super) fn begin(&self, place: Arc<Place>, id: u64) -> Handle {
+        self.call.0.place.get_or_init(|| place);
+        Handle { id, shared: self.call.0.clone() }
+    }
+
+    pub(super) fn check_limits(&self) -> Result<(), Fault> {
+        let name = self.name.as_ref().map_or(0, |name| name.len());
+        let dimensions = self.signature.form.as_ref().map_or(0, |form| form.shape.len());
+        if name > MAX_NAME {
+            Err(self.call.refuse(format!("the name has {name} bytes; the limit is {MAX_NAME}")))
+        } else if dimensions > MAX_DIMENSIONS {
+            Err(self.call.refuse(format!(
+                "the tensor has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs on, with the result of the last exchange if there was one.
+    pub(super) fn resume(&mut self, answer: Result<(), Fault>) -> Resumed {
+        *self.call.0.turn.lock() = Turn::Answered(answer);
+        if let Poll::Ready(result) =
+            self.body.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            return Resumed::Returned(result);
+        }
+        match std::mem::replace(&mut *self.call.0.turn.lock(), Turn::Operation) {
+            Turn::Asked(exchange) => Resumed::Asked(exchange),
+            _ => unreachable!("operations await nothing but exchanges"),
+        }
+    }
+
+    /// Lets go of the operation's tensors, and only then shows the result to its handle.
+    pub(super) fn finish(self, result: Result<Outcome, Fault>) {
+        drop(self.body);
+        let result = result.map_err(|fault| {
+            let kind = self.signature.kind.name();
+            let operation = self.name.map_or(kind.into(), |name| format!("{kind} {name:.80?}"));
+            Error { operation, rank: self.call.rank(), fault }
+        });
+        *self.call.0.turn.lock() = Turn::Finished(result);
+    }
+}
+
+/// An operation in flight. Dropping the handle lets the operation finish on its own.
+pub struct Handle {
+    pub(super) id: u64,
+    shared: Arc<Shared>,
+}
+
+impl Handle {
+    /// Whether the operation has ended, well or badly.
+    pub fn is_done(&self) -> bool {
+        matches!(*self.shared.turn.lock(), Turn::Finished(_))
+    }
+
+    /// The error, if the operation has ended in one.
+    pub fn error(&self) -> Option<Error> {
+        match &*self.shared.turn.lock() {
+            Turn::Finished(Err(error)) => Some(error.clone()),
+            _ => None,
+        }
+    }
+
+    /// The result, or the handle again if the operation has not ended.
+    pub fn into_result(self) -> Result<Result<Outcome, Error>, Self> {
+        if !self.is_done() {
+            return Err(self);
+        }
+        match std::mem::replace(&mut *self.shared.turn.lock(), Turn::Operation) {
+            Turn::Finished(result) => Ok(result),
+            _ => unreachable!("nothing but its handle touches a finished operation"),
+        }
+    }
+}

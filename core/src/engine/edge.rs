@@ -1,0 +1,134 @@
+//! One peer's part in an exchange, and the check that both ends make of it.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, Bytes};
+
+use super::exchange::{Action, Sink};
+use crate::wire::{Claim, Key, Offer, Want};
+use crate::{Fault, Rank, Region, Signature};
+
+pub(super) struct Outgoing {
+    pub data: Region,
+    scale: f64,
+    pub sent: usize,
+    /// The offset up to which the receiver lets us send.
+    pub credit: usize,
+    /// Whether the outbox has this edge in its queue of streams.
+    pub queued: bool,
+}
+
+pub(super) struct Incoming {
+    pub sink: Sink,
+    pub len: usize,
+    pub received: usize,
+    /// Received and not yet summed.
+    pub chunks: VecDeque<Bytes>,
+    /// How far ahead of the sum the sender may run, and the offset that it has been told.
+    pub window: usize,
+    pub granted: usize,
+}
+
+impl Incoming {
+    pub fn consume(&mut self, len: usize) {
+        if let Some(chunk) = self.chunks.front_mut() {
+            chunk.advance(len);
+            if chunk.is_empty() {
+                self.chunks.pop_front();
+            }
+        }
+    }
+}
+
+pub(super) struct Edge {
+    pub peer: Rank,
+    pub key: Key,
+    pub outgoing: Option<Outgoing>,
+    pub incoming: Option<Incoming>,
+    declines: bool,
+    /// Whether the peer's claim or refusal has come.
+    pub answered: bool,
+}
+
+impl Edge {
+    pub fn new(peer: Rank, key: Key) -> Self {
+        Self { peer, key, outgoing: None, incoming: None, declines: false, answered: false }
+    }
+
+    /// `sum_len` is the length of a term.
+    pub fn add(&mut self, action: Action, sum_len: usize) {
+        match action {
+            Action::Send { data, scale } => {
+                self.outgoing = Some(Outgoing { data, scale, sent: 0, credit: 0, queued: false });
+            }
+            Action::Receive(sink) => {
+                let len = if let Sink::Copy(target) = &sink { target.len() } else { sum_len };
+                let chunks = VecDeque::new();
+                self.incoming =
+                    Some(Incoming { sink, len, received: 0, chunks, window: len, granted: len });
+            }
+            Action::Decline => self.declines = true,
+        }
+    }
+
+    pub fn claim(&self, signature: &Signature) -> Claim {
+        let want = match &self.incoming {
+            Some(incoming) => Want::Bytes { len: incoming.len, credit: incoming.granted },
+            None if self.declines => Want::Declined,
+            None => Want::Nothing,
+        };
+        let offer =
+            self.outgoing.as_ref().map(|out| Offer { len: out.data.len(), scale: out.scale });
+        Claim { signature: signature.clone(), offer, want }
+    }
+
+    /// Whether the peer's answer is still needed.
+    pub fn is_unanswered(&self) -> bool {
+        !self.answered && (self.outgoing.is_some() || self.incoming.is_some())
+    }
+
+    pub fn is_done(&self) -> bool {
+        !self.is_unanswered()
+            && self.outgoing.as_ref().is_none_or(|out| out.sent == out.data.len())
+            && self.incoming.as_ref().is_none_or(|incoming| incoming.received == incoming.len)
+    }
+
+    pub fn close(&mut self) {
+        (self.outgoing, self.incoming, self.answered) = (None, None, true);
+    }
+}
+
+/// Compares what two ranks claim of the edges between them. Both ends reach the same verdict, so a
+/// mismatch needs no further message.
+pub(super) fn judge(a: (Rank, &Claim), b: (Rank, &Claim)) -> Result<(), Fault> {
+    let (a, b) = if a.0 < b.0 { (a, b) } else { (b, a) };
+    let directions = [(a, b), (b, a)];
+    let is_unused = |(sender, receiver): &((Rank, &Claim), (Rank, &Claim))| {
+        matches!((sender.1.offer, receiver.1.want), (_, Want::Declined) | (None, Want::Nothing))
+    };
+    if !directions.iter().all(is_unused) && !a.1.signature.agrees_with(&b.1.signature) {
+        return Err(Fault::calls((a.0, &a.1.signature), (b.0, &b.1.signature)));
+    }
+    for ((sender, theirs), (receiver, ours)) in directions {
+        match (theirs.offer, ours.want) {
+            (Some(_), Want::Nothing) => return Err(Fault::NotReceived { sender, receiver }),
+            (None, Want::Bytes { .. }) => return Err(Fault::NotSent { sender, receiver }),
+            (Some(offer), Want::Bytes { len, .. }) if offer.len != len => {
+                return Err(Fault::Length { sender, sent: offer.len, receiver, expected: len });
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The fault of a claim that found no edge at `rank`, whose own call was `signature` if known.
+pub(super) fn judge_stray(
+    rank: Rank,
+    signature: Option<&Signature>,
+    peer: Rank,
+    claim: &Claim,
+) -> Result<(), Fault> {
+    let signature = signature.unwrap_or(&claim.signature).clone();
+    judge((rank, &Claim { signature, offer: None, want: Want::Nothing }), (peer, claim))
+}

@@ -1,0 +1,65 @@
+//! What an operation asks of the engine in one step.
+
+use smallvec::SmallVec;
+
+use crate::{DType, Rank, Region};
+
+/// Where received bytes go.
+pub(crate) enum Sink {
+    /// Into the exchange's [`Sum`], with this weight.
+    Term(f64),
+    Copy(Region),
+}
+
+pub(crate) enum Action {
+    /// The receiver multiplies the bytes by the scale, if it sums them.
+    Send {
+        data: Region,
+        scale: f64,
+    },
+    Receive(Sink),
+    /// Tells the peer that its data is not needed, and does not wait for it.
+    Decline,
+}
+
+/// A weighted sum of this rank's own term and the received ones, in order of rank.
+pub(crate) struct Sum {
+    pub dtype: DType,
+    pub own: Region,
+    pub own_weight: f64,
+    /// May be `own`, and may be what is sent.
+    pub output: Region,
+}
+
+/// Sends and receives that advance together. A peer has at most one of each.
+#[derive(Default)]
+pub(crate) struct Exchange {
+    pub(super) actions: SmallVec<[(Rank, Action); 2]>,
+    pub(super) sum: Option<Sum>,
+}
+
+impl Exchange {
+    pub fn summing(sum: Sum) -> Self {
+        Self { sum: Some(sum), ..Self::default() }
+    }
+
+    pub fn send(&mut self, peer: Rank, data: Region) {
+        self.send_scaled(peer, data, 1.0);
+    }
+
+    pub fn send_scaled(&mut self, peer: Rank, data: Region, scale: f64) {
+        self.actions.push((peer, Action::Send { data, scale }));
+    }
+
+    pub fn receive(&mut self, peer: Rank, target: Region) {
+        self.actions.push((peer, Action::Receive(Sink::Copy(target))));
+    }
+
+    pub fn add(&mut self, peer: Rank, weight: f64) {
+        self.actions.push((peer, Action::Receive(Sink::Term(weight))));
+    }
+
+    pub fn decline(&mut self, peer: Rank) {
+        self.actions.push((peer, Action::Decline));
+    }
+}

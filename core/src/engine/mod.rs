@@ -1,0 +1,204 @@
+//! The protocol: it matches calls across ranks with no coordinator, and moves their data.
+//!
+//! The engine has no thread, reads no clock and never waits. Its owner calls [`Engine::start`]
+//! and then [`Engine::progress`] until the handle is done. docs/architecture.md gives the rules.
+
+mod call;
+mod edge;
+mod exchange;
+mod ledger;
+mod outbox;
+mod task;
+mod transfer;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+pub(crate) use self::call::{Call, Place};
+pub use self::call::{Handle, Operation, Outcome};
+pub(crate) use self::exchange::{Exchange, Sum};
+use self::ledger::Ledger;
+use self::outbox::Outbox;
+use self::task::{Status, Task};
+use crate::link::{Frame, Link};
+use crate::wire::{Body, Key, Message};
+use crate::{Fault, Rank};
+
+/// Messages received, and chunks sent to each peer, in one pass. Alternating in small batches
+/// keeps a chunk in cache between being sent and being summed.
+const BATCH: usize = 2;
+
+/// What tasks share.
+struct Desk {
+    rank: Rank,
+    outbox: Outbox,
+    ledger: Ledger,
+    /// The task that holds each key in use.
+    holders: FxHashMap<Key, u64>,
+    /// Messages for calls, or steps of calls, that this rank has not reached.
+    early: FxHashMap<Key, SmallVec<[Frame; 1]>>,
+}
+
+impl Desk {
+    fn keep_for_later(&mut self, mut frame: Frame) {
+        // A few may point into the link's buffers; many would slow its streams down.
+        if self.early.len() > 1 {
+            frame.payload = Bytes::copy_from_slice(&frame.payload);
+        }
+        self.early.entry(frame.message.key).or_default().push(frame);
+    }
+
+    fn refuse(&mut self, frame: &Frame, fault: Fault) {
+        let Message { key, step, .. } = frame.message;
+        self.outbox.send(frame.from, Message { key, step, body: Body::Refusal(fault) });
+    }
+
+    /// Handles a message whose key no task holds.
+    fn handle_unheld(&mut self, frame: Frame) {
+        let Message { key, step, ref body } = frame.message;
+        if self.ledger.is_ahead(key) {
+            self.keep_for_later(frame);
+        } else if let Body::Claim(claim) = body
+            && claim.is_binding()
+            && let Err(fault) = self.ledger.judge_late(self.rank, frame.from, key, step, claim)
+        {
+            self.refuse(&frame, fault);
+        }
+    }
+}
+
+/// One rank's side of the protocol.
+pub(crate) struct Engine {
+    place: Arc<Place>,
+    desk: Desk,
+    tasks: FxHashMap<u64, Box<Task>>,
+    next_id: u64,
+}
+
+impl Engine {
+    pub fn new(place: Place, link: Box<dyn Link>) -> Self {
+        let desk = Desk {
+            rank: place.rank,
+            outbox: Outbox::new(link),
+            ledger: Ledger::default(),
+            holders: FxHashMap::default(),
+            early: FxHashMap::default(),
+        };
+        Self { place: Arc::new(place), desk, tasks: FxHashMap::default(), next_id: 0 }
+    }
+
+    /// Gives the operation its key and sends its first claims.
+    pub fn start(&mut self, operation: Operation) -> Handle {
+        let id = self.next_id;
+        self.next_id += 1;
+        let handle = operation.begin(self.place.clone(), id);
+        self.tasks.insert(id, Box::new(Task::new(id, operation, &mut self.desk)));
+        self.with_task(id, Task::begin);
+        handle
+    }
+
+    /// Ends an operation without its result. Peers that depend on it get an error.
+    pub fn abandon(&mut self, handle: &Handle) {
+        self.with_task(handle.id, |task, desk| {
+            task.abandon(desk, Fault::Abandoned { rank: desk.rank })
+        });
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.desk.ledger.epoch()
+    }
+
+    /// Starts counting calls afresh. Operations in flight go on; peers that wait for any other
+    /// call of an earlier epoch are told that this rank has ended.
+    pub fn begin_epoch(&mut self, epoch: u32) {
+        self.desk.ledger.begin_epoch(epoch);
+        for frame in std::mem::take(&mut self.desk.early).into_values().flatten() {
+            self.handle(frame);
+        }
+    }
+
+    /// Whether anything of ours is unfinished.
+    pub fn is_busy(&self) -> bool {
+        !self.tasks.is_empty() || self.is_sending()
+    }
+
+    /// Whether any message has yet to leave.
+    pub fn is_sending(&self) -> bool {
+        !self.desk.outbox.is_empty()
+    }
+
+    /// Whether a waiting rank can rely on its bell.
+    pub fn rings_bell(&self) -> bool {
+        self.desk.outbox.link().rings_bell()
+    }
+
+    /// Does a bounded amount of work. If it returns false, more needs news from a peer.
+    pub fn progress(&mut self) -> bool {
+        let mut moved = false;
+        for _ in 0..BATCH {
+            let Some(frame) = self.desk.outbox.receive() else { break };
+            self.handle(frame);
+            moved = true;
+        }
+        let mut start = 0;
+        while let Some(peer) = self.desk.outbox.next_peer(start) {
+            moved |= self.desk.outbox.flush(peer) | self.stream(peer);
+            start = peer + 1;
+        }
+        while let Some((peer, fault)) = self.desk.outbox.pop_broken() {
+            for id in self.tasks.keys().copied().collect::<Vec<_>>() {
+                self.with_task(id, |task, desk| task.lose_peer(desk, peer, &fault));
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    fn handle(&mut self, frame: Frame) {
+        match self.desk.holders.get(&frame.message.key) {
+            Some(&id) => self.with_task(id, |task, desk| {
+                task.handle(desk, frame);
+                task.advance(desk)
+            }),
+            None => self.desk.handle_unheld(frame),
+        }
+    }
+
+    /// Sends `peer` a batch of chunks. Returns whether anything changed.
+    fn stream(&mut self, peer: Rank) -> bool {
+        for round in 0..BATCH {
+            let Some((id, key)) = self.desk.outbox.first_stream(peer) else { return round > 0 };
+            let task = self.tasks.get_mut(&id);
+            let (taken, more) = task.map_or((false, false), |task| {
+                task.transfer.send_chunk(&mut self.desk.outbox, peer, key)
+            });
+            if !more {
+                self.desk.outbox.end_stream(peer);
+            }
+            if taken {
+                self.with_task(id, Task::advance);
+            } else if more {
+                return round > 0;
+            }
+        }
+        true
+    }
+
+    /// Acts on a task, and retires it if that ends it.
+    fn with_task(&mut self, id: u64, action: impl FnOnce(&mut Task, &mut Desk) -> Status) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        if let Some(result) = action(task, &mut self.desk)
+            && let Some(task) = self.tasks.remove(&id)
+        {
+            task.retire(&mut self.desk, result);
+        }
+    }
+
+    /// How many calls and messages the engine holds.
+    pub fn backlog(&self) -> usize {
+        self.tasks.len() + self.desk.holders.len() + self.desk.early.len()
+    }
+}

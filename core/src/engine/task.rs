@@ -1,0 +1,141 @@
+//! A running operation: its keys, its current exchange, and the move from one to the next.
+
+use smallvec::SmallVec;
+
+use super::Desk;
+use super::call::{Counting, Operation, Outcome, Resumed};
+use super::edge::judge_stray;
+use super::exchange::Exchange;
+use super::ledger::{Record, edge_lane, lane};
+use super::transfer::{Scope, Transfer};
+use crate::link::Frame;
+use crate::wire::{Body, Key};
+use crate::{Fault, Rank};
+
+/// A task's result, or `None` while it runs.
+pub(super) type Status = Option<Result<Outcome, Fault>>;
+
+pub(super) struct Task {
+    id: u64,
+    operation: Operation,
+    lane: u64,
+    /// One key, or one for each directed edge if calls are counted per edge.
+    keys: SmallVec<[Key; 1]>,
+    /// How many exchanges have begun.
+    steps: u32,
+    pub transfer: Transfer,
+}
+
+/// The key in `lane` among `keys`, taking the lane's next if there is none.
+fn hold_key(keys: &mut SmallVec<[Key; 1]>, desk: &mut Desk, id: u64, lane: u64) -> Key {
+    keys.iter().copied().find(|key| key.lane == lane).unwrap_or_else(|| {
+        let key = desk.ledger.take_key(lane);
+        desk.holders.insert(key, id);
+        keys.push(key);
+        key
+    })
+}
+
+impl Task {
+    pub fn new(id: u64, operation: Operation, desk: &mut Desk) -> Self {
+        let (lane, mut keys) = (lane(operation.name.as_deref()), SmallVec::new());
+        if operation.counting == Counting::PerRank {
+            hold_key(&mut keys, desk, id, lane);
+        }
+        Self { id, operation, lane, keys, steps: 0, transfer: Transfer::default() }
+    }
+
+    pub fn begin(&mut self, desk: &mut Desk) -> Status {
+        match self.operation.check_limits() {
+            Ok(()) => self.advance(desk),
+            Err(fault) => Some(Err(fault)),
+        }
+    }
+
+    fn scoped<T>(
+        &mut self,
+        desk: &mut Desk,
+        action: impl FnOnce(&mut Transfer, &mut Scope<'_>) -> T,
+    ) -> T {
+        let signature = &self.operation.signature;
+        action(
+            &mut self.transfer,
+            &mut Scope { rank: desk.rank, id: self.id, signature, outbox: &mut desk.outbox },
+        )
+    }
+
+    /// Runs until the operation needs news from a peer.
+    pub fn advance(&mut self, desk: &mut Desk) -> Status {
+        loop {
+            let answer = self.scoped(desk, Transfer::advance)?;
+            match self.operation.resume(answer) {
+                Resumed::Asked(exchange) => self.open(desk, exchange),
+                Resumed::Returned(result) => return Some(result),
+            }
+        }
+    }
+
+    fn open(&mut self, desk: &mut Desk, exchange: Exchange) {
+        self.transfer = Transfer::new(desk.rank, self.steps, exchange, |sender, receiver| {
+            let lane = match self.operation.counting {
+                Counting::PerRank => self.lane,
+                Counting::PerEdge => edge_lane(self.lane, sender, receiver),
+            };
+            hold_key(&mut self.keys, desk, self.id, lane)
+        });
+        self.steps += 1;
+        self.scoped(desk, Transfer::open);
+        for index in 0..self.keys.len() {
+            for frame in desk.early.remove(&self.keys[index]).into_iter().flatten() {
+                self.handle(desk, frame);
+            }
+        }
+    }
+
+    /// Takes a message for one of this task's keys. `advance` must follow.
+    pub fn handle(&mut self, desk: &mut Desk, frame: Frame) {
+        let (key, step) = (frame.message.key, frame.message.step);
+        if step >= self.steps {
+            return desk.keep_for_later(frame);
+        }
+        let is_current = step == self.transfer.step;
+        if let Some(index) = self.transfer.find(frame.from, key).filter(|_| is_current) {
+            self.scoped(desk, |transfer, scope| {
+                transfer.handle(scope, index, frame.message.body, frame.payload)
+            });
+        } else if let Body::Claim(claim) = &frame.message.body
+            && let Err(fault) =
+                judge_stray(desk.rank, Some(&self.operation.signature), frame.from, claim)
+        {
+            if is_current {
+                self.transfer.note_stray(fault.clone());
+            }
+            desk.refuse(&frame, fault);
+        }
+    }
+
+    pub fn lose_peer(&mut self, desk: &mut Desk, peer: Rank, fault: &Fault) -> Status {
+        self.transfer.lose_peer(peer, fault);
+        self.advance(desk)
+    }
+
+    pub fn abandon(&mut self, desk: &mut Desk, fault: Fault) -> Status {
+        self.transfer.withdraw(&mut desk.outbox, &fault);
+        Some(Err(fault))
+    }
+
+    /// Gives the keys up, answers whoever still waits on them, and publishes the result.
+    pub fn retire(self, desk: &mut Desk, result: Result<Outcome, Fault>) {
+        drop(self.transfer);
+        for key in self.keys {
+            desk.holders.remove(&key);
+            let (signature, fault) =
+                (self.operation.signature.clone(), result.as_ref().err().cloned());
+            desk.ledger.record(Record { key, signature, steps: self.steps, fault });
+            for frame in desk.early.remove(&key).into_iter().flatten() {
+                desk.handle_unheld(frame);
+            }
+        }
+        self.operation.finish(result);
+    }
+}

@@ -1,0 +1,285 @@
+//! An exchange in progress: claims, credit, and the sum that follows the chunks as they arrive.
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::edge::{Edge, judge};
+use super::exchange::{Action, Exchange, Sink, Sum};
+use super::outbox::Outbox;
+use crate::mix::{Operand, Terms, mix};
+use crate::wire::{Body, Claim, Key, Message, Want};
+use crate::{Fault, Rank, Signature};
+
+/// What a transfer needs of the call that it belongs to.
+pub(super) struct Scope<'a> {
+    pub rank: Rank,
+    pub id: u64,
+    pub signature: &'a Signature,
+    pub outbox: &'a mut Outbox,
+}
+
+#[derive(Default)]
+pub(super) struct Transfer {
+    pub step: u32,
+    /// Ordered by peer, then key.
+    edges: SmallVec<[Edge; 1]>,
+    /// Dropped on a fault; terms are then thrown away as they come.
+    sum: Option<Sum>,
+    summed: usize,
+    /// Whether the sum overwrites what is being sent.
+    in_place: bool,
+    fault: Option<Fault>,
+    /// The edges before this one are done.
+    first_open: usize,
+}
+
+impl Transfer {
+    /// `key_for` gives the key of a directed edge, from its sender and receiver.
+    pub fn new(
+        rank: Rank,
+        step: u32,
+        exchange: Exchange,
+        mut key_for: impl FnMut(Rank, Rank) -> Key,
+    ) -> Self {
+        let Exchange { mut actions, sum } = exchange;
+        let is_send = |action: &Action| matches!(action, Action::Send { .. });
+        actions.sort_unstable_by_key(|(peer, action)| (*peer, is_send(action)));
+        let mut transfer = Self { step, sum, ..Self::default() };
+        let output = transfer.sum.as_ref().map(|sum| &sum.output);
+        for (peer, action) in actions {
+            let key = if is_send(&action) { key_for(rank, peer) } else { key_for(peer, rank) };
+            if let (Action::Send { data, .. }, Some(output)) = (&action, output) {
+                transfer.in_place |= output.aliases(data);
+            }
+            if transfer.edges.last().is_none_or(|edge| (edge.peer, edge.key) != (peer, key)) {
+                transfer.edges.push(Edge::new(peer, key));
+            }
+            let last = transfer.edges.len() - 1;
+            transfer.edges[last].add(action, output.map_or(0, |output| output.len()));
+        }
+        transfer.edges.sort_unstable_by_key(|edge| (edge.peer, edge.key));
+        transfer
+    }
+
+    /// Sends every edge's claim.
+    pub fn open(&mut self, scope: &mut Scope<'_>) {
+        // A lone term that overwrites nothing in use is summed on arrival, so it needs no window.
+        let may_wait = self.in_place || self.terms().count() > 1;
+        for edge in &mut self.edges {
+            let limits = scope.outbox.limits(edge.peer);
+            if let Some(incoming) = &mut edge.incoming
+                && may_wait
+                && matches!(incoming.sink, Sink::Term(_))
+            {
+                incoming.window = limits.window;
+                incoming.granted = incoming.len.min(limits.window);
+            }
+            let message = Message {
+                key: edge.key,
+                step: self.step,
+                body: Body::Claim(edge.claim(scope.signature)),
+            };
+            match &mut edge.outgoing {
+                Some(out)
+                    if out.data.len() <= limits.ride
+                        && scope.outbox.try_send(edge.peer, &message, Some(&out.data)) =>
+                {
+                    out.sent = out.data.len();
+                }
+                _ => scope.outbox.send(edge.peer, message),
+            }
+        }
+    }
+
+    fn terms(&self) -> impl Iterator<Item = (Rank, f64, Option<&Bytes>)> {
+        self.edges.iter().filter_map(|edge| {
+            let incoming = edge.incoming.as_ref()?;
+            let Sink::Term(weight) = incoming.sink else { return None };
+            Some((edge.peer, weight, incoming.chunks.front()))
+        })
+    }
+
+    pub fn find(&self, peer: Rank, key: Key) -> Option<usize> {
+        self.edges.binary_search_by_key(&(peer, key), |edge| (edge.peer, edge.key)).ok()
+    }
+
+    /// Takes a message from the peer of edge `index`.
+    pub fn handle(&mut self, scope: &mut Scope<'_>, index: usize, body: Body, payload: Bytes) {
+        let edge = &mut self.edges[index];
+        let result = match body {
+            Body::Claim(claim) => Self::accept(edge, scope, &claim),
+            Body::Refusal(_) if edge.is_done() => Ok(()),
+            Body::Refusal(fault) => Err(fault),
+            Body::Data => Ok(()),
+            Body::Credit(credit) => {
+                if let Some(out) = &mut edge.outgoing {
+                    out.credit = credit;
+                }
+                Ok(())
+            }
+        };
+        if let Err(fault) = result.and_then(|()| self.store(scope.rank, index, payload)) {
+            self.edges[index].close();
+            self.fail(fault);
+        }
+        let edge = &mut self.edges[index];
+        if let Some(out) = &mut edge.outgoing
+            && !out.queued
+            && out.sent < out.credit.min(out.data.len())
+        {
+            out.queued = true;
+            scope.outbox.add_stream(edge.peer, scope.id, edge.key);
+        }
+    }
+
+    fn accept(edge: &mut Edge, scope: &Scope<'_>, theirs: &Claim) -> Result<(), Fault> {
+        edge.answered = true;
+        judge((scope.rank, &edge.claim(scope.signature)), (edge.peer, theirs))?;
+        match (&mut edge.outgoing, theirs.want) {
+            (Some(out), Want::Bytes { credit, .. }) => out.credit = credit,
+            _ => edge.outgoing = None,
+        }
+        if let (Some(incoming), Some(offer)) = (&mut edge.incoming, theirs.offer)
+            && let Sink::Term(weight) = &mut incoming.sink
+        {
+            *weight *= offer.scale;
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, rank: Rank, index: usize, chunk: Bytes) -> Result<(), Fault> {
+        let edge = &mut self.edges[index];
+        let Some(incoming) = edge.incoming.as_mut().filter(|_| !chunk.is_empty()) else {
+            return Ok(());
+        };
+        let (start, end) = (incoming.received, incoming.received + chunk.len());
+        if end > incoming.len {
+            return Err(Fault::Length {
+                sender: edge.peer,
+                sent: end,
+                receiver: rank,
+                expected: incoming.len,
+            });
+        }
+        incoming.received = end;
+        match &incoming.sink {
+            Sink::Copy(target) => target.slice(start..end).write(&chunk),
+            Sink::Term(_) if self.sum.is_some() => incoming.chunks.push_back(chunk),
+            Sink::Term(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Gives up the result, but goes on serving the other edges.
+    fn fail(&mut self, fault: Fault) {
+        self.fault.get_or_insert(fault);
+        self.sum = None;
+        for incoming in self.edges.iter_mut().filter_map(|edge| edge.incoming.as_mut()) {
+            incoming.chunks.clear();
+            incoming.window = incoming.len;
+        }
+    }
+
+    /// A peer that has no edge here made a claim. That fails this end too, unless it has begun to
+    /// overwrite its input.
+    pub fn note_stray(&mut self, fault: Fault) {
+        if !(self.in_place && self.summed > 0) {
+            self.fail(fault);
+        }
+    }
+
+    pub fn lose_peer(&mut self, peer: Rank, fault: &Fault) {
+        for index in 0..self.edges.len() {
+            if self.edges[index].peer == peer && !self.edges[index].is_done() {
+                self.edges[index].close();
+                self.fail(fault.clone());
+            }
+        }
+    }
+
+    /// Tells the peers that still count on us that we have left.
+    pub fn withdraw(&self, outbox: &mut Outbox, fault: &Fault) {
+        for edge in self.edges.iter().filter(|edge| !edge.is_done()) {
+            outbox.send(
+                edge.peer,
+                Message { key: edge.key, step: self.step, body: Body::Refusal(fault.clone()) },
+            );
+        }
+    }
+
+    /// Sends an edge's next chunk. Returns whether the link took one, and whether more can follow.
+    pub fn send_chunk(&mut self, outbox: &mut Outbox, peer: Rank, key: Key) -> (bool, bool) {
+        let out = self.find(peer, key).and_then(|index| self.edges[index].outgoing.as_mut());
+        let Some(out) = out else { return (false, false) };
+        let allowed = out.credit.min(out.data.len());
+        let end = allowed.min(out.sent + outbox.limits(peer).chunk);
+        let message = Message { key, step: self.step, body: Body::Data };
+        let taken =
+            out.sent < end && outbox.try_send(peer, &message, Some(&out.data.slice(out.sent..end)));
+        if taken {
+            out.sent = end;
+        }
+        out.queued = out.sent < allowed;
+        (taken, out.queued)
+    }
+
+    /// Sums what can be summed, and gives the result once every edge is done.
+    pub fn advance(&mut self, scope: &mut Scope<'_>) -> Option<Result<(), Fault>> {
+        while self.sum_next(scope.rank) {}
+        if self.sum.is_some() || self.fault.is_some() {
+            self.grant(scope.outbox);
+        }
+        while self.edges.get(self.first_open).is_some_and(Edge::is_done) {
+            self.first_open += 1;
+        }
+        (self.first_open == self.edges.len()).then(|| self.fault.take().map_or(Ok(()), Err))
+    }
+
+    /// Sums as far as every term's oldest chunk reaches.
+    fn sum_next(&mut self, rank: Rank) -> bool {
+        let Some(sum) = &self.sum else { return false };
+        let start = self.summed;
+        let reaches = self.terms().map(|(.., chunk)| start + chunk.map_or(0, Bytes::len));
+        let mut end = reaches.fold(sum.output.len(), usize::min);
+        if self.in_place {
+            // Nothing is overwritten before every edge has agreed, nor before it has been sent.
+            for edge in &self.edges {
+                let sent = edge.outgoing.as_ref().map_or(end, |out| out.sent);
+                end = if edge.is_unanswered() { start } else { end.min(sent) };
+            }
+        }
+        if end <= start {
+            return false;
+        }
+        let mut terms: Terms = self
+            .terms()
+            .filter_map(|(_, weight, chunk)| Some((Operand::Bytes(chunk?), weight)))
+            .collect();
+        let position = self.terms().take_while(|term| term.0 < rank).count();
+        terms.insert(position, (Operand::Region(sum.own.slice(start..end)), sum.own_weight));
+        mix(sum.dtype, &terms, &sum.output.slice(start..end));
+        drop(terms);
+        for incoming in self.edges.iter_mut().filter_map(|edge| edge.incoming.as_mut()) {
+            incoming.consume(end - start);
+        }
+        self.summed = end;
+        true
+    }
+
+    /// Extends credit, a third of a window at a time.
+    fn grant(&mut self, outbox: &mut Outbox) {
+        for edge in &mut self.edges {
+            let Some(incoming) = &mut edge.incoming else { continue };
+            let credit = incoming.len.min(self.summed + incoming.window);
+            let is_worth_it =
+                credit == incoming.len || credit >= incoming.granted + incoming.window / 3;
+            if credit > incoming.granted && is_worth_it {
+                incoming.granted = credit;
+                outbox.send(
+                    edge.peer,
+                    Message { key: edge.key, step: self.step, body: Body::Credit(credit) },
+                );
+            }
+        }
+    }
+}

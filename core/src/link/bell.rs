@@ -1,0 +1,66 @@
+//! A futex on which a rank sleeps until a peer has news for it.
+
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+use rustix::thread::futex;
+
+const ARMED: u32 = 1;
+
+/// Ringing costs a system call only while someone listens. A listener arms the bell, checks once
+/// more for work, and then sleeps; a ring after the arming cuts that sleep short.
+///
+/// All zeroes is a valid bell, and it works across processes.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Bell(CachePadded<AtomicU32>);
+
+/// Proof of having armed a bell.
+pub(crate) struct Armed<'a>(&'a Bell, u32);
+
+impl Bell {
+    pub fn arm(&self) -> Armed<'_> {
+        let state = self.0.fetch_or(ARMED, Ordering::SeqCst) | ARMED;
+        fence(Ordering::SeqCst);
+        Armed(self, state)
+    }
+
+    pub fn ring(&self) {
+        fence(Ordering::SeqCst);
+        let state = self.0.load(Ordering::Relaxed);
+        // Adding one both disarms the bell and changes the value that sleepers wait on.
+        let next = state.wrapping_add(1);
+        if state & ARMED != 0
+            && self.0.compare_exchange(state, next, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+        {
+            // Waking fails only for a bad address.
+            let _ = futex::wake(&self.0, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+}
+
+impl Armed<'_> {
+    /// Returns when the bell has rung, `limit` has passed or a signal has come.
+    pub fn sleep(self, limit: Duration) {
+        let limit = limit.try_into().ok();
+        // Each error is one of those three reasons to return.
+        let _ = futex::wait(&self.0.0, futex::Flags::empty(), self.1, limit.as_ref());
+    }
+}
+
+/// The two bells of a rank.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Bells {
+    /// Rung by every message, for a thread that waits on an operation.
+    pub traffic: Bell,
+    /// Rung only when the idle progress thread has work, so that ordinary traffic costs no wake-up.
+    pub service: Bell,
+}
+
+impl AsRef<Bells> for Bells {
+    fn as_ref(&self) -> &Bells {
+        self
+    }
+}

@@ -1,0 +1,140 @@
+//! Recycled memory for large results: faulting in fresh pages costs more than the exchange.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memmap2::{Advice, MmapMut};
+use parking_lot::Mutex;
+
+const PAGE: usize = 4096;
+/// How long a block may lie unused before it goes back to the system.
+const KEEP: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Shelf {
+    /// Oldest first.
+    idle: VecDeque<(MmapMut, Instant)>,
+    idle_bytes: usize,
+}
+
+impl Shelf {
+    fn remove(&mut self, index: usize) -> Option<MmapMut> {
+        let (map, _) = self.idle.remove(index)?;
+        self.idle_bytes -= map.len();
+        Some(map)
+    }
+}
+
+/// Hands out blocks and takes them back when they are dropped.
+#[derive(Clone, Default)]
+pub struct Pool(Arc<Mutex<Shelf>>);
+
+impl Pool {
+    /// Results of this many bytes or more are worth recycling.
+    pub const THRESHOLD: usize = 128 << 10;
+    /// Idle memory beyond this is given back as soon as a request finds no block to fit.
+    const SPARE: usize = 256 << 20;
+
+    /// A page-aligned block of `len` bytes with arbitrary contents.
+    pub fn take(&self, len: usize) -> io::Result<Block> {
+        let capacity = capacity_for(len).ok_or(io::ErrorKind::OutOfMemory)?;
+        let mut shelf = self.0.lock();
+        let fit = shelf.idle.iter().rposition(|(map, _)| map.len() == capacity);
+        let map = match fit.and_then(|index| shelf.remove(index)) {
+            Some(map) => map,
+            None => {
+                while shelf.idle_bytes > Self::SPARE {
+                    shelf.remove(0);
+                }
+                let map = MmapMut::map_anon(capacity)?;
+                // Only advice: small pages work too.
+                let _ = map.advise(Advice::HugePage);
+                map
+            }
+        };
+        Ok(Block { map: Some(map), len, pool: self.clone() })
+    }
+
+    /// Gives back the blocks that nobody has wanted for a while.
+    pub fn trim(&self, now: Instant) {
+        let mut shelf = self.0.lock();
+        while shelf.idle.front().is_some_and(|(_, since)| now.duration_since(*since) > KEEP) {
+            shelf.remove(0);
+        }
+    }
+}
+
+/// Rounds up to one of eight sizes per doubling, so that results of varying size share blocks.
+fn capacity_for(len: usize) -> Option<usize> {
+    let step = (len.checked_next_power_of_two()? / 16).max(PAGE);
+    len.max(1).checked_next_multiple_of(step)
+}
+
+/// Memory from a [`Pool`].
+pub struct Block {
+    map: Option<MmapMut>,
+    len: usize,
+    pool: Pool,
+}
+
+impl Block {
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte.
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.map.as_mut().map_or(std::ptr::null_mut(), |map| map.as_mut_ptr())
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // Never waits: in a forked child the lock's holder may be gone.
+        if let (Some(map), Some(mut shelf)) = (self.map.take(), self.pool.0.try_lock()) {
+            shelf.idle_bytes += map.len();
+            shelf.idle.push_back((map, Instant::now()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_reused_only_once_dropped() {
+        let pool = Pool::default();
+        let mut first = pool.take(1_000_000).unwrap();
+        let address = first.as_mut_ptr();
+        let mut second = pool.take(1_000_000).unwrap();
+        assert_ne!(second.as_mut_ptr(), address);
+        drop(first);
+        assert_eq!(pool.take(999_000).unwrap().as_mut_ptr(), address);
+    }
+
+    #[test]
+    fn idle_memory_is_bounded_and_given_back() {
+        let pool = Pool::default();
+        for megabytes in 1..200 {
+            drop(pool.take(megabytes << 20).unwrap());
+        }
+        assert!(pool.0.lock().idle_bytes <= 2 * Pool::SPARE);
+        pool.trim(Instant::now() + 2 * KEEP);
+        assert_eq!(pool.0.lock().idle_bytes, 0);
+    }
+
+    #[test]
+    fn an_absurd_length_is_an_error() {
+        assert!(Pool::default().take(usize::MAX - 5).is_err());
+        assert!(Pool::default().take(1 << 60).is_err());
+    }
+}

@@ -1,0 +1,200 @@
+//! A run of bytes that may be scattered over several allocations.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use smallvec::SmallVec;
+
+use super::Block;
+
+/// One allocation, and the offset of the byte after it in the whole.
+struct Span {
+    address: *mut u8,
+    len: usize,
+    end: usize,
+}
+
+struct Memory<Owner: ?Sized> {
+    spans: SmallVec<[Span; 1]>,
+    _owner: Owner,
+}
+
+// SAFETY: the spans are plain bytes that the owner keeps alive. Whoever hands a region to an
+// operation gives up access until it ends, and the engine touches it under one lock.
+unsafe impl<Owner: ?Sized + Send> Send for Memory<Owner> {}
+// SAFETY: as above; the owner is never accessed, only dropped.
+unsafe impl<Owner: ?Sized + Send> Sync for Memory<Owner> {}
+
+/// Bytes that the engine reads or writes. A bucket of parameters is one region of many spans, so
+/// it travels without being packed first.
+pub struct Region {
+    memory: Arc<Memory<dyn Send>>,
+    start: usize,
+    len: usize,
+}
+
+impl Region {
+    /// The concatenation of `spans`, each an address and a length in bytes.
+    ///
+    /// # Safety
+    /// The spans must stay valid until `owner` is dropped, which may happen on any thread, and
+    /// each must hold whole elements. Nothing else may write them while an operation has the
+    /// region, nor read them if they are its output.
+    pub unsafe fn from_raw(
+        spans: impl IntoIterator<Item = (*mut u8, usize)>,
+        owner: impl Send + 'static,
+    ) -> Self {
+        let mut end = 0;
+        let spans = spans.into_iter().filter(|span| span.1 > 0);
+        let spans = spans.map(|(address, len)| {
+            end += len;
+            Span { address, len, end }
+        });
+        let memory = Arc::new(Memory { spans: spans.collect(), _owner: owner });
+        Self { memory, start: 0, len: end }
+    }
+
+    pub(crate) fn from_vec<T: bytemuck::Pod + Send>(mut values: Vec<T>) -> Self {
+        let span = (values.as_mut_ptr().cast(), size_of_val(&values[..]));
+        // SAFETY: the vector is the owner, and moving it does not move its elements.
+        unsafe { Self::from_raw([span], values) }
+    }
+
+    pub(crate) fn from_block(mut block: Block) -> Self {
+        let span = (block.as_mut_ptr(), block.len());
+        // SAFETY: the block is the owner, and moving it does not move its bytes.
+        unsafe { Self::from_raw([span], block) }
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Another view of the same bytes. Not public, since views can race with an operation.
+    pub(crate) fn share(&self) -> Self {
+        self.slice(0..self.len)
+    }
+
+    pub(crate) fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "slice outside the region");
+        Self { memory: self.memory.clone(), start: self.start + range.start, len: range.len() }
+    }
+
+    /// Whether both are views of one region, so that writing one may change the other.
+    pub(crate) fn aliases(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+            && self.start < other.start + other.len
+            && other.start < self.start + self.len
+    }
+
+    /// The address of the byte at `offset`, and how many bytes of the region adjoin from there.
+    pub fn run_at(&self, offset: usize) -> (*mut u8, usize) {
+        assert!(offset < self.len, "offset outside the region");
+        let (spans, position) = (&self.memory.spans, self.start + offset);
+        let span = &spans[spans.partition_point(|span| span.end <= position)];
+        let left = span.end - position;
+        (span.address.wrapping_add(span.len - left), left.min(self.len - offset))
+    }
+
+    /// Calls `visit` with the offset, address and length of each run of adjoining bytes.
+    fn for_each_run(&self, mut visit: impl FnMut(usize, *mut u8, usize)) {
+        let mut offset = 0;
+        while offset < self.len {
+            let (address, len) = self.run_at(offset);
+            visit(offset, address, len);
+            offset += len;
+        }
+    }
+
+    /// # Safety
+    /// `target` must have room for the region, and not overlap it.
+    pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
+        self.for_each_run(|offset, address, len| {
+            // SAFETY: the run is valid by `from_raw`, and the target by the caller.
+            unsafe { ptr::copy_nonoverlapping(address, target.add(offset), len) }
+        });
+    }
+
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        let room: &mut [MaybeUninit<u8>] = bytes.spare_capacity_mut();
+        // SAFETY: there is room for the region, and the copy initialises what is then counted.
+        unsafe {
+            self.copy_to(room.as_mut_ptr().cast());
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    pub(crate) fn to_vec<T: bytemuck::Pod>(&self) -> Vec<T> {
+        let mut values = vec![T::zeroed(); self.len.div_ceil(size_of::<T>())];
+        // SAFETY: the vector is new and at least as long, and any bytes are a valid `T`.
+        unsafe { self.copy_to(values.as_mut_ptr().cast()) };
+        values
+    }
+
+    /// Overwrites the whole region.
+    pub(crate) fn write(&self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.len);
+        self.for_each_run(|offset, address, len| {
+            // SAFETY: the run is valid by `from_raw`, and no slice of a region is ever made.
+            unsafe { ptr::copy_nonoverlapping(bytes[offset..].as_ptr(), address, len) }
+        });
+    }
+
+    /// Overwrites the whole region with `source`, which is the same bytes or does not overlap.
+    pub(crate) fn copy_from(&self, source: &Self) {
+        assert_eq!(source.len, self.len);
+        if !self.aliases(source) {
+            self.for_each_run(|offset, address, len| {
+                // SAFETY: the run is valid for `len` bytes by `from_raw`.
+                unsafe { source.slice(offset..offset + len).copy_to(address) }
+            });
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes)", self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Bytes 0..10 in three spans that lie in reverse order.
+    fn scattered() -> Region {
+        let mut bytes = vec![7u8, 8, 9, 2, 3, 4, 5, 6, 0, 1];
+        let base = bytes.as_mut_ptr();
+        let spans = [(8, 2), (0, 0), (3, 5), (0, 3)].map(|(at, len)| (base.wrapping_add(at), len));
+        // SAFETY: the vector owns all the spans.
+        unsafe { Region::from_raw(spans, bytes) }
+    }
+
+    #[test]
+    fn reads_and_writes_cross_spans() {
+        let region = scattered();
+        assert_eq!(region.slice(1..9).to_vec::<u8>(), [1, 2, 3, 4, 5, 6, 7, 8]);
+        region.slice(1..4).write(&[11, 12, 13]);
+        region.slice(6..10).copy_from(&scattered().slice(0..4));
+        assert_eq!(region.to_vec::<u8>(), [0, 11, 12, 13, 4, 5, 0, 1, 2, 3]);
+    }
+
+    #[test]
+    fn only_overlapping_views_alias() {
+        let region = scattered();
+        assert!(region.slice(0..5).aliases(&region.slice(4..6)));
+        assert!(!region.slice(0..5).aliases(&region.slice(5..6)));
+        assert!(!region.aliases(&scattered()));
+    }
+}

@@ -1,0 +1,75 @@
+//! The sum or mean over all ranks, added in order of rank, so that all get the same bits.
+//!
+//! A small tensor rides with the roll call. For a large one each rank serves a shard: it sums
+//! everyone's copy of that shard and sends the result back, 2 (n - 1) / n of the bytes in all.
+
+use super::group::Group;
+use super::roll_call::{SMALL, assemble, roll_call};
+use super::{Operands, check_float};
+use crate::engine::{Call, Exchange, Sum};
+use crate::mix::{Operand, Terms, mix};
+use crate::{Fault, Kind, Operation, Region};
+
+/// The mean over all ranks, or with `average` false the sum. Integers can only be summed.
+pub fn allreduce(operands: Operands, average: bool) -> Operation {
+    Operation::new(operands.signature(Kind::Allreduce { average }), |call| async move {
+        let dtype = operands.input.dtype;
+        if !dtype.is_number() {
+            return Err(call.refuse(format!("cannot add tensors of {dtype}")));
+        } else if average {
+            check_float(&call, &operands.input, "pass average=False for the sum")?;
+        }
+        let group = Group::world(&call);
+        let weight = if average { 1.0 / group.len as f64 } else { 1.0 };
+        reduce(&call, &group, &operands, weight).await?;
+        Ok(Some(operands.output))
+    })
+}
+
+async fn reduce(call: &Call, group: &Group, operands: &Operands, weight: f64) -> Result<(), Fault> {
+    let (dtype, input, output) =
+        (operands.input.dtype, &operands.input.region, &operands.output.region);
+    let len = input.len();
+    if len.saturating_mul(group.len) <= SMALL {
+        let roll = roll_call(call, group, input, |_| len).await?;
+        let terms: Terms =
+            (0..group.len).map(|index| (Operand::Region(roll.entry(index)), weight)).collect();
+        mix(dtype, &terms, output);
+        return Ok(());
+    }
+    assemble(call, group).await?;
+    let ours = group.shard(group.index, len);
+    let sum = Sum {
+        dtype,
+        own: input.slice(ours.clone()),
+        own_weight: weight,
+        output: output.slice(ours),
+    };
+    let mut exchange = Exchange::summing(sum);
+    for (index, peer) in group.others() {
+        exchange.send(peer, input.slice(group.shard(index, len)));
+        exchange.add(peer, weight);
+    }
+    call.exchange(exchange).await?;
+    share_shards(call, group, output, None).await
+}
+
+/// Each member gives the others its shard of `data`. The member `complete` has them all already.
+pub(super) async fn share_shards(
+    call: &Call,
+    group: &Group,
+    data: &Region,
+    complete: Option<usize>,
+) -> Result<(), Fault> {
+    let shard = |index| data.slice(group.shard(index, data.len()));
+    let mut exchange = Exchange::default();
+    for (index, peer) in group.others() {
+        if complete != Some(index) {
+            exchange.send(peer, shard(group.index));
+        }
+        if complete != Some(group.index) {
+            exchange.receive(peer, shard(index));
+        }
+    }
+    call.exchange(exchange).await
+}

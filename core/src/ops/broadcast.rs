@@ -1,0 +1,54 @@
+//! One rank's tensor to all.
+//!
+//! A small tensor rides with the roll call. A large one is scattered in shards, which the ranks
+//! then share, so that no rank sends more than twice its bytes.
+
+use super::Operands;
+use super::allreduce::share_shards;
+use super::group::Group;
+use super::roll_call::{SMALL, assemble, roll_call};
+use crate::engine::{Call, Exchange};
+use crate::{Fault, Kind, Operation, Rank, Region};
+
+/// The tensor of rank `root`, in any dtype.
+pub fn broadcast(operands: Operands, root: Rank) -> Operation {
+    Operation::new(operands.signature(Kind::Broadcast { root }), |call| async move {
+        call.check_rank("root_rank", root)?;
+        spread(&call, &Group::world(&call), root, &operands.input.region, &operands.output.region)
+            .await?;
+        Ok(Some(operands.output))
+    })
+}
+
+/// `root` is a member's number.
+async fn spread(
+    call: &Call,
+    group: &Group,
+    root: usize,
+    input: &Region,
+    output: &Region,
+) -> Result<(), Fault> {
+    let len = input.len();
+    if len <= SMALL {
+        let roll =
+            roll_call(call, group, input, |index| if index == root { len } else { 0 }).await?;
+        output.copy_from(&roll.entry(root));
+        return Ok(());
+    }
+    assemble(call, group).await?;
+    let mut scatter = Exchange::default();
+    if group.index == root {
+        group
+            .others()
+            .for_each(|(index, peer)| scatter.send(peer, input.slice(group.shard(index, len))));
+    } else {
+        scatter.receive(group.rank(root), output.slice(group.shard(group.index, len)));
+    }
+    call.exchange(scatter).await?;
+    let is_root = group.index == root;
+    share_shards(call, group, if is_root { input } else { output }, Some(root)).await?;
+    if is_root {
+        output.copy_from(input);
+    }
+    Ok(())
+}

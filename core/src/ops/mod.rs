@@ -1,0 +1,51 @@
+//! The operations. Each is written once, as exchanges over edges, and knows nothing of links.
+
+mod allreduce;
+mod broadcast;
+mod group;
+mod neighbor;
+mod roll_call;
+
+pub use allreduce::allreduce;
+pub use broadcast::broadcast;
+pub use neighbor::{Weights, neighbor_allreduce};
+pub use roll_call::barrier;
+
+use crate::engine::Call;
+use crate::{Fault, Kind, Operation, Signature, Tensor};
+
+/// An operation's input, and the tensor that receives its result.
+pub struct Operands {
+    input: Tensor,
+    output: Tensor,
+}
+
+impl Operands {
+    /// The result overwrites the input.
+    pub fn in_place(tensor: Tensor) -> Self {
+        Self { input: tensor.share(), output: tensor }
+    }
+
+    /// The input is only read. `None` unless the output has the same dtype and length.
+    pub fn new(input: Tensor, output: Tensor) -> Option<Self> {
+        let fits = (input.dtype, input.region.len()) == (output.dtype, output.region.len());
+        fits.then_some(Self { input, output })
+    }
+
+    fn signature(&self, kind: Kind) -> Signature {
+        Signature::new(kind, Some(&self.input))
+    }
+}
+
+/// Stands for a call whose arguments were refused before they reached this crate. It takes that
+/// call's key, so that the peers get an error and the next call matches.
+pub fn refused(kind: Kind, reason: String) -> Operation {
+    Operation::new(Signature::new(kind, None), |call| async move { Err(call.refuse(reason)) })
+}
+
+fn check_float(call: &Call, tensor: &Tensor, hint: &str) -> Result<(), Fault> {
+    match tensor.dtype {
+        dtype if dtype.is_float() => Ok(()),
+        dtype => Err(call.refuse(format!("cannot average a tensor of {dtype}; {hint}"))),
+    }
+}

@@ -1,0 +1,68 @@
+//! How every collective begins: ceil(log2 n) rounds in which each rank hears of all the others.
+//!
+//! In round k a rank sends what it has to the member 2^k places back (Bruck's allgather). Every
+//! edge compares signatures, and a rank that fails refuses its later rounds with the same fault.
+//! So a rank passes only if all made the same call, and otherwise all fail.
+
+use super::group::Group;
+use crate::engine::{Call, Exchange};
+use crate::{Fault, Kind, Operation, Region, Signature};
+
+/// A collective whose entries total at most this many bytes sends them along, and needs no more.
+pub(super) const SMALL: usize = 64 << 10;
+
+/// Every member's entry.
+pub(super) struct Roll {
+    /// The entries in order, starting with this rank's own.
+    table: Region,
+    offsets: Vec<usize>,
+    own_index: usize,
+}
+
+impl Roll {
+    pub fn entry(&self, index: usize) -> Region {
+        let members = self.offsets.len() - 1;
+        let place = (index + members - self.own_index) % members;
+        self.table.slice(self.offsets[place]..self.offsets[place + 1])
+    }
+}
+
+/// `entry_len` gives the length of each member's entry, which is the start of its `own`.
+pub(super) async fn roll_call(
+    call: &Call,
+    group: &Group,
+    own: &Region,
+    entry_len: impl Fn(usize) -> usize,
+) -> Result<Roll, Fault> {
+    let mut offsets = vec![0; group.len + 1];
+    for place in 0..group.len {
+        offsets[place + 1] = offsets[place] + entry_len((group.index + place) % group.len);
+    }
+    let table = call.allocate(offsets[group.len])?;
+    table.slice(0..offsets[1]).copy_from(&own.slice(0..offsets[1]));
+    let mut known = 1;
+    while known < group.len {
+        let news = known.min(group.len - known);
+        let (to, from) = (group.index + group.len - known, group.index + known);
+        // The member `known` places back lacks our first `news` entries.
+        let mut exchange = Exchange::default();
+        exchange.send(group.rank(to), table.slice(0..offsets[news]));
+        exchange.receive(group.rank(from), table.slice(offsets[known]..offsets[known + news]));
+        call.exchange(exchange).await?;
+        known += news;
+    }
+    Ok(Roll { table, offsets, own_index: group.index })
+}
+
+/// A roll call with empty entries.
+pub(super) async fn assemble(call: &Call, group: &Group) -> Result<(), Fault> {
+    roll_call(call, group, &call.allocate(0)?, |_| 0).await.map(drop)
+}
+
+/// Ends once every rank has started it.
+pub fn barrier() -> Operation {
+    Operation::new(Signature::new(Kind::Barrier, None), |call| async move {
+        assemble(&call, &Group::world(&call)).await?;
+        Ok(None)
+    })
+}

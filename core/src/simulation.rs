@@ -1,0 +1,124 @@
+//! A whole job in one thread, with messages delayed and reordered across edges by a seed.
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::engine::{Engine, Place};
+use crate::link::Limits;
+use crate::link::simulated::Network;
+pub use crate::link::simulated::Traffic;
+use crate::{Error, Handle, Operation, Outcome, Pool, Rank};
+
+/// Runs the real engine of every rank over simulated links. The same seed gives the same run.
+pub struct Simulation {
+    engines: Vec<Engine>,
+    network: Network,
+    rng: SmallRng,
+    /// Ranks that may have something to do.
+    awake: Vec<Rank>,
+    is_awake: Vec<bool>,
+}
+
+impl Simulation {
+    /// The size of a chunk. It is tiny, so that short tensors meet every boundary.
+    pub const CHUNK: usize = 64;
+
+    /// A job of `size` ranks.
+    pub fn new(size: usize, seed: u64) -> Self {
+        Self::with_chunk(size, seed, Self::CHUNK)
+    }
+
+    /// The same with another chunk size, which is rounded up to a multiple of 32 bytes.
+    pub fn with_chunk(size: usize, seed: u64, chunk: usize) -> Self {
+        let (network, pool, chunk) =
+            (Network::default(), Pool::default(), chunk.max(1).next_multiple_of(32));
+        let limits = Limits { ride: chunk / 2, chunk, window: 3 * chunk };
+        let engine = |rank| {
+            Engine::new(
+                Place { rank, size, pool: pool.clone() },
+                Box::new(network.link(rank, limits)),
+            )
+        };
+        let engines = (0..size).map(engine).collect();
+        Self {
+            engines,
+            network,
+            rng: SmallRng::seed_from_u64(seed),
+            awake: Vec::new(),
+            is_awake: vec![false; size],
+        }
+    }
+
+    /// Starts an operation on one rank, then lets a random amount of time pass.
+    pub fn start(&mut self, rank: Rank, operation: Operation) -> Handle {
+        self.act(rank, |engine| engine.start(operation))
+    }
+
+    /// As [`Communicator::abandon`](crate::Communicator::abandon).
+    pub fn abandon(&mut self, rank: Rank, handle: &Handle) {
+        self.act(rank, |engine| engine.abandon(handle));
+    }
+
+    /// As [`Communicator::next_epoch`](crate::Communicator::next_epoch).
+    pub fn next_epoch(&mut self, rank: Rank) {
+        self.act(rank, |engine| engine.begin_epoch(engine.epoch() + 1));
+    }
+
+    fn act<T>(&mut self, rank: Rank, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let result = action(&mut self.engines[rank]);
+        self.wake(rank);
+        let scale = self.rng.random_range(0..7);
+        for _ in 0..self.rng.random_range(0..1 << scale) {
+            self.step();
+        }
+        result
+    }
+
+    /// Runs until nothing more can happen.
+    pub fn settle(&mut self) {
+        while self.step() {}
+    }
+
+    /// Runs until the operation has ended. `None` means that it never would.
+    pub fn wait(&mut self, handle: Handle) -> Option<Result<Outcome, Error>> {
+        while !handle.is_done() && self.step() {}
+        handle.into_result().ok()
+    }
+
+    /// What has been sent so far.
+    pub fn traffic(&self) -> Traffic {
+        self.network.traffic()
+    }
+
+    /// How many calls and messages the ranks still hold, in all.
+    pub fn backlog(&self) -> usize {
+        self.engines.iter().map(Engine::backlog).sum()
+    }
+
+    fn wake(&mut self, rank: Rank) {
+        if !std::mem::replace(&mut self.is_awake[rank], true) {
+            self.awake.push(rank);
+        }
+    }
+
+    /// Delivers one message or lets one rank work. Returns false if neither is possible.
+    fn step(&mut self) -> bool {
+        if (self.awake.is_empty() || self.rng.random())
+            && let Some(receiver) = self.network.deliver(&mut self.rng)
+        {
+            self.wake(receiver);
+            return true;
+        }
+        if self.awake.is_empty() {
+            return false;
+        }
+        let index = self.rng.random_range(0..self.awake.len());
+        if !self.engines[self.awake[index]].progress() {
+            self.is_awake[self.awake.swap_remove(index)] = false;
+        }
+        for sender in self.network.take_unblocked() {
+            self.wake(sender);
+        }
+        true
+    }
+}

@@ -1,0 +1,95 @@
+//! The messages that ranks exchange. Each is a postcard-encoded header and an optional payload.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Fault, Signature};
+
+/// Bounds on what a header can hold, so that it fits every link.
+pub(crate) const MAX_HEADER: usize = 4096;
+/// The most dimensions that a tensor may have.
+pub const MAX_DIMENSIONS: usize = 64;
+/// The longest name that an operation may have, in bytes.
+pub const MAX_NAME: usize = 1024;
+/// Reasons are cut to this many bytes.
+pub(crate) const MAX_REASON: usize = 1024;
+
+/// Identifies one call on all its ranks, without their having to agree on anything first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Key {
+    pub epoch: u32,
+    /// A hash of the name, and of the edge for calls that are counted per edge.
+    #[serde(with = "postcard::fixint::le")]
+    pub lane: u64,
+    /// The number of earlier calls in this lane and epoch.
+    pub count: u64,
+}
+
+/// A sender's half of an edge.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub len: usize,
+    /// The sender's weight, which the receiver folds into its own.
+    pub scale: f64,
+}
+
+/// A receiver's half of an edge.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Want {
+    /// An offer would be a mismatch.
+    Nothing,
+    /// An offer is expected, and not needed.
+    Declined,
+    /// `len` bytes, of which the first `credit` may be sent now.
+    Bytes { len: usize, credit: usize },
+}
+
+/// What one rank means to do with one peer in one step. A small payload rides along.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub signature: Signature,
+    pub offer: Option<Offer>,
+    pub want: Want,
+}
+
+impl Claim {
+    /// Whether its sender waits for an answer.
+    pub fn is_binding(&self) -> bool {
+        self.offer.is_some() || matches!(self.want, Want::Bytes { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Body {
+    Claim(Claim),
+    /// Ends an edge: the answer to a claim that has no counterpart, or a withdrawal.
+    Refusal(Fault),
+    /// The payload is the next chunk.
+    Data,
+    /// The sender may go on up to this offset.
+    Credit(usize),
+}
+
+/// A header.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub(crate) key: Key,
+    /// Which of the call's exchanges it belongs to.
+    pub(crate) step: u32,
+    pub(crate) body: Body,
+}
+
+impl Message {
+    /// Appends the encoding to `bytes`.
+    pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        *bytes = postcard::to_extend(self, std::mem::take(bytes)).expect("a vector has room");
+        debug_assert!(bytes.len() - start <= MAX_HEADER);
+    }
+
+    /// The message at the start of `bytes`, and the bytes after it.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<(Self, &[u8]), String> {
+        postcard::take_from_bytes(bytes).map_err(|error| {
+            format!("unreadable message ({error}); do all ranks run the same version?")
+        })
+    }
+}
