@@ -27,6 +27,7 @@ mod engine;
 mod error;
 mod job;
 mod link;
+mod machines;
 mod memory;
 mod mix;
 pub mod ops;
@@ -39,7 +40,8 @@ pub use dtype::{DType, Element};
 pub use engine::{Handle, Operation, Outcome};
 pub use error::{Cause, Error, Fault, SetupError};
 pub use job::{Job, Transport};
-pub use memory::{Block, Pool, Region, Shape, Tensor};
+pub use machines::Machines;
+pub use memory::{Pool, Region, Shape, Tensor};
 pub use signature::{Form, Kind, Signature};
 pub use wire::{MAX_DIMENSIONS, MAX_NAME};
 

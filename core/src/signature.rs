@@ -11,17 +11,28 @@ use crate::{DType, Rank, Shape, Tensor};
 #[allow(missing_docs)]
 pub enum Kind {
     NeighborAllreduce,
-    Allreduce { average: bool },
+    HierarchicalNeighborAllreduce,
+    NeighborAllgather,
+    PairGossip,
+    Allreduce { average: bool, local: bool },
+    Allgather,
     Broadcast { root: Rank },
     Barrier,
 }
 
 impl Kind {
+    /// Stands for a call that was refused before its kind mattered; peers see only the reason.
+    pub(crate) const ANY: Self = Self::Barrier;
+
     /// The name under which users call it.
     pub fn name(self) -> &'static str {
         match self {
             Self::NeighborAllreduce => "neighbor_allreduce",
+            Self::HierarchicalNeighborAllreduce => "hierarchical_neighbor_allreduce",
+            Self::NeighborAllgather => "neighbor_allgather",
+            Self::PairGossip => "pair_gossip",
             Self::Allreduce { .. } => "allreduce",
+            Self::Allgather => "allgather",
             Self::Broadcast { .. } => "broadcast",
             Self::Barrier => "barrier",
         }
@@ -32,7 +43,10 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
         match self {
-            Self::Allreduce { average } => f.write_str(if *average { " (mean)" } else { " (sum)" }),
+            Self::Allreduce { average, local } => {
+                let scope = if *local { " over the machine" } else { "" };
+                write!(f, " ({}{scope})", if *average { "mean" } else { "sum" })
+            }
             Self::Broadcast { root } => write!(f, " from rank {root}"),
             _ => Ok(()),
         }
@@ -48,6 +62,11 @@ pub struct Form {
 }
 
 impl Form {
+    /// The shape of one entry along dimension 0. A scalar counts as one row.
+    pub(crate) fn row(&self) -> &[usize] {
+        self.shape.get(1..).unwrap_or_default()
+    }
+
     pub(crate) fn of(tensor: &Tensor) -> Self {
         Self { dtype: tensor.dtype, shape: tensor.shape.clone(), layout: tensor.layout }
     }
@@ -76,8 +95,14 @@ impl Signature {
         Self { kind, form: tensor.map(Form::of) }
     }
 
+    /// Gathers may differ in their first dimension.
     pub(crate) fn agrees_with(&self, other: &Self) -> bool {
-        self == other
+        match (self.kind, &self.form, &other.form) {
+            (Kind::Allgather | Kind::NeighborAllgather, Some(ours), Some(theirs)) => {
+                self.kind == other.kind && ours.dtype == theirs.dtype && ours.row() == theirs.row()
+            }
+            _ => self == other,
+        }
     }
 }
 

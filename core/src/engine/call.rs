@@ -64,13 +64,8 @@ impl Call {
 
     /// Memory with arbitrary contents.
     pub fn allocate(&self, len: usize) -> Result<Region, Fault> {
-        if len < Pool::THRESHOLD {
-            return Ok(Region::from_vec(vec![0u128; len.div_ceil(16)]).slice(0..len));
-        }
-        let block = self.place().pool.take(len);
-        block
-            .map(Region::from_block)
-            .map_err(|error| self.refuse(format!("cannot allocate {len} bytes: {error}")))
+        let region = self.place().pool.allocate(len);
+        region.map_err(|error| self.refuse(format!("cannot allocate {len} bytes: {error}")))
     }
 
     /// The fault for bad arguments.
@@ -81,15 +76,12 @@ impl Call {
         Fault::Refused { rank: self.rank(), reason }
     }
 
-    /// Refuses a rank outside the job; `role` says which argument named it.
-    pub fn check_rank(&self, role: &str, rank: Rank) -> Result<(), Fault> {
-        if rank < self.size() {
+    /// Refuses an index that is not below `count`; `role` says which argument gave it.
+    pub fn check_index(&self, role: &str, index: usize, count: usize) -> Result<(), Fault> {
+        if index < count {
             return Ok(());
         }
-        Err(self.refuse(format!(
-            "{role} {rank} is out of range: the job has ranks 0 to {}",
-            self.size() - 1
-        )))
+        Err(self.refuse(format!("{role} {index} is out of range: the job has 0 to {}", count - 1)))
     }
 }
 

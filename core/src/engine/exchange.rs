@@ -36,11 +36,18 @@ pub(crate) struct Sum {
 pub(crate) struct Exchange {
     pub(super) actions: SmallVec<[(Rank, Action); 2]>,
     pub(super) sum: Option<Sum>,
+    pub(super) phase: u32,
 }
 
 impl Exchange {
     pub fn summing(sum: Sum) -> Self {
         Self { sum: Some(sum), ..Self::default() }
+    }
+
+    /// Makes this the first step of a phase, so that it meets ranks whose earlier phases took
+    /// another number of steps.
+    pub fn beginning_phase(self, phase: u32) -> Self {
+        Self { phase, ..self }
     }
 
     pub fn send(&mut self, peer: Rank, data: Region) {

@@ -16,7 +16,7 @@ const REMEMBERED: usize = 256;
 pub(super) struct Record {
     pub key: Key,
     pub signature: Signature,
-    /// How many exchanges it began.
+    /// The number of the first step that it did not begin.
     pub steps: u32,
     pub fault: Option<Fault>,
 }

@@ -12,6 +12,9 @@ use crate::link::Frame;
 use crate::wire::{Body, Key};
 use crate::{Fault, Rank};
 
+/// More than any collective takes.
+const STEPS_PER_PHASE: u32 = 100;
+
 /// A task's result, or `None` while it runs.
 pub(super) type Status = Option<Result<Outcome, Fault>>;
 
@@ -21,7 +24,7 @@ pub(super) struct Task {
     lane: u64,
     /// One key, or one for each directed edge if calls are counted per edge.
     keys: SmallVec<[Key; 1]>,
-    /// How many exchanges have begun.
+    /// The number of the next step.
     steps: u32,
     pub transfer: Transfer,
 }
@@ -76,6 +79,7 @@ impl Task {
     }
 
     fn open(&mut self, desk: &mut Desk, exchange: Exchange) {
+        self.steps = self.steps.max(exchange.phase * STEPS_PER_PHASE);
         self.transfer = Transfer::new(desk.rank, self.steps, exchange, |sender, receiver| {
             let lane = match self.operation.counting {
                 Counting::PerRank => self.lane,

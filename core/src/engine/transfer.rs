@@ -41,7 +41,7 @@ impl Transfer {
         exchange: Exchange,
         mut key_for: impl FnMut(Rank, Rank) -> Key,
     ) -> Self {
-        let Exchange { mut actions, sum } = exchange;
+        let Exchange { mut actions, sum, .. } = exchange;
         let is_send = |action: &Action| matches!(action, Action::Send { .. });
         actions.sort_unstable_by_key(|(peer, action)| (*peer, is_send(action)));
         let mut transfer = Self { step, sum, ..Self::default() };

@@ -4,6 +4,6 @@ mod pool;
 mod region;
 mod tensor;
 
-pub use pool::{Block, Pool};
+pub use pool::Pool;
 pub use region::Region;
 pub use tensor::{Shape, Tensor};

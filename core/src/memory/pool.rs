@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
+use super::Region;
+
 const PAGE: usize = 4096;
 /// How long a block may lie unused before it goes back to the system.
 const KEEP: Duration = Duration::from_secs(5);
@@ -37,8 +39,15 @@ impl Pool {
     /// Idle memory beyond this is given back as soon as a request finds no block to fit.
     const SPARE: usize = 256 << 20;
 
-    /// A page-aligned block of `len` bytes with arbitrary contents.
-    pub fn take(&self, len: usize) -> io::Result<Block> {
+    /// `len` adjoining bytes with arbitrary contents, aligned for any element.
+    pub fn allocate(&self, len: usize) -> io::Result<Region> {
+        if len < Self::THRESHOLD {
+            return Ok(Region::from_vec(vec![0u128; len.div_ceil(16)]).slice(0..len));
+        }
+        self.take(len).map(Region::from_block)
+    }
+
+    fn take(&self, len: usize) -> io::Result<Block> {
         let capacity = capacity_for(len).ok_or(io::ErrorKind::OutOfMemory)?;
         let mut shelf = self.0.lock();
         let fit = shelf.idle.iter().rposition(|(map, _)| map.len() == capacity);
@@ -73,24 +82,13 @@ fn capacity_for(len: usize) -> Option<usize> {
 }
 
 /// Memory from a [`Pool`].
-pub struct Block {
+pub(super) struct Block {
     map: Option<MmapMut>,
-    len: usize,
+    pub len: usize,
     pool: Pool,
 }
 
 impl Block {
-    /// The length in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether the length is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The first byte.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         self.map.as_mut().map_or(std::ptr::null_mut(), |map| map.as_mut_ptr())
     }

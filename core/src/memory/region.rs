@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 
 use smallvec::SmallVec;
 
-use super::Block;
+use super::pool::Block;
 
 /// One allocation, and the offset of the byte after it in the whole.
 struct Span {
@@ -63,8 +63,8 @@ impl Region {
         unsafe { Self::from_raw([span], values) }
     }
 
-    pub(crate) fn from_block(mut block: Block) -> Self {
-        let span = (block.as_mut_ptr(), block.len());
+    pub(super) fn from_block(mut block: Block) -> Self {
+        let span = (block.as_mut_ptr(), block.len);
         // SAFETY: the block is the owner, and moving it does not move its bytes.
         unsafe { Self::from_raw([span], block) }
     }

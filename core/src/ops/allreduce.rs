@@ -3,30 +3,49 @@
 //! A small tensor rides with the roll call. For a large one each rank serves a shard: it sums
 //! everyone's copy of that shard and sends the result back, 2 (n - 1) / n of the bytes in all.
 
+use std::sync::Arc;
+
 use super::group::Group;
 use super::roll_call::{SMALL, assemble, roll_call};
 use super::{Operands, check_float};
 use crate::engine::{Call, Exchange, Sum};
 use crate::mix::{Operand, Terms, mix};
-use crate::{Fault, Kind, Operation, Region};
+use crate::{Fault, Kind, Machines, Operation, Region};
 
 /// The mean over all ranks, or with `average` false the sum. Integers can only be summed.
 pub fn allreduce(operands: Operands, average: bool) -> Operation {
-    Operation::new(operands.signature(Kind::Allreduce { average }), |call| async move {
-        let dtype = operands.input.dtype;
-        if !dtype.is_number() {
-            return Err(call.refuse(format!("cannot add tensors of {dtype}")));
-        } else if average {
-            check_float(&call, &operands.input, "pass average=False for the sum")?;
-        }
-        let group = Group::world(&call);
-        let weight = if average { 1.0 / group.len as f64 } else { 1.0 };
-        reduce(&call, &group, &operands, weight).await?;
-        Ok(Some(operands.output))
-    })
+    Operation::new(
+        operands.signature(Kind::Allreduce { average, local: false }),
+        |call| async move {
+            reduce(&call, &Group::world(&call), &operands, average).await?;
+            Ok(Some(operands.output))
+        },
+    )
 }
 
-async fn reduce(call: &Call, group: &Group, operands: &Operands, weight: f64) -> Result<(), Fault> {
+/// The same over the ranks of each machine.
+pub fn machine_allreduce(operands: Operands, average: bool, machines: Arc<Machines>) -> Operation {
+    Operation::new(
+        operands.signature(Kind::Allreduce { average, local: true }),
+        |call| async move {
+            reduce(&call, &Group::machine(&call, &machines)?, &operands, average).await?;
+            Ok(Some(operands.output))
+        },
+    )
+}
+
+pub(super) async fn reduce(
+    call: &Call,
+    group: &Group<'_>,
+    operands: &Operands,
+    average: bool,
+) -> Result<(), Fault> {
+    if !operands.input.dtype.is_number() {
+        return Err(call.refuse(format!("cannot add tensors of {}", operands.input.dtype)));
+    } else if average {
+        check_float(call, &operands.input, "pass average=False for the sum")?;
+    }
+    let weight = if average { 1.0 / group.len as f64 } else { 1.0 };
     let (dtype, input, output) =
         (operands.input.dtype, &operands.input.region, &operands.output.region);
     let len = input.len();
@@ -57,7 +76,7 @@ async fn reduce(call: &Call, group: &Group, operands: &Operands, weight: f64) ->
 /// Each member gives the others its shard of `data`. The member `complete` has them all already.
 pub(super) async fn share_shards(
     call: &Call,
-    group: &Group,
+    group: &Group<'_>,
     data: &Region,
     complete: Option<usize>,
 ) -> Result<(), Fault> {

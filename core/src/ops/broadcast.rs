@@ -13,7 +13,7 @@ use crate::{Fault, Kind, Operation, Rank, Region};
 /// The tensor of rank `root`, in any dtype.
 pub fn broadcast(operands: Operands, root: Rank) -> Operation {
     Operation::new(operands.signature(Kind::Broadcast { root }), |call| async move {
-        call.check_rank("root_rank", root)?;
+        call.check_index("root_rank", root, call.size())?;
         spread(&call, &Group::world(&call), root, &operands.input.region, &operands.output.region)
             .await?;
         Ok(Some(operands.output))
@@ -21,9 +21,9 @@ pub fn broadcast(operands: Operands, root: Rank) -> Operation {
 }
 
 /// `root` is a member's number.
-async fn spread(
+pub(super) async fn spread(
     call: &Call,
-    group: &Group,
+    group: &Group<'_>,
     root: usize,
     input: &Region,
     output: &Region,

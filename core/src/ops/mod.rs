@@ -2,13 +2,17 @@
 
 mod allreduce;
 mod broadcast;
+mod gather;
 mod group;
+mod hierarchical;
 mod neighbor;
 mod roll_call;
 
-pub use allreduce::allreduce;
+pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
-pub use neighbor::{Weights, neighbor_allreduce};
+pub use gather::{allgather, neighbor_allgather};
+pub use hierarchical::hierarchical_neighbor_allreduce;
+pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
 pub use roll_call::barrier;
 
 use crate::engine::Call;
@@ -39,9 +43,11 @@ impl Operands {
 
 /// Stands for a call whose arguments were refused before they reached this crate. It takes that
 /// call's key, so that the peers get an error and the next call matches.
-pub fn refused(kind: Kind, reason: String) -> Operation {
-    Operation::new(Signature::new(kind, None), |call| async move { Err(call.refuse(reason)) })
+pub fn refused(reason: String) -> Operation {
+    Operation::new(Signature::new(Kind::ANY, None), |call| async move { Err(call.refuse(reason)) })
 }
+
+const FLOAT_HINT: &str = "convert it to a floating-point dtype";
 
 fn check_float(call: &Call, tensor: &Tensor, hint: &str) -> Result<(), Fault> {
     match tensor.dtype {

@@ -2,9 +2,9 @@
 //!
 //! One round. A rank sends its tensor once to each destination, and talks to no one else.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
-use super::{Operands, check_float};
+use super::{FLOAT_HINT, Operands, check_float};
 use crate::engine::{Call, Exchange, Sum};
 use crate::{Fault, Kind, Operation, Rank};
 
@@ -29,62 +29,99 @@ fn check_weight(call: &Call, weight: f64, what: impl Fn() -> String) -> Result<(
     }
 }
 
-/// Checks one side of a rank's edges. `role` is "source" or "destination".
-pub(super) fn check_side(call: &Call, role: &str, side: &[(Rank, f64)]) -> Result<(), Fault> {
-    let mut ranks: SmallVec<[Rank; 8]> = side.iter().map(|edge| edge.0).collect();
-    ranks.sort_unstable();
-    if let Some(pair) = ranks.windows(2).find(|pair| pair[0] == pair[1]) {
-        return Err(call.refuse(format!("{role} {} is listed twice", pair[0])));
+/// What the numbers in [`Weights`] refer to.
+pub(super) struct Nodes<'a> {
+    /// "rank" or "machine".
+    pub noun: &'a str,
+    pub count: usize,
+    pub own: usize,
+}
+
+impl Nodes<'_> {
+    pub fn ranks(call: &Call) -> Self {
+        Self { noun: "rank", count: call.size(), own: call.rank() }
     }
-    side.iter().try_for_each(|&(rank, weight)| {
-        call.check_rank(role, rank)?;
-        check_weight(call, weight, || format!("the weight of {role} {rank}"))
-    })
+
+    /// Checks one side of a node's edges. `role` is "source" or "destination".
+    pub fn check_side(&self, call: &Call, role: &str, side: &[(usize, f64)]) -> Result<(), Fault> {
+        let mut nodes: SmallVec<[usize; 8]> = side.iter().map(|edge| edge.0).collect();
+        nodes.sort_unstable();
+        let noun = self.noun;
+        if let Some(pair) = nodes.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(call.refuse(format!("{role} {noun} {} is listed twice", pair[0])));
+        }
+        if let Some(&last) = nodes.last().filter(|&&last| last >= self.count) {
+            call.check_index(&format!("{role} {noun}"), last, self.count)?;
+        }
+        side.iter().try_for_each(|&(node, weight)| {
+            check_weight(call, weight, || format!("the weight of {role} {noun} {node}"))
+        })
+    }
 }
 
 impl Weights {
     /// Checks everything, and gives the own weight with any edge to oneself folded in.
-    fn checked_own(&self, call: &Call) -> Result<f64, Fault> {
+    pub(super) fn checked_own(&self, call: &Call, nodes: &Nodes<'_>) -> Result<f64, Fault> {
         check_weight(call, self.own, || "self_weight".into())?;
-        check_side(call, "source rank", &self.sources)?;
-        check_side(call, "destination rank", &self.destinations)?;
-        self.declined.iter().try_for_each(|&rank| call.check_rank("declined rank", rank))?;
-        let rank = call.rank();
+        nodes.check_side(call, "source", &self.sources)?;
+        nodes.check_side(call, "destination", &self.destinations)?;
+        self.declined
+            .iter()
+            .try_for_each(|&node| call.check_index("declined neighbour", node, nodes.count))?;
         let to_self =
-            |side: &[(Rank, f64)]| side.iter().find(|edge| edge.0 == rank).map(|edge| edge.1);
+            |side: &[(Rank, f64)]| side.iter().find(|edge| edge.0 == nodes.own).map(|edge| edge.1);
+        let (sender, receiver) = (call.rank(), call.rank());
         match (to_self(&self.destinations), to_self(&self.sources)) {
             (None, None) => Ok(self.own),
             (Some(scale), Some(weight)) => Ok(self.own + scale * weight),
-            (Some(_), None) => Err(Fault::NotReceived { sender: rank, receiver: rank }),
-            (None, Some(_)) => Err(Fault::NotSent { sender: rank, receiver: rank }),
+            (Some(_), None) => Err(Fault::NotReceived { sender, receiver }),
+            (None, Some(_)) => Err(Fault::NotSent { sender, receiver }),
         }
+    }
+
+    /// The round as an exchange. `peer_of` gives the rank behind a node, or `None` for one's own.
+    pub(super) fn exchange(&self, sum: Sum, peer_of: impl Fn(usize) -> Option<Rank>) -> Exchange {
+        let input = sum.own.share();
+        let mut exchange = Exchange::summing(sum);
+        let peers = |&(node, weight): &(usize, f64)| Some((peer_of(node)?, weight));
+        for (peer, scale) in self.destinations.iter().filter_map(peers) {
+            exchange.send_scaled(peer, input.share(), scale);
+        }
+        for (peer, weight) in self.sources.iter().filter_map(peers) {
+            exchange.add(peer, weight);
+        }
+        for peer in self.declined.iter().filter_map(|&node| peer_of(node)) {
+            exchange.decline(peer);
+        }
+        exchange
     }
 }
 
 /// Mixes this rank's tensor with its neighbours'. After a mismatch, a tensor that was to be mixed
 /// in place is unchanged.
 pub fn neighbor_allreduce(operands: Operands, weights: Weights) -> Operation {
-    Operation::new(operands.signature(Kind::NeighborAllreduce), |call| async move {
+    gossip(Kind::NeighborAllreduce, operands, weights)
+}
+
+/// `own` times this rank's tensor plus `weight` times that of `peer`. Only the two ranks call it.
+pub fn pair_gossip(operands: Operands, peer: Rank, own: f64, weight: f64) -> Operation {
+    let (sources, destinations) = (smallvec![(peer, weight)], smallvec![(peer, 1.0)]);
+    gossip(Kind::PairGossip, operands, Weights { own, sources, destinations, declined: Vec::new() })
+        .per_edge()
+}
+
+fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
+    Operation::new(operands.signature(kind), |call| async move {
         let Operands { input, output } = operands;
-        check_float(&call, &input, "convert it to a floating-point dtype")?;
-        let (own_weight, rank) = (weights.checked_own(&call)?, call.rank());
+        check_float(&call, &input, FLOAT_HINT)?;
+        let (own_weight, rank) = (weights.checked_own(&call, &Nodes::ranks(&call))?, call.rank());
         let sum = Sum {
             dtype: input.dtype,
-            own: input.region.share(),
+            own: input.region,
             own_weight,
             output: output.region.share(),
         };
-        let mut exchange = Exchange::summing(sum);
-        for &(peer, scale) in weights.destinations.iter().filter(|edge| edge.0 != rank) {
-            exchange.send_scaled(peer, input.region.share(), scale);
-        }
-        for &(peer, weight) in weights.sources.iter().filter(|edge| edge.0 != rank) {
-            exchange.add(peer, weight);
-        }
-        for &peer in weights.declined.iter().filter(|&&peer| peer != rank) {
-            exchange.decline(peer);
-        }
-        call.exchange(exchange).await?;
+        call.exchange(weights.exchange(sum, |peer| (peer != rank).then_some(peer))).await?;
         Ok(Some(output))
     })
 }

@@ -30,7 +30,7 @@ impl Roll {
 /// `entry_len` gives the length of each member's entry, which is the start of its `own`.
 pub(super) async fn roll_call(
     call: &Call,
-    group: &Group,
+    group: &Group<'_>,
     own: &Region,
     entry_len: impl Fn(usize) -> usize,
 ) -> Result<Roll, Fault> {
@@ -55,7 +55,7 @@ pub(super) async fn roll_call(
 }
 
 /// A roll call with empty entries.
-pub(super) async fn assemble(call: &Call, group: &Group) -> Result<(), Fault> {
+pub(super) async fn assemble(call: &Call, group: &Group<'_>) -> Result<(), Fault> {
     roll_call(call, group, &call.allocate(0)?, |_| 0).await.map(drop)
 }
 

@@ -1,5 +1,5 @@
 use bluefog_core::ops::{allreduce, barrier, broadcast, neighbor_allreduce, refused};
-use bluefog_core::{Cause, Fault, Kind, Operation};
+use bluefog_core::{Cause, Fault, Operation};
 use proptest::prelude::*;
 
 use super::*;
@@ -70,7 +70,7 @@ fn refused_arguments_take_their_key_and_reach_the_peer() {
         let mut sim = Simulation::new(2, seed);
         let bad = sim.start(0, gossip(9, &[7], &[1]));
         let peer = sim.start(1, gossip(9, &[0], &[0]));
-        let reason = "source rank 7 is out of range: the job has ranks 0 to 1";
+        let reason = "source rank 7 is out of range: the job has 0 to 1";
         let (bad, peer) = (error(&mut sim, bad), error(&mut sim, peer));
         assert_eq!((bad.cause(), peer.cause()), (Cause::Arguments, Cause::Mismatch));
         assert_eq!(bad.to_string(), format!("neighbor_allreduce on rank 0: {reason}"));
@@ -99,7 +99,7 @@ fn odd_call(which: usize, len: usize) -> Operation {
         3 => allreduce(operands(vec![1f32; len], true), false),
         4 => broadcast(operands(vec![1f32; len], true), 0),
         5 => barrier(),
-        6 => refused(Kind::Barrier, "é".repeat(5000)),
+        6 => refused("é".repeat(5000)),
         _ => gossip(len, &[], &[]),
     }
 }

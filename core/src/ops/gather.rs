@@ -1,0 +1,107 @@
+//! Joining tensors along dimension 0. The ranks first tell one another their numbers of rows.
+
+use std::ops::Range;
+
+use super::Weights;
+use super::group::Group;
+use super::neighbor::Nodes;
+use super::roll_call::{SMALL, roll_call};
+use crate::engine::{Call, Exchange};
+use crate::{Fault, Form, Kind, Operation, Rank, Region, Signature, Tensor};
+
+const COUNT: usize = size_of::<u64>();
+
+fn row_count(tensor: &Tensor) -> Region {
+    Region::from_vec(vec![tensor.shape.first().map_or(1, |&rows| rows as u64)])
+}
+
+/// Allocates the result, and gives the bytes that each part takes in it.
+fn lay_out(
+    call: &Call,
+    like: &Tensor,
+    counts: &[u64],
+) -> Result<(Tensor, Vec<Range<usize>>), Fault> {
+    let form = Form::of(like);
+    let row_len =
+        form.row().iter().fold(like.dtype.size(), |len, &extent| len.saturating_mul(extent));
+    let (mut rows, mut parts) = (0usize, Vec::new());
+    for &count in counts {
+        let end = rows.saturating_add(count as usize);
+        parts.push(rows.saturating_mul(row_len)..end.saturating_mul(row_len));
+        rows = end;
+    }
+    let region = call.allocate(rows.saturating_mul(row_len))?;
+    let shape = [rows].iter().chain(form.row()).copied().collect();
+    Ok((Tensor { region, shape, ..*like }, parts))
+}
+
+/// All ranks' tensors in order of rank. Small ones take 2 ceil(log2 n) rounds in all; large ones
+/// go straight to each rank.
+pub fn allgather(tensor: Tensor) -> Operation {
+    Operation::new(Signature::new(Kind::Allgather, Some(&tensor)), |call| async move {
+        let group = Group::world(&call);
+        let roll = roll_call(&call, &group, &row_count(&tensor), |_| COUNT).await?;
+        let counts: Vec<u64> =
+            (0..group.len).flat_map(|index| roll.entry(index).to_vec()).collect();
+        let (output, parts) = lay_out(&call, &tensor, &counts)?;
+        let part = |index: usize| output.region.slice(parts[index].clone());
+        if output.region.len() <= SMALL {
+            let roll = roll_call(&call, &group, &tensor.region, |index| parts[index].len()).await?;
+            (0..group.len).for_each(|index| part(index).copy_from(&roll.entry(index)));
+        } else {
+            let mut exchange = Exchange::default();
+            for (index, peer) in group.others() {
+                exchange.send(peer, tensor.region.share());
+                exchange.receive(peer, part(index));
+            }
+            part(group.index).copy_from(&tensor.region);
+            call.exchange(exchange).await?;
+        }
+        Ok(Some(output))
+    })
+}
+
+/// The tensors of `sources`, in that order. This rank's own goes to `destinations`.
+pub fn neighbor_allgather(
+    tensor: Tensor,
+    sources: Vec<Rank>,
+    destinations: Vec<Rank>,
+) -> Operation {
+    Operation::new(Signature::new(Kind::NeighborAllgather, Some(&tensor)), |call| async move {
+        let unit = |ranks: &[Rank]| ranks.iter().map(|&rank| (rank, 1.0)).collect();
+        let edges = Weights {
+            sources: unit(&sources),
+            destinations: unit(&destinations),
+            ..Weights::default()
+        };
+        edges.checked_own(&call, &Nodes::ranks(&call))?;
+        // Sends `data`, and puts each source's where `target` says, or declines it.
+        let round = |data: &Region, target: &dyn Fn(usize) -> Option<Region>| {
+            let mut exchange = Exchange::default();
+            for &peer in destinations.iter().filter(|&&peer| peer != call.rank()) {
+                exchange.send(peer, data.share());
+            }
+            for (index, &peer) in sources.iter().enumerate() {
+                match (target(index), peer == call.rank()) {
+                    (Some(target), true) => target.copy_from(data),
+                    (Some(target), false) => exchange.receive(peer, target),
+                    (None, true) => {}
+                    (None, false) => exchange.decline(peer),
+                }
+            }
+            exchange
+        };
+        let counts = call.allocate(sources.len() * COUNT)?;
+        let first = round(&row_count(&tensor), &|index| {
+            Some(counts.slice(index * COUNT..(index + 1) * COUNT))
+        });
+        let layout =
+            call.exchange(first).await.and_then(|()| lay_out(&call, &tensor, &counts.to_vec()));
+        // A rank that has failed still serves its other destinations.
+        let second = round(&tensor.region, &|index| {
+            layout.as_ref().ok().map(|(output, parts)| output.region.slice(parts[index].clone()))
+        });
+        let sent = call.exchange(second).await;
+        layout.and_then(|(output, _)| sent.map(|()| Some(output)))
+    })
+}
