@@ -1,0 +1,149 @@
+//! The usual static graphs. All are doubly stochastic, and all are the identity on one rank.
+
+use std::iter::successors;
+
+use crate::limits::{check_edges, check_rank, check_size};
+use crate::{Edge, Error, Graph, Result};
+
+/// Where each rank of a [`ring`] sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RingDirection {
+    /// To `i - 1` and `i + 1`.
+    Both,
+    /// To `i - 1`.
+    Left,
+    /// To `i + 1`.
+    Right,
+}
+
+/// Each rank sends to one or both of its neighbours on a circle, with equal weights.
+///
+/// ```
+/// use bluefog_topology::graphs::{RingDirection, ring};
+///
+/// assert_eq!(ring(5, RingDirection::Left)?.weights(0)?.destinations, [(4, 0.5)]);
+/// # Ok::<(), bluefog_topology::Error>(())
+/// ```
+pub fn ring(size: usize, direction: RingDirection) -> Result<Graph> {
+    check_size(size)?;
+    match direction {
+        RingDirection::Both => Graph::uniform_shifts(size, [size - 1, 1]),
+        RingDirection::Left => Graph::uniform_shifts(size, [size - 1]),
+        RingDirection::Right => Graph::uniform_shifts(size, [1]),
+    }
+}
+
+/// Rank `i` sends to `i + d` for each power `d` of `base` below `size`, with equal weights.
+///
+/// ```
+/// let graph = bluefog_topology::graphs::exponential(8, 2)?;
+/// assert_eq!(graph.weights(0)?.destinations, [(1, 0.25), (2, 0.25), (4, 0.25)]);
+/// # Ok::<(), bluefog_topology::Error>(())
+/// ```
+pub fn exponential(size: usize, base: usize) -> Result<Graph> {
+    Graph::uniform_shifts(size, powers_below(size, base)?)
+}
+
+/// Rank `i` exchanges with `i - d` and `i + d` for each power `d` of `base` up to `size / 2`,
+/// with equal weights.
+pub fn symmetric_exponential(size: usize, base: usize) -> Result<Graph> {
+    let distances = powers_below(size / 2 + 1, base)?;
+    Graph::uniform_shifts(
+        size,
+        distances.flat_map(|distance| [distance, size - distance]),
+    )
+}
+
+/// Every rank sends to every other, with weight `1 / size`.
+pub fn fully_connected(size: usize) -> Result<Graph> {
+    check_size(size)?;
+    check_edges(size, size.saturating_mul(size))?;
+    Graph::uniform_shifts(size, 0..size)
+}
+
+/// `center` exchanges with every other rank, with weight `1 / size`. A leaf keeps the rest.
+pub fn star(size: usize, center: usize) -> Result<Graph> {
+    check_size(size)?;
+    check_rank(center, size)?;
+    check_edges(size, 3 * size - 2)?;
+    let share = 1.0 / size as f64;
+    let spokes = (0..size).filter(|&leaf| leaf != center).flat_map(|leaf| {
+        [
+            (center, leaf, share),
+            (leaf, center, share),
+            (leaf, leaf, 1.0 - share),
+        ]
+    });
+    Graph::from_edges(size, spokes.chain([(center, center, share)]))
+}
+
+/// A grid of `(rows, columns)`, numbered row by row, without wrap-around.
+///
+/// The default shape is the squarest one, with no more rows than columns. Weights follow the
+/// Metropolis rule: `1 / (1 + the larger degree of the two ends)`, and each rank keeps the rest.
+///
+/// ```
+/// let corner = bluefog_topology::graphs::mesh_grid(6, None)?.weights(0)?;
+/// assert_eq!(corner.sources, [(1, 1.0 / 4.0), (3, 1.0 / 3.0)]);
+/// # Ok::<(), bluefog_topology::Error>(())
+/// ```
+pub fn mesh_grid(size: usize, shape: Option<(usize, usize)>) -> Result<Graph> {
+    check_size(size)?;
+    let (rows, columns) = shape.unwrap_or_else(|| squarest_shape(size));
+    if rows.checked_mul(columns) != Some(size) {
+        return Err(Error::Shape {
+            rows,
+            columns,
+            size,
+        });
+    }
+    check_edges(size, 5 * size - 2 * (rows + columns))?;
+    let across = (0..size)
+        .filter(|rank| rank % columns > 0)
+        .map(|rank| (rank - 1, rank));
+    let down = (columns..size).map(|rank| (rank - columns, rank));
+    Graph::from_edges(size, metropolis(size, across.chain(down)))
+}
+
+fn squarest_shape(size: usize) -> (usize, usize) {
+    let rows = (1..=size.isqrt())
+        .rfind(|&rows| size.is_multiple_of(rows))
+        .unwrap_or(1);
+    (rows, size / rows)
+}
+
+/// The edges of an undirected graph under the Metropolis rule. Each link must appear once.
+fn metropolis(size: usize, links: impl Iterator<Item = (usize, usize)> + Clone) -> Vec<Edge> {
+    let mut degrees = vec![0_usize; size];
+    for (a, b) in links.clone() {
+        degrees[a] += 1;
+        degrees[b] += 1;
+    }
+    let mut edges: Vec<Edge> = (0..size).map(|rank| (rank, rank, 1.0)).collect();
+    for (a, b) in links {
+        let weight = 1.0 / (1 + degrees[a].max(degrees[b])) as f64;
+        edges[a].2 -= weight;
+        edges[b].2 -= weight;
+        edges.extend([(a, b, weight), (b, a, weight)]);
+    }
+    edges
+}
+
+/// 1, `base`, `base`², ... below `bound`.
+fn powers_below(bound: usize, base: usize) -> Result<impl Iterator<Item = usize>> {
+    if base < 2 {
+        return Err(Error::Base(base));
+    }
+    let powers = successors(Some(1_usize), move |power| power.checked_mul(base));
+    Ok(powers.take_while(move |&power| power < bound))
+}
+
+/// How many powers of two lie below `size`, and 1 if none does: the period of [`hop`].
+pub(crate) fn hop_count(size: usize) -> u64 {
+    u64::from(size.next_power_of_two().ilog2().max(1))
+}
+
+/// The distance that round `t` covers on a circle of `size` places: 1, 2, 4, ..., and over again.
+pub(crate) fn hop(size: usize, t: u64) -> usize {
+    1 << (t % hop_count(size))
+}

@@ -1,0 +1,36 @@
+//! Bounds that turn a mistyped size into an error, instead of a machine out of memory.
+
+use crate::{Error, Result};
+
+/// The most ranks in any graph: MPI counts them in a C `int`.
+pub const MAX_SIZE: usize = i32::MAX as usize;
+
+/// The most edges, self loops included, that are ever held one by one.
+pub const MAX_EDGES: usize = 1 << 26;
+
+/// The most ranks in a dense matrix, which then takes 8 GiB.
+pub const MAX_MATRIX_SIZE: usize = 1 << 15;
+
+/// The most ranks in a spectral gap that has no closed form, and so takes cubic time.
+pub const MAX_SVD_SIZE: usize = 1 << 12;
+
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    match size {
+        1..=MAX_SIZE => Ok(()),
+        _ => Err(Error::Size(size)),
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if rank >= size {
+        return Err(Error::Rank { rank, size });
+    }
+    Ok(())
+}
+
+pub(crate) fn check_edges(size: usize, edges: usize) -> Result<()> {
+    if edges > MAX_EDGES {
+        return Err(Error::TooManyEdges { size, edges });
+    }
+    Ok(())
+}
