@@ -1,0 +1,146 @@
+//! One round's graph.
+
+use bluefog_topology::graphs::{self, RingDirection};
+use bluefog_topology::{self as topology, Edge, Weights};
+use numpy::{IntoPyArray, PyArray2};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::convert::{Argument, exception, natural};
+
+type Neighbors = Vec<(usize, f64)>;
+
+/// A weighted directed graph on the ranks.
+#[pyclass(module = "bluefog._native", frozen)]
+pub struct Graph(pub topology::Graph);
+
+fn wrap(graph: topology::Result<topology::Graph>) -> PyResult<Graph> {
+    graph.map(Graph).map_err(exception)
+}
+
+fn edge(triple: Argument) -> PyResult<Edge> {
+    let (sender, receiver, weight): (usize, usize, Bound<'_, PyAny>) = triple.extract()?;
+    let weight = weight.extract().map_err(|_: PyErr| {
+        PyTypeError::new_err(format!(
+            "the weight of edge ({sender}, {receiver}) must be a float, got {weight:?}"
+        ))
+    })?;
+    Ok((sender, receiver, weight))
+}
+
+fn grid_shape(shape: Argument) -> PyResult<(usize, usize)> {
+    let [rows, columns]: [Bound<'_, PyAny>; 2] = shape.extract().map_err(|_: PyErr| {
+        PyTypeError::new_err(format!(
+            "shape must be a pair (rows, columns), got {shape:?}"
+        ))
+    })?;
+    Ok((natural("shape[0]", &rows)?, natural("shape[1]", &columns)?))
+}
+
+#[pymethods]
+impl Graph {
+    #[staticmethod]
+    fn from_edges(size: Argument, edges: Argument) -> PyResult<Self> {
+        let edges: Vec<_> = edges
+            .try_iter()?
+            .map(|item| edge(&item?))
+            .collect::<PyResult<_>>()?;
+        wrap(topology::Graph::from_edges(natural("size", size)?, edges))
+    }
+
+    #[staticmethod]
+    fn from_shifts(size: Argument, shifts: Vec<(usize, f64)>) -> PyResult<Self> {
+        wrap(topology::Graph::from_shifts(natural("size", size)?, shifts))
+    }
+
+    #[staticmethod]
+    fn ring(size: Argument, connect_style: Argument) -> PyResult<Self> {
+        let direction = match natural("connect_style", connect_style)? {
+            0 => RingDirection::Both,
+            1 => RingDirection::Left,
+            2 => RingDirection::Right,
+            other => {
+                return Err(PyValueError::new_err(format!(
+                    "connect_style must be 0 (both ways), 1 (left) or 2 (right), got {other}"
+                )));
+            }
+        };
+        wrap(graphs::ring(natural("size", size)?, direction))
+    }
+
+    #[staticmethod]
+    fn exponential(size: Argument, base: Argument) -> PyResult<Self> {
+        wrap(graphs::exponential(
+            natural("size", size)?,
+            natural("base", base)?,
+        ))
+    }
+
+    #[staticmethod]
+    fn symmetric_exponential(size: Argument, base: Argument) -> PyResult<Self> {
+        wrap(graphs::symmetric_exponential(
+            natural("size", size)?,
+            natural("base", base)?,
+        ))
+    }
+
+    #[staticmethod]
+    fn fully_connected(size: Argument) -> PyResult<Self> {
+        wrap(graphs::fully_connected(natural("size", size)?))
+    }
+
+    #[staticmethod]
+    fn star(size: Argument, center_rank: Argument) -> PyResult<Self> {
+        wrap(graphs::star(
+            natural("size", size)?,
+            natural("center_rank", center_rank)?,
+        ))
+    }
+
+    #[staticmethod]
+    fn mesh_grid(size: Argument, shape: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        wrap(graphs::mesh_grid(
+            natural("size", size)?,
+            shape.map(grid_shape).transpose()?,
+        ))
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn with_uniform_weights(&self) -> PyResult<Self> {
+        wrap(self.0.with_uniform_weights())
+    }
+
+    /// `(self_weight, sources, destinations)`, the last two as `(rank, weight)` pairs.
+    fn weights(&self, rank: Argument) -> PyResult<(f64, Neighbors, Neighbors)> {
+        let Weights {
+            self_weight,
+            sources,
+            destinations,
+        } = self.0.weights(natural("rank", rank)?).map_err(exception)?;
+        Ok((self_weight, sources, destinations))
+    }
+
+    fn edges(&self) -> PyResult<Vec<Edge>> {
+        Ok(self.0.edges().map_err(exception)?.collect())
+    }
+
+    fn matrix<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f64>>> {
+        Ok(py
+            .detach(|| self.0.matrix())
+            .map_err(exception)?
+            .into_pyarray(py))
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let (class, size) = (py.get_type::<Self>(), self.size());
+        match self.0.shifts() {
+            Some(shifts) => (class.getattr("from_shifts")?, (size, shifts)).into_pyobject(py),
+            None => (class.getattr("from_edges")?, (size, self.edges()?)).into_pyobject(py),
+        }
+    }
+}
