@@ -1,0 +1,97 @@
+//! The connections from keepers and ranks to bfrun, and the messages on them.
+//!
+//! A connection opens with a `Hello`, which bfrun answers with an empty frame. What follows
+//! depends on its [`Purpose`]. Input and output have connections of their own, so a slow reader
+//! of bfrun's output never delays an order or a report.
+
+pub mod frame;
+mod socket;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::process::Exit;
+pub use socket::{Client, Connection, Server, random_token};
+
+pub type Rank = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Frames follow: [`Order`]s one way and [`Report`]s the other.
+    Keeper,
+    /// The rank's output follows, unframed.
+    Output(Stream),
+    /// bfrun's stdin follows, unframed.
+    Input,
+    /// Nothing follows.
+    Notice(Notice),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// From bfrun to a keeper. Closing the connection ends the rank and the keeper.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    Start(Program),
+    /// Signal the rank's process group.
+    Signal(i32),
+    /// Kill the rank and all its descendants.
+    Kill,
+    /// Exit with the rank's code, which lets mpirun see it.
+    Release,
+}
+
+/// What a rank runs. It bypasses mpirun, which would interpret arguments such as `:`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub name: OsString,
+    pub arguments: Vec<OsString>,
+    /// Changes to the keeper's environment; `None` unsets a variable.
+    pub environment: Vec<(OsString, Option<OsString>)>,
+}
+
+/// From a keeper to bfrun: one of the first three, and then `Cleared`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    Ended(Exit),
+    NotStarted {
+        errno: i32,
+    },
+    /// The keeper was told to terminate, as mpirun does after `MPI_Abort`.
+    Aborted,
+    /// The rank's descendants have ended too, and all output has been sent.
+    Cleared,
+}
+
+/// What the library inside a rank can tell bfrun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// This rank got an error because that peer had ended. If this rank then fails, bfrun waits up
+    /// to 2 s for a rank that sent no such notice to fail too, and names that one as the cause.
+    LostPeer(usize),
+    /// This rank has an uncaught exception and is on its way out, but may block. Unless it exits
+    /// within 2 s, bfrun stops the job with code 1.
+    Failing,
+}
+
+/// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.
+///
+/// Does nothing in a process that bfrun did not start, and gives up after half a second if bfrun
+/// does not answer.
+///
+/// ```
+/// use bluefog_launcher::{Notice, notify};
+///
+/// notify(Notice::LostPeer(3));
+/// ```
+pub fn notify(notice: Notice) {
+    if let Some(client) = Client::from_environment() {
+        let _ = client.connect(Purpose::Notice(notice), Some(Duration::from_millis(500)));
+    }
+}

@@ -1,0 +1,192 @@
+//! The process that mpirun starts for each rank. It runs the user's command for bfrun.
+//!
+//! A keeper stays until bfrun releases it, even after its rank has ended. So mpirun never sees a
+//! rank fail, and bfrun alone decides when and how the other ranks stop.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::thread::{self, JoinHandle};
+
+use crossbeam_channel::{Receiver, select, unbounded};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, Signal, kill_process_group};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+
+use crate::control::{Client, Connection, Order, Program, Purpose, Report, Stream, frame};
+use crate::error::{Context, Error, Result};
+use crate::process::{self, Exit, Family};
+
+/// The argument that makes the executable a keeper.
+pub const MODE: &str = "__keeper";
+
+/// Returns the code that mpirun is to see: the rank's, once released, and otherwise 1.
+pub fn run() -> Result<u8> {
+    let client = Client::from_environment()
+        .ok_or_else(|| Error::Usage(format!("{MODE} is for bfrun's own use")))?;
+    let control = client.connect(Purpose::Keeper, None);
+    let control = control.context("reach bfrun")?;
+    let is_start = |order: &Order| matches!(order, Order::Start(_));
+    let Some(Order::Start(program)) = frame::receive_all(&control).find(is_start) else {
+        return Ok(1);
+    };
+    let keeper = Keeper {
+        signals: process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM])?,
+        orders: read_orders(control.try_clone().context("read bfrun's orders")?),
+        family: Family::adopt()?,
+        control,
+    };
+    Ok(keeper.keep(&client, &program)?.map_or(1, Exit::code))
+}
+
+struct Keeper {
+    control: Connection,
+    orders: Receiver<Order>,
+    signals: Receiver<i32>,
+    family: Family,
+}
+
+impl Keeper {
+    fn keep(&self, client: &Client, program: &Program) -> Result<Option<Exit>> {
+        let pipes = Relays::connect(client).context("relay the rank's output")?;
+        let (relays, [stdout, stderr]) = pipes;
+        let stdin = input(client).context("relay the rank's input")?;
+        let exit = match start(program, stdin, stdout, stderr) {
+            Ok(rank) => self.watch(Pid::from_child(&rank)),
+            Err(error) => {
+                let errno = error.raw_os_error();
+                let errno = errno.unwrap_or(Errno::INVAL.raw_os_error());
+                self.report(Report::NotStarted { errno });
+                Some(Exit::Code(1))
+            }
+        };
+        self.family.terminate();
+        relays.finish();
+        self.report(Report::Cleared);
+        Ok(exit.filter(|_| self.await_release()))
+    }
+
+    /// Obeys orders until the rank ends. `None` means that bfrun is gone or mpirun is aborting.
+    fn watch(&self, rank: Pid) -> Option<Exit> {
+        loop {
+            select! {
+                recv(self.orders) -> order => match order.ok()? {
+                    Order::Signal(number) => if let Some(signal) = Signal::from_named_raw(number) {
+                        // To the whole group, as a terminal does: the rank may be a shell script.
+                        let _ = kill_process_group(rank, signal);
+                    },
+                    Order::Kill => self.family.signal_all(Signal::KILL),
+                    Order::Start(_) | Order::Release => {}
+                },
+                recv(self.signals) -> signal => if signal != Ok(SIGCHLD) {
+                    self.report(Report::Aborted);
+                    return None;
+                },
+            }
+            if let Some(exit) = self.family.exit_of(rank) {
+                self.report(Report::Ended(exit));
+                return Some(exit);
+            }
+        }
+    }
+
+    fn await_release(&self) -> bool {
+        loop {
+            select! {
+                recv(self.orders) -> order => if let Ok(Order::Release) | Err(_) = order {
+                    return order.is_ok();
+                },
+                recv(self.signals) -> signal => if signal != Ok(SIGCHLD) {
+                    return false;
+                },
+            }
+        }
+    }
+
+    fn report(&self, report: Report) {
+        // If bfrun is gone, `orders` says so.
+        let _ = frame::send(&self.control, &report);
+    }
+}
+
+fn read_orders(control: Connection) -> Receiver<Order> {
+    let (sender, orders) = unbounded();
+    thread::spawn(move || frame::receive_all(&control).try_for_each(|order| sender.send(order)));
+    orders
+}
+
+fn start(
+    program: &Program,
+    stdin: Stdio,
+    stdout: PipeWriter,
+    stderr: PipeWriter,
+) -> io::Result<Child> {
+    let mut command = Command::new(&program.name);
+    command.args(&program.arguments);
+    command.stdin(stdin).stdout(stdout).stderr(stderr);
+    for (name, value) in &program.environment {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    process::die_with_parent(process::new_session(&mut command)).spawn()
+}
+
+/// bfrun's stdin for rank 0, and nothing for the others.
+fn input(client: &Client) -> io::Result<Stdio> {
+    if client.rank != 0 {
+        return Ok(Stdio::null());
+    }
+    let connection = client.connect(Purpose::Input, None)?;
+    let (reader, writer) = io::pipe()?;
+    thread::spawn(move || copy_while(&connection, &writer, || true));
+    Ok(reader.into())
+}
+
+/// Copies a rank's stdout and stderr to bfrun. The rank gets pipes rather than the sockets
+/// themselves, because `/dev/stdout` cannot be opened on a socket.
+struct Relays {
+    threads: Vec<JoinHandle<()>>,
+    running: PipeWriter,
+}
+
+impl Relays {
+    fn connect(client: &Client) -> io::Result<(Self, [PipeWriter; 2])> {
+        let (stopped, running) = io::pipe()?;
+        let mut threads = Vec::new();
+        let mut relay = |stream| -> io::Result<PipeWriter> {
+            let connection = client.connect(Purpose::Output(stream), None)?;
+            let (reader, writer) = io::pipe()?;
+            let stopped = stopped.try_clone()?;
+            threads.push(thread::spawn(move || {
+                copy_while(&reader, &connection, || has_more(&reader, &stopped));
+            }));
+            Ok(writer)
+        };
+        let pipes = [relay(Stream::Stdout)?, relay(Stream::Stderr)?];
+        Ok((Self { threads, running }, pipes))
+    }
+
+    /// Copies what is left, without waiting for an outsider that holds a pipe open.
+    fn finish(self) {
+        drop(self.running);
+        for thread in self.threads {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn has_more(pipe: &PipeReader, stopped: &PipeReader) -> bool {
+    let mut watched = [pipe, stopped].map(|fd| PollFd::new(fd, PollFlags::IN));
+    retry_on_intr(|| poll(&mut watched, None)).is_ok() && !watched[0].revents().is_empty()
+}
+
+/// Copies until either end closes or `ready` declines.
+fn copy_while(mut from: impl Read, mut to: impl Write, ready: impl Fn() -> bool) {
+    let mut buffer = vec![0; 1 << 16];
+    while ready()
+        && let Ok(length @ 1..) = from.read(&mut buffer)
+        && to.write_all(&buffer[..length]).is_ok()
+    {}
+}

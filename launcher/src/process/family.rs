@@ -1,0 +1,118 @@
+//! All the processes below this one, whatever groups or sessions they have moved to.
+
+use std::collections::HashMap;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+use std::{fs, iter, thread};
+
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
+
+use super::Exit;
+use crate::error::{Context, Result};
+
+/// Between SIGTERM and SIGKILL. Python's resource tracker unlinks shared memory in this time.
+const GRACE: Duration = Duration::from_secs(1);
+/// A process that outlasts SIGKILL for this long is stuck in the kernel, or not ours to kill.
+const KILL_LIMIT: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(5);
+
+/// Owns every child of this process: nothing else may wait for one.
+pub struct Family(());
+
+impl Family {
+    /// Makes orphaned descendants our children, so that having no child means having no descendant.
+    pub fn adopt() -> Result<Self> {
+        set_child_subreaper(Some(getpid())).context("adopt orphaned processes")?;
+        Ok(Self(()))
+    }
+
+    /// Reaps the children that have ended, and returns the exit of `child` if it is among them.
+    pub fn exit_of(&self, child: Pid) -> Option<Exit> {
+        iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten())
+            .filter(|(pid, _)| *pid == child)
+            .last()
+            .map(|(_, status)| ExitStatus::from_raw(status.as_raw()).into())
+    }
+
+    pub fn signal_all(&self, signal: Signal) {
+        let pids = descendants(getpid().as_raw_pid(), parents());
+        for pid in pids.into_iter().filter_map(Pid::from_raw) {
+            let _ = kill_process(pid, signal); // It may have just ended.
+        }
+    }
+
+    /// Ends all descendants, by SIGTERM and then by SIGKILL, and waits for them.
+    pub fn terminate(&self) {
+        if self.is_empty() {
+            return;
+        }
+        self.signal_all(Signal::TERM);
+        self.signal_all(Signal::CONT);
+        let start = Instant::now();
+        while !self.is_empty() && start.elapsed() < GRACE + KILL_LIMIT {
+            if start.elapsed() >= GRACE {
+                self.signal_all(Signal::KILL); // Each time round, since they may be forking.
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some(_)) => {}
+                Ok(None) => return false,
+                Err(_) => return true,
+            }
+        }
+    }
+}
+
+/// Each process with its parent. Not every kernel has `/proc/PID/task/TID/children`.
+fn parents() -> impl Iterator<Item = (i32, i32)> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        Some((pid, parent_in(&stat)?))
+    })
+}
+
+/// Parses "PID (NAME) STATE PARENT ...", where NAME may hold any bytes.
+fn parent_in(stat: &[u8]) -> Option<i32> {
+    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    fields.split_whitespace().nth(1)?.parse().ok()
+}
+
+/// Parents come before their children.
+fn descendants(root: i32, parents: impl Iterator<Item = (i32, i32)>) -> Vec<i32> {
+    let mut children = HashMap::<i32, Vec<i32>>::new();
+    for (pid, parent) in parents {
+        children.entry(parent).or_default().push(pid);
+    }
+    let mut found = children.remove(&root).unwrap_or_default();
+    let mut next = 0;
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_name_cannot_pose_as_a_parent() {
+        assert_eq!(parent_in(b"7 (a\xff) S 1 (b) R 42 7 7 0"), Some(42));
+        assert_eq!(parent_in(b""), None);
+    }
+
+    #[test]
+    fn descendants_exclude_parents_and_siblings() {
+        let parents = [(9, 4), (2, 1), (3, 2), (4, 3), (5, 1), (6, 5)];
+        assert_eq!(descendants(2, parents.into_iter()), [3, 4, 9]);
+    }
+}

@@ -1,0 +1,58 @@
+//! Private folders for Open MPI's files.
+//!
+//! mpirun removes its files only if it ends in good order. Collecting them in folders of our own
+//! makes the clean-up independent of how it ends, and lets the guard simply kill it.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{self, PathBuf};
+
+use rustix::fs::{Access, access};
+
+use crate::error::{Context, Result};
+
+/// Dropping this removes the folders. bfrun and the guard each hold one, so either may be killed.
+pub struct Scratch {
+    /// For mpirun's session files.
+    pub session: PathBuf,
+    /// For the segments that ranks share.
+    pub shared_memory: PathBuf,
+}
+
+impl Scratch {
+    /// Chooses the folders without creating them. `token` is unique to the job.
+    pub fn new(token: &str) -> Self {
+        let temporary = path::absolute(std::env::temp_dir()).ok();
+        let temporary = temporary.filter(is_writable).unwrap_or("/tmp".into());
+        let memory = Some("/dev/shm".into()).filter(is_writable);
+        Self {
+            session: temporary.join(format!("bfrun-{token}")),
+            shared_memory: memory
+                .unwrap_or(temporary)
+                .join(format!("bfrun-{token}-shm")),
+        }
+    }
+
+    pub fn create(&self) -> Result<()> {
+        self.folders().into_iter().try_for_each(|folder| {
+            let created = DirBuilder::new().mode(0o700).create(folder);
+            created.context(format!("create {}", folder.display()))
+        })
+    }
+
+    fn folders(&self) -> [&PathBuf; 2] {
+        [&self.session, &self.shared_memory]
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        for folder in self.folders() {
+            let _ = fs::remove_dir_all(folder); // Usually the other holder came first.
+        }
+    }
+}
+
+fn is_writable(folder: &PathBuf) -> bool {
+    folder.is_dir() && access(folder, Access::WRITE_OK | Access::EXEC_OK).is_ok()
+}

@@ -1,0 +1,135 @@
+//! Which rank's failure came first, not counting those that only followed another's.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use crate::control::{Notice, Rank};
+use crate::error::Error;
+use crate::process::Exit;
+
+/// How long a follower's failure waits for the one behind it, and a failing rank for its exit.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Blame {
+    running: HashSet<Rank>,
+    /// The followers, each with the first peer that it lost.
+    lost: HashMap<Rank, Rank>,
+    /// Oldest first.
+    failures: Vec<Failure>,
+}
+
+struct Failure {
+    rank: Rank,
+    at: Instant,
+    /// `None` while the rank is on its way out.
+    exit: Option<Exit>,
+}
+
+impl Blame {
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            running: (0..ranks).collect(),
+            lost: HashMap::new(),
+            failures: Vec::new(),
+        }
+    }
+
+    pub fn handle_notice(&mut self, now: Instant, rank: Rank, notice: Notice) {
+        if !self.running.contains(&rank) {
+            return; // From a process that the rank left behind.
+        }
+        match notice {
+            Notice::LostPeer(_) if self.failure_of(rank).is_some() => {} // It failed by itself.
+            Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert(peer),
+            Notice::Failing => self.record(now, rank, None),
+        }
+    }
+
+    pub fn handle_exit(&mut self, now: Instant, rank: Rank, exit: Exit) {
+        self.running.remove(&rank);
+        match exit {
+            Exit::SUCCESS => self.failures.retain(|failure| failure.rank != rank),
+            _ => self.record(now, rank, Some(exit)),
+        }
+    }
+
+    /// The first cause, as far as is known, and the time from which it is final.
+    pub fn verdict(&self) -> Option<(Error, Instant)> {
+        let is_follower = |rank: &Rank| self.lost.contains_key(rank);
+        let origin = self.failures.iter().find(|it| !is_follower(&it.rank));
+        let Failure { rank, at, exit } = *origin.or(self.failures.first())?;
+        let lost = self.lost.get(&rank).copied();
+        let Some(exit) = exit else {
+            return Some((Error::RankStuck { rank, lost }, at + PATIENCE));
+        };
+        let is_final = origin.is_some() || self.running.iter().all(is_follower);
+        let final_at = if is_final { at } else { at + PATIENCE };
+        Some((Error::RankFailed { rank, exit, lost }, final_at))
+    }
+
+    fn failure_of(&mut self, rank: Rank) -> Option<&mut Failure> {
+        self.failures.iter_mut().find(|it| it.rank == rank)
+    }
+
+    fn record(&mut self, at: Instant, rank: Rank, exit: Option<Exit>) {
+        match self.failure_of(rank) {
+            Some(failure) => failure.exit = exit,
+            None => self.failures.push(Failure { rank, at, exit }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Step::*;
+
+    enum Step {
+        Lost(Rank, Rank),
+        Raises(Rank),
+        Exits(Rank, u8),
+    }
+
+    /// The verdict on three ranks, and whether it is final at once.
+    fn judge(steps: &[Step]) -> Option<(String, bool)> {
+        let (mut blame, now) = (Blame::new(3), Instant::now());
+        for step in steps {
+            match *step {
+                Lost(rank, peer) => blame.handle_notice(now, rank, Notice::LostPeer(peer)),
+                Raises(rank) => blame.handle_notice(now, rank, Notice::Failing),
+                Exits(rank, code) => blame.handle_exit(now, rank, Exit::Code(code)),
+            }
+        }
+        let (error, final_at) = blame.verdict()?;
+        Some((error.to_string(), final_at == now))
+    }
+
+    #[test]
+    fn the_first_failure_that_follows_no_other_is_the_cause() {
+        let first = "rank 1 exited with code 7";
+        let follower = "rank 0 exited with code 1 after losing rank 1";
+        let stuck = "rank 1 raised an exception and did not exit";
+        let cases: [(&[Step], _, _); 7] = [
+            (&[Exits(1, 7), Exits(0, 1)], first, true),
+            (&[Lost(0, 1), Exits(0, 1), Exits(1, 7)], first, true),
+            (&[Raises(1), Exits(0, 1), Exits(1, 7)], first, true),
+            (&[Raises(1), Lost(1, 0), Exits(1, 7)], first, true),
+            (&[Raises(1), Exits(0, 1)], stuck, false),
+            (&[Lost(0, 1), Exits(0, 1)], follower, false),
+            (
+                &[Exits(1, 0), Lost(0, 1), Exits(0, 1), Lost(2, 0)],
+                follower,
+                true,
+            ),
+        ];
+        for (steps, cause, is_final) in cases {
+            assert_eq!(judge(steps), Some((cause.into(), is_final)));
+        }
+    }
+
+    #[test]
+    fn notices_do_not_fail_a_rank_that_exits_with_0() {
+        assert_eq!(judge(&[Lost(0, 1), Raises(0), Exits(0, 0)]), None);
+        assert_eq!(judge(&[Exits(0, 0), Raises(0)]), None);
+    }
+}

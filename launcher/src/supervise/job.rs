@@ -1,0 +1,208 @@
+//! The life of a job: events and time in, orders and an outcome out. No I/O and no clock.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
+
+use super::blame::Blame;
+use crate::control::{Notice, Order, Program, Rank, Report};
+use crate::error::{Error, Result};
+use crate::process::Exit;
+
+/// Between the signal that asks the ranks to stop and their killing.
+const GRACE: Duration = Duration::from_secs(3);
+/// How long a signalled bfrun waits for the last output of killed ranks.
+const DRAIN: Duration = Duration::from_secs(1);
+/// A Ctrl-C repeated sooner than this is one keypress, passed on by a wrapper as well.
+const ECHO: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub enum Event {
+    /// A keeper has connected.
+    Joined(Rank),
+    Report(Rank, Report),
+    /// A keeper's connection has closed.
+    Left(Rank),
+    Notice(Rank, Notice),
+    /// bfrun is asked to stop.
+    Signal(i32),
+    /// bfrun itself cannot go on.
+    Failed(Error),
+    MpirunEnded(Exit),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Keeper {
+    Expected,
+    Running,
+    /// Its rank has ended; descendants and output may remain.
+    Clearing,
+    Cleared,
+    Released,
+}
+
+/// Call `handle` for each event, and `poll_orders` after it and at `poll_deadline`, until `is_over`.
+pub struct Job {
+    program: Program,
+    keepers: Vec<Keeper>,
+    blame: Blame,
+    orders: Vec<(Rank, Order)>,
+    /// Why the job is stopping. The first cause stands.
+    cause: Option<Error>,
+    signalled_at: Option<Instant>,
+    kill_at: Option<Instant>,
+    /// When to stop waiting for keepers and mpirun.
+    give_up_at: Option<Instant>,
+}
+
+impl Job {
+    pub fn new(ranks: usize, program: Program) -> Self {
+        Self {
+            program,
+            keepers: vec![Keeper::Expected; ranks],
+            blame: Blame::new(ranks),
+            orders: Vec::new(),
+            cause: None,
+            signalled_at: None,
+            kill_at: None,
+            give_up_at: None,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, event: Event) {
+        match event {
+            Event::Joined(rank) if self.cause.is_none() => {
+                self.keepers[rank] = Keeper::Running;
+                self.orders.push((rank, Order::Start(self.program.clone())));
+            }
+            Event::Joined(_) => {}
+            Event::Report(rank, report) => self.handle_report(now, rank, report),
+            Event::Left(rank) => {
+                if self.keepers[rank] == Keeper::Running {
+                    self.stop(now, Error::KeeperLost(rank), SIGTERM);
+                }
+                self.clear(rank);
+            }
+            Event::Notice(rank, notice) => self.blame.handle_notice(now, rank, notice),
+            Event::Signal(signal) => self.handle_signal(now, signal),
+            Event::Failed(error) => self.stop(now, error, SIGTERM),
+            Event::MpirunEnded(exit) => {
+                if exit != Exit::SUCCESS || !self.all_released() {
+                    self.stop(now, Error::Mpirun(None), SIGTERM);
+                }
+                if let Some(Error::Mpirun(its_exit)) = &mut self.cause {
+                    *its_exit = Some(exit);
+                }
+                self.give_up_by(now);
+            }
+        }
+    }
+
+    pub fn poll_orders(&mut self, now: Instant) -> Vec<(Rank, Order)> {
+        match self.blame.verdict() {
+            Some((cause, final_at)) if now >= final_at => self.stop(now, cause, SIGTERM),
+            None if self.cause.is_none() => self.release(now),
+            _ => {}
+        }
+        if self.kill_at.take_if(|at| now >= *at).is_some() {
+            self.order_running(&Order::Kill);
+        }
+        std::mem::take(&mut self.orders)
+    }
+
+    pub fn poll_deadline(&self) -> Option<Instant> {
+        let verdict = self.blame.verdict().filter(|_| self.cause.is_none());
+        let deadlines = [verdict.map(|(_, at)| at), self.kill_at, self.give_up_at];
+        deadlines.into_iter().flatten().min()
+    }
+
+    pub fn is_over(&self, now: Instant) -> bool {
+        let is_busy = |keeper: &Keeper| matches!(keeper, Keeper::Running | Keeper::Clearing);
+        let needs_mpirun = matches!(self.cause, None | Some(Error::Mpirun(_)));
+        self.give_up_at.is_some_and(|at| now >= at)
+            || !(needs_mpirun || self.keepers.iter().any(is_busy))
+    }
+
+    pub fn was_signalled(&self) -> bool {
+        self.signalled_at.is_some()
+    }
+
+    pub fn into_outcome(self) -> Result<()> {
+        self.cause.map_or(Ok(()), Err)
+    }
+
+    fn handle_report(&mut self, now: Instant, rank: Rank, report: Report) {
+        self.keepers[rank] = Keeper::Clearing;
+        match report {
+            Report::Ended(exit) => self.blame.handle_exit(now, rank, exit),
+            Report::NotStarted { errno } => {
+                let program = self.program.name.clone();
+                let source = io::Error::from_raw_os_error(errno);
+                self.stop(now, Error::CannotRun { program, source }, SIGTERM);
+            }
+            Report::Aborted => {
+                self.stop(now, Error::Mpirun(None), SIGTERM);
+                self.give_up_by(now + GRACE + DRAIN);
+            }
+            Report::Cleared => self.clear(rank),
+        }
+    }
+
+    fn handle_signal(&mut self, now: Instant, signal: i32) {
+        let is_echo = self.signalled_at.is_some_and(|at| now < at + ECHO);
+        if self.cause.is_some() && signal == SIGINT && !is_echo {
+            self.kill_at = Some(now);
+        }
+        self.signalled_at.get_or_insert(now);
+        self.stop(now, Error::Signalled(signal), signal);
+        self.give_up_by(self.kill_at.unwrap_or(now) + DRAIN);
+    }
+
+    /// A failure that is still awaiting its verdict came before `cause`, and takes its place.
+    fn stop(&mut self, now: Instant, cause: Error, signal: i32) {
+        if self.cause.is_none() {
+            self.cause = Some(self.blame.verdict().map_or(cause, |(earlier, _)| earlier));
+            self.kill_at = Some(now + GRACE);
+            self.order_running(&Order::Signal(signal));
+            self.order_running(&Order::Signal(SIGCONT)); // A stopped rank would not see it.
+        }
+    }
+
+    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`.
+    fn release(&mut self, now: Instant) {
+        for (rank, keeper) in self.keepers.iter_mut().enumerate() {
+            if *keeper == Keeper::Cleared {
+                *keeper = Keeper::Released;
+                self.orders.push((rank, Order::Release));
+            }
+        }
+        if self.all_released() {
+            self.give_up_by(now + GRACE);
+        }
+    }
+
+    fn clear(&mut self, rank: Rank) {
+        if matches!(self.keepers[rank], Keeper::Running | Keeper::Clearing) {
+            self.keepers[rank] = Keeper::Cleared;
+        }
+    }
+
+    fn all_released(&self) -> bool {
+        self.keepers.iter().all(|&it| it == Keeper::Released)
+    }
+
+    fn order_running(&mut self, order: &Order) {
+        let keepers = self.keepers.iter().enumerate();
+        let running = keepers.filter(|(_, keeper)| **keeper == Keeper::Running);
+        let orders = running.map(|(rank, _)| (rank, order.clone()));
+        self.orders.extend(orders);
+    }
+
+    fn give_up_by(&mut self, time: Instant) {
+        self.give_up_at = Some(self.give_up_at.map_or(time, |at| at.min(time)));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,112 @@
+use super::super::blame::PATIENCE;
+use super::*;
+
+struct Script {
+    job: Job,
+    now: Instant,
+}
+
+impl Script {
+    /// A job of `ranks` ranks, the first two of which run.
+    fn new(ranks: usize) -> Self {
+        let mut script = Self {
+            job: Job::new(ranks, Program::default()),
+            now: Instant::now(),
+        };
+        for rank in 0..2 {
+            let start = (rank, Order::Start(Program::default()));
+            assert_eq!(script.send(Event::Joined(rank)), [start]);
+        }
+        script
+    }
+
+    fn send(&mut self, event: Event) -> Vec<(Rank, Order)> {
+        self.job.handle(self.now, event);
+        self.wait(Duration::ZERO)
+    }
+
+    fn wait(&mut self, time: Duration) -> Vec<(Rank, Order)> {
+        self.now += time;
+        self.job.poll_orders(self.now)
+    }
+
+    fn end(&mut self, rank: Rank, code: u8) -> Vec<(Rank, Order)> {
+        let mut orders = self.send(Event::Report(rank, Report::Ended(Exit::Code(code))));
+        orders.extend(self.send(Event::Report(rank, Report::Cleared)));
+        orders
+    }
+
+    /// `None` while the job goes on.
+    fn exit_code(&self) -> Option<u8> {
+        let code = self.job.cause.as_ref().map_or(0, Error::exit_code);
+        self.job.is_over(self.now).then_some(code)
+    }
+}
+
+fn stop(rank: Rank, signal: i32) -> [(Rank, Order); 2] {
+    [signal, SIGCONT].map(|signal| (rank, Order::Signal(signal)))
+}
+
+#[test]
+fn success_waits_for_mpirun_but_not_for_ever() {
+    let mut script = Script::new(2);
+    assert_eq!(script.end(0, 0), [(0, Order::Release)]);
+    assert_eq!(script.end(1, 0), [(1, Order::Release)]);
+    assert_eq!(script.exit_code(), None);
+    script.wait(GRACE);
+    assert_eq!(script.exit_code(), Some(0));
+}
+
+#[test]
+fn the_success_of_mpirun_alone_is_a_failure() {
+    let mut script = Script::new(2);
+    script.end(0, 0);
+    script.send(Event::MpirunEnded(Exit::SUCCESS));
+    assert_eq!(script.exit_code(), Some(1));
+}
+
+#[test]
+fn a_failure_stops_then_kills_the_rest_and_starts_no_more() {
+    let mut script = Script::new(3);
+    assert_eq!(script.end(1, 7), stop(0, SIGTERM));
+    assert_eq!(script.send(Event::Joined(2)), []);
+    assert_eq!(script.job.poll_deadline(), Some(script.now + GRACE));
+    assert_eq!(script.wait(GRACE), [(0, Order::Kill)]);
+    assert_eq!(script.exit_code(), None);
+    script.end(0, 9);
+    assert_eq!(script.exit_code(), Some(7));
+}
+
+#[test]
+fn a_follower_stops_the_job_only_after_a_wait() {
+    let mut script = Script::new(2);
+    script.send(Event::Notice(1, Notice::LostPeer(0)));
+    assert_eq!(script.end(1, 1), []);
+    assert_eq!(script.job.poll_deadline(), Some(script.now + PATIENCE));
+    assert_eq!(script.wait(PATIENCE), stop(0, SIGTERM));
+    script.end(0, 9);
+    assert_eq!(script.exit_code(), Some(1));
+}
+
+#[test]
+fn a_second_interrupt_kills_unless_it_is_an_echo() {
+    let mut script = Script::new(2);
+    script.end(1, 0);
+    assert_eq!(script.send(Event::Signal(SIGINT)), stop(0, SIGINT));
+    assert_eq!(script.send(Event::Signal(SIGINT)), []);
+    script.wait(ECHO);
+    assert_eq!(script.send(Event::Signal(SIGINT)), [(0, Order::Kill)]);
+    script.wait(DRAIN);
+    assert_eq!(script.exit_code(), Some(130));
+}
+
+#[test]
+fn an_abort_takes_the_code_of_mpirun() {
+    let mut script = Script::new(2);
+    script.send(Event::Report(0, Report::Aborted));
+    script.send(Event::Left(0));
+    script.end(1, 143);
+    assert_eq!(script.exit_code(), None);
+    script.send(Event::MpirunEnded(Exit::Code(5)));
+    assert_eq!(script.exit_code(), Some(5));
+}
