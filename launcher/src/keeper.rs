@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use crossbeam_channel::{Receiver, select, unbounded};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use crate::control::{Client, Connection, Order, Program, Purpose, Report, Stream, frame};
@@ -73,7 +73,7 @@ impl Keeper {
                 recv(self.orders) -> order => match order.ok()? {
                     Order::Signal(number) => if let Some(signal) = Signal::from_named_raw(number) {
                         // To the whole group, as a terminal does: the rank may be a shell script.
-                        let _ = kill_process_group(rank, signal);
+                        self.family.signal_group(rank, signal);
                     },
                     Order::Kill => self.family.signal_all(Signal::KILL),
                     Order::Start(_) | Order::Release => {}

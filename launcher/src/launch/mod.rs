@@ -19,6 +19,7 @@ use options::{Options, Request};
 /// Everything that is decided before a process starts.
 pub struct Plan {
     pub ranks: usize,
+    pub verbose: bool,
     pub program: Program,
     /// Added to the environment of mpirun, and so of the ranks.
     pub settings: Vec<(&'static str, OsString)>,
@@ -62,6 +63,7 @@ impl Plan {
         let installation = Installation::find(options.prefix.as_deref(), &executable, &host)?;
         Ok(Self {
             ranks: options.ranks,
+            verbose: options.verbose,
             program: Program {
                 name: options.command[0].clone(),
                 arguments: options.command[1..].to_vec(),

@@ -4,6 +4,8 @@ mod lines;
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Instant;
 
@@ -34,9 +36,12 @@ enum Message {
     Finish { end_line: bool },
 }
 
-/// A handle on the thread. Any call may block while bfrun's output is not being read.
+/// A handle on the thread. Any call but `mute_mpirun` may block while bfrun's output is not being read.
 #[derive(Clone)]
-pub struct Printer(Sender<Message>);
+pub struct Printer {
+    sender: Sender<Message>,
+    is_mpirun_muted: Arc<AtomicBool>,
+}
 
 impl Printer {
     /// The receiver gets the errors from writing, and disconnects when the printer has finished.
@@ -44,7 +49,14 @@ impl Printer {
         let (sender, messages) = bounded(QUEUE);
         let (failed, errors) = bounded(2); // At most one from each destination.
         thread::spawn(move || print(&messages, &failed));
-        (Self(sender), errors)
+        let is_mpirun_muted = Arc::default();
+        (
+            Self {
+                sender,
+                is_mpirun_muted,
+            },
+            errors,
+        )
     }
 
     /// Prints all that `reader` gives, from a thread of its own.
@@ -54,10 +66,17 @@ impl Printer {
         thread::spawn(move || {
             let mut buffer = vec![0; CHUNK];
             while let Ok(length @ 1..) = reader.read(&mut buffer) {
-                printer.send(Message::Write(source, buffer[..length].to_vec()));
+                if source.rank.is_some() || !printer.is_mpirun_muted.load(Ordering::SeqCst) {
+                    printer.send(Message::Write(source, buffer[..length].to_vec()));
+                }
             }
             printer.send(Message::Close(source));
         });
+    }
+
+    /// Drops what mpirun says from now on.
+    pub fn mute_mpirun(&self) {
+        self.is_mpirun_muted.store(true, Ordering::SeqCst);
     }
 
     /// The user ended a line of input at the terminal.
@@ -71,7 +90,7 @@ impl Printer {
     }
 
     fn send(&self, message: Message) {
-        let _ = self.0.send(message); // After finishing there is nobody to tell.
+        let _ = self.sender.send(message); // After finishing there is nobody to tell.
     }
 }
 

@@ -1,14 +1,18 @@
 //! All the processes below this one, whatever groups or sessions they have moved to.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use std::{fs, iter, thread};
 
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, set_child_subreaper, wait,
+};
 
-use super::Exit;
+use super::{Exit, litter};
 use crate::error::{Context, Result};
 
 /// Between SIGTERM and SIGKILL. Python's resource tracker unlinks shared memory in this time.
@@ -18,13 +22,18 @@ const KILL_LIMIT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
 /// Owns every child of this process: nothing else may wait for one.
-pub struct Family(());
+pub struct Family {
+    /// Folders of the processes that we have signalled.
+    litter: RefCell<HashSet<PathBuf>>,
+}
 
 impl Family {
     /// Makes orphaned descendants our children, so that having no child means having no descendant.
     pub fn adopt() -> Result<Self> {
         set_child_subreaper(Some(getpid())).context("adopt orphaned processes")?;
-        Ok(Self(()))
+        Ok(Self {
+            litter: RefCell::default(),
+        })
     }
 
     /// Reaps the children that have ended, and returns the exit of `child` if it is among them.
@@ -35,18 +44,35 @@ impl Family {
             .map(|(_, status)| ExitStatus::from_raw(status.as_raw()).into())
     }
 
+    pub fn signal_group(&self, leader: Pid, signal: Signal) {
+        self.survey();
+        let _ = kill_process_group(leader, signal); // It may have just ended.
+    }
+
     pub fn signal_all(&self, signal: Signal) {
-        let pids = descendants(getpid().as_raw_pid(), parents());
-        for pid in pids.into_iter().filter_map(Pid::from_raw) {
+        for pid in self.survey().into_iter().filter_map(Pid::from_raw) {
             let _ = kill_process(pid, signal); // It may have just ended.
         }
     }
 
-    /// Ends all descendants, by SIGTERM and then by SIGKILL, and waits for them.
+    /// Ends all descendants, by SIGTERM and then by SIGKILL, and removes their litter.
     pub fn terminate(&self) {
-        if self.is_empty() {
-            return;
+        if !self.is_empty() {
+            self.end_all();
         }
+        for folder in self.litter.take() {
+            let _ = fs::remove_dir_all(folder); // Its owner may have had time to.
+        }
+    }
+
+    /// Lists the descendants, and notes what they would leave if they died now.
+    fn survey(&self) -> Vec<i32> {
+        let pids = descendants(getpid().as_raw_pid(), parents());
+        self.litter.borrow_mut().extend(litter::folders_of(&pids));
+        pids
+    }
+
+    fn end_all(&self) {
         self.signal_all(Signal::TERM);
         self.signal_all(Signal::CONT);
         let start = Instant::now();

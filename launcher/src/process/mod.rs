@@ -1,6 +1,7 @@
 //! Starting, watching and ending processes on Linux.
 
 mod family;
+mod litter;
 mod spawn;
 
 use std::os::unix::process::ExitStatusExt;

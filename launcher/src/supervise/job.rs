@@ -80,16 +80,16 @@ impl Job {
             Event::Report(rank, report) => self.handle_report(now, rank, report),
             Event::Left(rank) => {
                 if self.keepers[rank] == Keeper::Running {
-                    self.stop(now, Error::KeeperLost(rank), SIGTERM);
+                    self.stop(now, Error::KeeperLost(rank));
                 }
                 self.clear(rank);
             }
             Event::Notice(rank, notice) => self.blame.handle_notice(now, rank, notice),
             Event::Signal(signal) => self.handle_signal(now, signal),
-            Event::Failed(error) => self.stop(now, error, SIGTERM),
+            Event::Failed(error) => self.stop(now, error),
             Event::MpirunEnded(exit) => {
                 if exit != Exit::SUCCESS || !self.all_released() {
-                    self.stop(now, Error::Mpirun(None), SIGTERM);
+                    self.stop(now, Error::Mpirun(None));
                 }
                 if let Some(Error::Mpirun(its_exit)) = &mut self.cause {
                     *its_exit = Some(exit);
@@ -101,7 +101,7 @@ impl Job {
 
     pub fn poll_orders(&mut self, now: Instant) -> Vec<(Rank, Order)> {
         match self.blame.verdict() {
-            Some((cause, final_at)) if now >= final_at => self.stop(now, cause, SIGTERM),
+            Some((cause, final_at)) if now >= final_at => self.stop(now, cause),
             None if self.cause.is_none() => self.release(now),
             _ => {}
         }
@@ -139,10 +139,10 @@ impl Job {
             Report::NotStarted { errno } => {
                 let program = self.program.name.clone();
                 let source = io::Error::from_raw_os_error(errno);
-                self.stop(now, Error::CannotRun { program, source }, SIGTERM);
+                self.stop(now, Error::CannotRun { program, source });
             }
             Report::Aborted => {
-                self.stop(now, Error::Mpirun(None), SIGTERM);
+                self.stop(now, Error::Mpirun(None));
                 self.give_up_by(now + GRACE + DRAIN);
             }
             Report::Cleared => self.clear(rank),
@@ -155,13 +155,17 @@ impl Job {
             self.kill_at = Some(now);
         }
         self.signalled_at.get_or_insert(now);
-        self.stop(now, Error::Signalled(signal), signal);
+        self.stop(now, Error::Signalled(signal));
         self.give_up_by(self.kill_at.unwrap_or(now) + DRAIN);
     }
 
     /// A failure that is still awaiting its verdict came before `cause`, and takes its place.
-    fn stop(&mut self, now: Instant, cause: Error, signal: i32) {
+    fn stop(&mut self, now: Instant, cause: Error) {
         if self.cause.is_none() {
+            let signal = match cause {
+                Error::Signalled(SIGINT) => SIGINT,
+                _ => SIGTERM,
+            };
             self.cause = Some(self.blame.verdict().map_or(cause, |(earlier, _)| earlier));
             self.kill_at = Some(now + GRACE);
             self.order_running(&Order::Signal(signal));

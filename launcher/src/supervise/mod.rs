@@ -56,12 +56,16 @@ pub fn run(plan: &Plan) -> Result<()> {
             connections.order(rank, &order);
         }
     }
+    let was_signalled = job.was_signalled();
+    let outcome = job.into_outcome();
+    let is_explained = !matches!(outcome, Ok(()) | Err(Error::Mpirun(_)));
+    if is_explained && !plan.verbose {
+        printer.mute_mpirun(); // All it can add is a complaint about being killed.
+    }
     guard.finish();
     // Keepers remain only if the guard was killed.
     (0..plan.ranks).for_each(|rank| connections.disconnect(rank));
 
-    let was_signalled = job.was_signalled();
-    let outcome = job.into_outcome();
     let end_line = outcome.is_err();
     thread::spawn(move || printer.finish(end_line));
     await_output(outcome, was_signalled, &output_errors, &signals)
