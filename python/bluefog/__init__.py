@@ -1,1 +1,9 @@
-"""Decentralized (gossip) training."""
+"""Decentralized (gossip) training. Import `bluefog.torch` or `bluefog.numpy`."""
+
+from bluefog._libmpi import load_libmpi
+
+load_libmpi()
+
+from bluefog._native import __version__  # noqa: E402
+
+__all__ = ["__version__"]

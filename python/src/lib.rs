@@ -1,5 +1,11 @@
 //! `bluefog._native`: converts between Python and the Rust crates, and does nothing else.
 
+mod errors;
+mod exit;
+mod job;
+mod logging;
+mod memory;
+mod operation;
 mod topology;
 
 use pyo3::prelude::*;
@@ -7,5 +13,15 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<job::Job>()?;
+    module.add_class::<job::Pending>()?;
+    module.add_class::<memory::DType>()?;
+    module.add_class::<memory::Memory>()?;
+    module.add_class::<memory::View>()?;
+    module.add_class::<operation::Machines>()?;
+    module.add_class::<operation::Operation>()?;
+    module.add_class::<operation::Weights>()?;
+    module.add_function(wrap_pyfunction!(exit::announce_failure, module)?)?;
+    module.add_function(wrap_pyfunction!(logging::set_logging, module)?)?;
     topology::register(module)
 }

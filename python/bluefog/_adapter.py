@@ -1,0 +1,51 @@
+"""What the operations need of a tensor library, and the choice of adapter for a tensor."""
+
+from typing import Any, Protocol, TypeVar
+
+from bluefog import _native
+
+T = TypeVar("T")
+
+#: Results of this many bytes or more use recycled memory: fresh pages cost more than the exchange.
+RECYCLED = 128 << 10
+
+
+class Adapter(Protocol[T]):
+    """A tensor library. Operations work on *dense* tensors: contiguous, and in host memory."""
+
+    def dense(self, tensor: T, writable: bool) -> T:
+        """`tensor` itself if it is dense, or else a dense copy. Refuses what cannot be sent."""
+
+    def view(self, dense: T, pin: bool) -> _native.View:
+        """With `pin`, the memory stays in place whatever the program does to the tensor."""
+
+    def empty_like(self, dense: T, job: _native.Job) -> T:
+        """A dense tensor for a result."""
+
+    def adopt(self, memory: _native.Memory, like: T) -> T:
+        """A result that the engine allocated, with the dtype of `like`."""
+
+    def commit(self, tensor: T, dense: T) -> T:
+        """Complete an in-place operation that has written `dense`, and return `tensor`."""
+
+    def is_float(self, tensor: T) -> bool:
+        """Whether its elements can be averaged."""
+
+    def as_int64(self, tensor: T) -> T:
+        """A copy in a type in which sums do not overflow."""
+
+
+_adapters: dict[type, Adapter[Any]] = {}
+
+
+def register(kind: type, adapter: Adapter[Any]) -> None:
+    _adapters[kind] = adapter
+
+
+def adapter_for(tensor: T) -> Adapter[T]:
+    for kind in type(tensor).__mro__:
+        if kind in _adapters:
+            return _adapters[kind]
+    kind = type(tensor)
+    hint = "; import bluefog.torch for torch's" if kind.__module__.startswith("torch") else ""
+    raise TypeError(f"expected a tensor or an array, not {kind.__name__}{hint}")

@@ -1,0 +1,63 @@
+"""Operations of all ranks. If one rank's call differs, all raise `MismatchError`."""
+
+from typing import SupportsIndex, TypeVar
+
+from bluefog._calls import Mode, Plan, blocking, nonblocking
+from bluefog._native import Operation
+from bluefog._neighbourhood import as_index
+from bluefog._session import current
+
+__all__ = [
+    "allgather", "allgather_nonblocking", "allreduce", "allreduce_", "allreduce_nonblocking",
+    "allreduce_nonblocking_", "barrier", "broadcast", "broadcast_", "broadcast_nonblocking", "broadcast_nonblocking_",
+]
+
+T = TypeVar("T")
+
+
+def _allreduce(
+    mode: Mode, /, tensor: T, average: bool = True, is_hierarchical_local: bool = False, name: str | None = None
+) -> Plan[T]:
+    """The mean of all ranks' tensors. Every rank gets the same bits.
+
+    Args:
+        tensor: All ranks give the same dtype and shape.
+        average: If false, the sum. Integers can only be summed.
+        is_hierarchical_local: If true, over the ranks of each machine.
+        name: Named calls match by name, in whatever order the ranks start them.
+    """
+    session = current()
+    views, finish = mode.operands(session, tensor)
+    machines = session.machines if is_hierarchical_local else None
+    return Operation.allreduce(views, bool(average), machines), name, finish
+
+
+def _allgather(mode: Mode, /, tensor: T, name: str | None = None) -> Plan[T]:
+    """All ranks' tensors joined on dimension 0, in which they may differ. A scalar is one row."""
+    view, finish = mode.gathered(tensor)
+    return Operation.allgather(view), name, finish
+
+
+def _broadcast(mode: Mode, /, tensor: T, root_rank: SupportsIndex, name: str | None = None) -> Plan[T]:
+    """The tensor of `root_rank`, in any dtype. All ranks give the same dtype and shape."""
+    session = current()
+    root = as_index(root_rank, session.size, "root_rank")
+    views, finish = mode.operands(session, tensor)
+    return Operation.broadcast(views, root), name, finish
+
+
+allreduce = blocking(_allreduce)
+allreduce_ = blocking(_allreduce, in_place=True)
+allreduce_nonblocking = nonblocking(_allreduce)
+allreduce_nonblocking_ = nonblocking(_allreduce, in_place=True)
+allgather = blocking(_allgather)
+allgather_nonblocking = nonblocking(_allgather)
+broadcast = blocking(_broadcast)
+broadcast_ = blocking(_broadcast, in_place=True)
+broadcast_nonblocking = nonblocking(_broadcast)
+broadcast_nonblocking_ = nonblocking(_broadcast, in_place=True)
+
+
+def barrier() -> None:
+    """Wait for all ranks. On return, every rank's earlier blocking calls have taken effect."""
+    current().job.run(Operation.barrier(), None)

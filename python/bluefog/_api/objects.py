@@ -1,0 +1,82 @@
+"""Collectives on Python objects. They unpickle what peers send, so they trust the job's ranks."""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bluefog._api.collectives import allgather, broadcast_
+from bluefog._neighbourhood import as_index
+from bluefog._session import current
+
+__all__ = ["InferDestinationFromSourceRanks", "InferSourceFromDestinationRanks", "allgather_object", "broadcast_object"]
+
+T = TypeVar("T")
+Inferred = list[int] | tuple[list[int], NDArray[np.float64]]
+
+
+@contextmanager
+def preparing(name: str | None = None) -> Iterator[None]:
+    """If the block fails, the peers hear why in place of this rank's next call under `name`."""
+    job = current().job
+    try:
+        yield
+    except Exception as error:
+        job.refuse(f"{type(error).__name__}: {error}", name)
+        raise
+
+
+def _pickled(obj: object) -> NDArray[np.uint8]:
+    return np.frombuffer(bytearray(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)), np.uint8)
+
+
+def broadcast_object(obj: T, root_rank: SupportsIndex = 0, name: str | None = None) -> T:
+    """The picklable object of `root_rank`. What the other ranks pass is ignored."""
+    session = current()
+    with preparing(name):
+        is_root = as_index(root_rank, session.size, "root_rank") == session.rank
+        data = _pickled(obj if is_root else None)
+    (length,) = broadcast_(np.array([len(data)]), root_rank, name)
+    data = broadcast_(data if is_root else np.empty(length, np.uint8), root_rank, name)
+    return obj if is_root else pickle.loads(data.data)
+
+
+def allgather_object(obj: T, name: str | None = None) -> list[T]:
+    """Every rank's picklable object, in order of rank."""
+    with preparing(name):
+        data = _pickled(obj)
+    ends = np.cumsum(allgather(np.array([len(data)]), name))
+    return [pickle.loads(part.data) for part in np.split(allgather(data, name), ends[:-1])]
+
+
+def _infer(ranks: Iterable[SupportsIndex], are_destinations: bool, with_matrix: bool) -> Inferred:
+    session = current()
+    with preparing():
+        listed = [as_index(rank, session.size, "rank") for rank in ranks]
+        if len(set(listed)) != len(listed):
+            raise ValueError(f"a rank is listed twice in {listed}")
+    pairs = allgather(np.array([(session.rank, rank) for rank in listed], np.int64).reshape(-1, 2))
+    listers, named = pairs.T
+    inferred: list[int] = listers[named == session.rank].tolist()
+    if not with_matrix:
+        return inferred
+    matrix = np.eye(session.size)
+    matrix[(listers, named) if are_destinations else (named, listers)] = 1
+    return inferred, matrix / matrix.sum(axis=0)
+
+
+def InferSourceFromDestinationRanks(dst_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False) -> Inferred:
+    """The ranks that list this one among their `dst_ranks`, ascending. All ranks call it.
+
+    With `construct_adjacency_matrix`, also a matrix W whose columns sum to 1, and in which
+    `W[i, j]` is nonzero where i sends to j or i = j.
+    """
+    return _infer(dst_ranks, True, construct_adjacency_matrix)
+
+
+def InferDestinationFromSourceRanks(src_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False) -> Inferred:
+    """The ranks that list this one among their `src_ranks`; see `InferSourceFromDestinationRanks`."""
+    return _infer(src_ranks, False, construct_adjacency_matrix)

@@ -1,0 +1,131 @@
+"""How one description of an operation becomes its blocking, nonblocking and in-place forms.
+
+A *planner* takes a `Mode` and the user's arguments, and returns a `Plan`.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+from bluefog import _native
+from bluefog._adapter import adapter_for
+from bluefog._session import Session, current
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+Views: TypeAlias = tuple[_native.View, _native.View | None]
+#: Turns what the engine returns into the result.
+Finish: TypeAlias = Callable[[Any], T]
+#: The operation, the user's name for it, and its result.
+Plan: TypeAlias = tuple[_native.Operation, str | None, Finish[T]]
+
+
+class Mode(NamedTuple):
+    """The form in which an operation is being called."""
+
+    in_place: bool
+    #: Whether the program runs on meanwhile, so that its tensors must be pinned.
+    background: bool
+
+    def operands(self, session: Session, tensor: T) -> tuple[Views, Finish[T]]:
+        """For an operation whose result is shaped like its input."""
+        adapter = adapter_for(tensor)
+        dense = adapter.dense(tensor, self.in_place)
+        source = adapter.view(dense, self.background)
+        if self.in_place:
+            return (source, None), lambda _: adapter.commit(tensor, dense)
+        result = adapter.empty_like(dense, session.job)
+        return (source, adapter.view(result, False)), lambda _: result
+
+    def gathered(self, tensor: T) -> tuple[_native.View, Finish[T]]:
+        """For an operation whose result the engine allocates."""
+        adapter = adapter_for(tensor)
+        dense = adapter.dense(tensor, False)
+        return adapter.view(dense, self.background), lambda memory: adapter.adopt(memory, dense)
+
+
+class Handle(Generic[T]):
+    """An operation in flight. Pass it to `poll`, and once to `wait`."""
+
+    __slots__ = ("_finish", "_pending")
+
+    def __init__(self, pending: _native.Pending, finish: Finish[T]) -> None:
+        self._pending, self._finish = pending, finish
+
+
+def _pending(handle: Handle[Any]) -> _native.Pending:
+    if not isinstance(handle, Handle):
+        raise TypeError(f"expected the handle of a nonblocking call, not {type(handle).__name__}")
+    return handle._pending
+
+
+def poll(handle: Handle[Any]) -> bool:
+    """Whether a nonblocking operation has ended, so that `wait` would return at once."""
+    return _pending(handle).poll()
+
+
+def wait(handle: Handle[T]) -> T:
+    """Wait for a nonblocking operation, and return its result. A handle gives its result once."""
+    memory = _pending(handle).wait()
+    finish = handle._finish
+    # A spent handle should not keep the tensors alive.
+    del handle._finish
+    return finish(memory)
+
+
+Planner: TypeAlias = Callable[Concatenate[Mode, P], Plan[T]]
+
+
+def _refuse(session: Session, planner: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> None:
+    """A refused call still counts, so that its peers hear of it and the next call matches."""
+    arguments = kwargs
+    with suppress(TypeError):
+        arguments = inspect.signature(planner).bind(None, *args, **kwargs).arguments
+    is_dynamic = any(arguments.get(side) is not None for side in ("dst_weights", "dst_ranks"))
+    if "target_rank" in arguments or (session.per_edge and is_dynamic):
+        return  # Such calls count on their edges, which are not known.
+    name = arguments.get("name")
+    if name is None or isinstance(name, str):
+        session.job.refuse(str(error), name)
+
+
+def _describe(form: Callable[P, T], planner: Callable[..., Any], mode: Mode) -> Callable[P, T]:
+    """Give a form the name, signature and documentation that `help` should show."""
+    base = planner.__name__.lstrip("_")
+    form.__name__ = form.__qualname__ = base + "_nonblocking" * mode.background + "_" * mode.in_place
+    form.__module__, form.__doc__ = planner.__module__, planner.__doc__
+    notes = []
+    if mode.in_place:
+        notes.append("overwrites `tensor` with the result")
+    if mode.background:
+        notes.append("returns a handle for `wait`; leave the tensor alone until then")
+    if notes:
+        form.__doc__ = f"As `{base}`, but {' and '.join(notes)}."
+    parameters = list(inspect.signature(planner).parameters.values())[1:]
+    form.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return form
+
+
+def _form(planner: Planner[P, T], mode: Mode) -> Callable[P, Any]:
+    def form(*args: P.args, **kwargs: P.kwargs) -> Any:
+        session = current()
+        try:
+            operation, name, finish = planner(mode, *args, **kwargs)
+        except Exception as error:
+            _refuse(session, planner, args, kwargs, error)
+            raise
+        if mode.background:
+            return Handle(session.job.start(operation, name), finish)
+        return finish(session.job.run(operation, name))
+
+    return _describe(form, planner, mode)
+
+
+def blocking(planner: Planner[P, T], in_place: bool = False) -> Callable[P, T]:
+    return _form(planner, Mode(in_place, background=False))
+
+
+def nonblocking(planner: Planner[P, T], in_place: bool = False) -> Callable[P, Handle[T]]:
+    return _form(planner, Mode(in_place, background=True))

@@ -1,0 +1,113 @@
+"""One node's place in a static graph, and what a call's weight arguments mean there."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex, TypeAlias
+
+from bluefog import _native
+from bluefog.topology import Schedule
+from bluefog.topology._networkx import from_networkx, to_networkx
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+#: Weights by rank.
+WeightMap: TypeAlias = Mapping[Any, SupportsFloat]
+#: Weights by rank, or ranks that all have weight 1.
+Side: TypeAlias = WeightMap | Iterable[SupportsIndex]
+Edges: TypeAlias = list[tuple[int, float]]
+
+
+def as_index(value: Any, count: int, role: str) -> int:
+    """A rank or a machine's number, given as any kind of integer."""
+    try:
+        index = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{role} must be an integer, not {value!r}") from None
+    if not 0 <= index < count:
+        raise ValueError(f"{role} {index} is out of range: the job has 0 to {count - 1}")
+    return index
+
+
+def as_weight(value: Any, role: str) -> float:
+    """A weight, given as any kind of real number."""
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{role} must be a number, not {value!r}")
+    return float(value)
+
+
+class Neighbourhood:
+    """The static graph, as seen by one rank or one machine."""
+
+    def __init__(self, graph: _native.Graph, own: int, noun: str, weighted: bool) -> None:
+        self.native, self.noun, self.is_weighted = graph, noun, weighted
+        self.count = graph.size
+        self.own_weight, self.sources, destinations = graph.weights(own)
+        self.in_neighbours = [node for node, _ in self.sources]
+        self.out_neighbours = [node for node, _ in destinations]
+        self._destinations = [(node, 1.0) for node in self.out_neighbours]
+        self._default = _native.Weights(self.own_weight, self.sources, self._destinations, [])
+        self._graph: nx.Graph | None = None
+
+    @classmethod
+    def read(cls, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool) -> Neighbourhood:
+        """Check a graph that a user gave."""
+        if isinstance(graph, Schedule):
+            if graph.period != 1:
+                raise TypeError(f"{graph!r} changes each round; give it to GossipOptimizer instead")
+            graph = graph.to_graph()
+        native = from_networkx(graph, weighted)
+        if native.size != count:
+            raise TypeError(f"the graph has {native.size} nodes, but the job has {count} {noun}s")
+        neighbourhood = cls(native, own, noun, weighted)
+        neighbourhood._graph = graph if graph.is_directed() else graph.to_directed()
+        return neighbourhood
+
+    @property
+    def graph(self) -> nx.DiGraph:
+        """The default graph is built on demand, since its size grows with the job's."""
+        if self._graph is None:
+            self._graph = to_networkx(self.native)
+        return self._graph
+
+    def edges(self, side: Side, argument: str) -> Edges:
+        """One side of a call's edges, checked against the size of the job."""
+        role = f"in {argument}, {self.noun}"
+        if isinstance(side, Mapping):
+            return [
+                (as_index(node, self.count, role), as_weight(weight, f"each of {argument}"))
+                for node, weight in side.items()
+            ]
+        if not isinstance(side, Iterable):
+            raise TypeError(f"{argument} must be a dict or a list, not {side!r}")
+        return [(as_index(node, self.count, role), 1.0) for node in side]
+
+    def check_subset(self, edges: Edges, argument: str, incoming: bool, hint: str = "") -> None:
+        """Refuse nodes that are not neighbours on that side."""
+        allowed = self.in_neighbours if incoming else self.out_neighbours
+        for node, _ in edges:
+            if node not in allowed:
+                raise ValueError(
+                    f"{argument} names {self.noun} {node}, which is not among the "
+                    f"{'in' if incoming else 'out'}-neighbours {allowed}{hint}"
+                )
+
+    def weights(self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None) -> _native.Weights:
+        """The edges of one gossip call."""
+        if self_weight is None and src is None and dst is None:
+            return self._default
+        infix = "" if self.noun == "rank" else f"{self.noun}_"
+        src_name, dst_name = f"src_{infix}weights", f"dst_{infix}weights"
+        if self_weight is None or src is None:
+            raise ValueError(f"self_weight and {src_name} go together, and {dst_name} needs both")
+        if not isinstance(src, Mapping):
+            raise TypeError(f"{src_name} must be a dict from {self.noun} to weight, not {src!r}")
+        own, sources = as_weight(self_weight, "self_weight"), self.edges(src, src_name)
+        if dst is not None:
+            return _native.Weights(own, sources, self.edges(dst, dst_name), [])
+        self.check_subset(sources, src_name, True, f"; pass {dst_name} too for other edges")
+        used = dict(sources)
+        declined = [node for node in self.in_neighbours if node not in used]
+        return _native.Weights(own, sources, self._destinations, declined)

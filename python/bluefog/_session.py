@@ -1,0 +1,84 @@
+"""The state between `init` and `shutdown`."""
+
+import atexit
+import os
+import sys
+from typing import SupportsFloat
+
+from bluefog import _native
+from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
+from bluefog._settings import Settings, read_settings
+
+
+class Session:
+    """This rank's place in the job, and the choices that its program has made."""
+
+    def __init__(self, settings: Settings) -> None:
+        _native.set_logging(settings.log_level, not settings.log_hide_time)
+        self.settings = settings
+        self.job = _join(settings)
+        self.rank, hosts = self.job.rank, self.job.hosts
+        self.size = len(hosts)
+        if per_machine := settings.nodes_per_machine:
+            hosts = [rank // per_machine for rank in range(self.size)]
+        self.machines = _native.Machines(hosts)
+        self.machine, self.local_ranks = self.machines.locate(self.rank) or (0, [])
+        self.topology = self.default_topology()
+        #: Whether the program has given a topology of its own.
+        self.chose_topology = False
+        self.machine_topology: Neighbourhood | None = None
+        #: Whether dynamic calls are counted per edge.
+        self.per_edge = False
+
+    def default_topology(self, weighted: bool = False) -> Neighbourhood:
+        return Neighbourhood(_native.Graph.exponential(self.size, 2), self.rank, "rank", weighted)
+
+    def machine_weights(self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None) -> _native.Weights:
+        """The edges of one hierarchical call. Only a dynamic one needs no machine topology."""
+        if machines := self.machine_topology:
+            return machines.weights(self_weight, src, dst)
+        if dst is None:
+            raise RuntimeError("there is no graph between machines; call set_machine_topology, or pass self_weight, src_machine_weights and dst_machine_weights")
+        edgeless = _native.Graph.from_shifts(self.machines.count, [(0, 1.0)])
+        return Neighbourhood(edgeless, self.machine, "machine", False).weights(self_weight, src, dst)
+
+
+_job: _native.Job | None = None
+_session: Session | None = None
+
+
+def _join(settings: Settings) -> _native.Job:
+    """MPI starts once in a process, so the job outlives `shutdown`."""
+    global _job
+    if _job is None:
+        _job = _native.Job(force_mpi=settings.transport == "mpi")
+        atexit.register(_at_exit, os.getpid())
+    return _job
+
+
+def _at_exit(pid: int) -> None:
+    # The interpreter sets last_value when it prints an uncaught exception, but so do prompts.
+    is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules
+    if pid == os.getpid() and hasattr(sys, "last_value") and not is_interactive:
+        _native.announce_failure()
+
+
+def begin() -> Session:
+    """The current session, or a new one."""
+    global _session
+    if _session is None:
+        _session = Session(read_settings(os.environ))
+    return _session
+
+
+def current() -> Session:
+    if _session is None:
+        raise ValueError("bluefog has not been initialized; call bf.init() first")
+    return _session
+
+
+def end() -> None:
+    global _session
+    if _session is not None:
+        _session.job.next_epoch()
+        _session = None

@@ -1,0 +1,9 @@
+"""The exceptions of failed operations. Each names the operation and the ranks."""
+
+
+class MismatchError(ValueError):
+    """Ranks disagree about a call: its kind, dtype, shape or edges. The next call works."""
+
+
+class PeerLostError(RuntimeError):
+    """A rank that this call depends on has ended, been interrupted or been cut off."""

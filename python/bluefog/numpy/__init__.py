@@ -1,0 +1,3 @@
+"""Gossip and collectives on numpy arrays, without importing torch: `import bluefog.numpy as bf`."""
+
+from bluefog._api import *

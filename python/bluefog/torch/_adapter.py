@@ -1,0 +1,82 @@
+"""torch tensors as operands."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bluefog import _native
+from bluefog._adapter import RECYCLED, register
+
+
+@cache
+def native_dtype(dtype: torch.dtype) -> _native.DType:
+    return _native.DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+def check(tensor: Tensor) -> None:
+    """Refuse a tensor whose elements are not plain values in host memory."""
+    if not tensor.is_cpu:
+        raise TypeError(f"cannot send a tensor on {tensor.device}; only CPU tensors are supported")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"cannot send a sparse tensor ({tensor.layout}); call to_dense() first")
+    if tensor.is_quantized or tensor.is_nested:
+        raise TypeError("cannot send a quantized or nested tensor")
+
+
+def pinned(tensor: Tensor) -> object:
+    """Something that keeps a tensor's memory where it is.
+
+    The tensor itself does not: `.data` can be reassigned, and `resize_` moves the memory even
+    under an alias. Exporting to numpy forbids resizing.
+    """
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
+def _on_memory(memory: _native.Memory, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(np.asarray(memory), dtype=dtype).view(shape)
+
+
+class TorchAdapter:
+    """See `Adapter`."""
+
+    def dense(self, tensor: Tensor, writable: bool) -> Tensor:
+        check(tensor)
+        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return tensor
+        if writable and any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)):
+            raise ValueError("cannot work in place on an expanded tensor; clone() it first")
+        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def view(self, dense: Tensor, pin: bool) -> _native.View:
+        owner = pinned(dense) if pin else dense
+        return _native.View(owner, dense.data_ptr(), native_dtype(dense.dtype), dense.shape)
+
+    def empty_like(self, dense: Tensor, job: _native.Job) -> Tensor:
+        if dense.nbytes < RECYCLED:
+            return torch.empty_like(dense)
+        return _on_memory(job.allocate(dense.nbytes), dense.dtype, dense.shape)
+
+    def adopt(self, memory: _native.Memory, like: Tensor) -> Tensor:
+        if 0 in memory.shape:
+            return like.new_empty(memory.shape)
+        result = _on_memory(memory, like.dtype, memory.shape)
+        return result.clone() if result.nbytes < RECYCLED else result
+
+    def commit(self, tensor: Tensor, dense: Tensor) -> Tensor:
+        if dense is not tensor:
+            tensor.detach().copy_(dense)
+        elif not tensor.is_inference():
+            # So that autograd notices if it had saved the old values.
+            torch.autograd.graph.increment_version(tensor)
+        return tensor
+
+    def is_float(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() or tensor.is_complex()
+
+    def as_int64(self, tensor: Tensor) -> Tensor:
+        return tensor.to(torch.int64, copy=True)
+
+
+register(Tensor, TorchAdapter())

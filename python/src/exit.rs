@@ -1,0 +1,37 @@
+//! What a rank does when its process ends.
+//!
+//! A rank that succeeds waits for the others; one that fails must go at once, so that the launcher
+//! stops the job. Python's `atexit` cannot see the exit status, but glibc's `on_exit` can.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use bluefog_core::Job;
+use bluefog_launcher::{Notice, notify};
+use pyo3::prelude::*;
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// The tensors of unfinished operations outlive the interpreter, since we hold references to them.
+pub fn leave_at_exit(job: Arc<Job>) {
+    extern "C" fn handler(status: c_int, job: *mut c_void) {
+        // SAFETY: the pointer comes from `Arc::into_raw` below, and is never released.
+        let job = unsafe { &*job.cast::<Job>() };
+        if status == 0 {
+            job.leave();
+        } else if !job.communicator().is_forked() {
+            job.communicator().stop();
+        }
+    }
+    // SAFETY: Python never unloads an extension, so the handler stays mapped.
+    unsafe { on_exit(handler, Arc::into_raw(job).cast_mut().cast()) };
+}
+
+/// Tells bfrun that this rank has an uncaught exception, in case its exit blocks.
+#[pyfunction]
+pub fn announce_failure(py: Python<'_>) {
+    py.detach(|| notify(Notice::Failing));
+}
