@@ -19,16 +19,9 @@ pub enum Error {
     #[error("cannot find mpirun")]
     NoMpirun { tried: Vec<PathBuf> },
     #[error("cannot run `{}`", program.display())]
-    CannotRun {
-        program: OsString,
-        source: io::Error,
-    },
+    CannotRun { program: OsString, source: io::Error },
     #[error("rank {rank} {exit}{}", after(*lost))]
-    RankFailed {
-        rank: Rank,
-        exit: Exit,
-        lost: Option<Rank>,
-    },
+    RankFailed { rank: Rank, exit: Exit, lost: Option<Rank> },
     #[error("rank {rank} raised an exception{} and did not exit", after(*lost))]
     RankStuck { rank: Rank, lost: Option<Rank> },
     #[error("the process that watched rank {0} was killed")]
@@ -77,14 +70,10 @@ impl Error {
         if self.is_closed_pipe() {
             return String::new(); // `bfrun ... | head` is no mistake.
         }
-        [
-            ("error", Some(self.to_string())),
-            ("cause", self.reason()),
-            ("hint", self.hint()),
-        ]
-        .into_iter()
-        .filter_map(|(label, text)| Some(format!("{label}: {}\n", text?)))
-        .collect()
+        [("error", Some(self.to_string())), ("cause", self.reason()), ("hint", self.hint())]
+            .into_iter()
+            .filter_map(|(label, text)| Some(format!("{label}: {}\n", text?)))
+            .collect()
     }
 
     fn reason(&self) -> Option<String> {
@@ -112,11 +101,9 @@ impl Error {
             Self::CannotRun { .. } => {
                 "the command must be an executable on PATH, or the path of one".into()
             }
-            Self::RankFailed {
-                rank,
-                exit: Exit::Signal(SIGKILL),
-                ..
-            } => format!("rank {rank} may have run out of memory; `dmesg` would say so"),
+            Self::RankFailed { rank, exit: Exit::Signal(SIGKILL), .. } => {
+                format!("rank {rank} may have run out of memory; `dmesg` would say so")
+            }
             Self::Mpirun(_) => {
                 "any message from Open MPI is above; --verbose shows how mpirun is started".into()
             }
@@ -133,9 +120,6 @@ pub trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     fn context(self, action: impl Into<String>) -> Result<T> {
-        self.map_err(|source| Error::System {
-            action: action.into(),
-            source: source.into(),
-        })
+        self.map_err(|source| Error::System { action: action.into(), source: source.into() })
     }
 }

@@ -20,11 +20,8 @@ use crate::variables;
 pub const MODE: &str = "__guard";
 
 /// Where Open MPI's components put shared memory. `vader` is the name of `sm` in Open MPI 4.
-const BACKING_FOLDERS: [&str; 3] = [
-    "btl_vader_backing_directory",
-    "osc_sm_backing_directory",
-    "osc_rdma_backing_directory",
-];
+const BACKING_FOLDERS: [&str; 3] =
+    ["btl_vader_backing_directory", "osc_sm_backing_directory", "osc_rdma_backing_directory"];
 
 /// Returns mpirun's exit code.
 pub fn run(mpirun: &[OsString]) -> Result<u8> {

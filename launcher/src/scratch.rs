@@ -27,9 +27,7 @@ impl Scratch {
         let memory = Some("/dev/shm".into()).filter(is_writable);
         Self {
             session: temporary.join(format!("bfrun-{token}")),
-            shared_memory: memory
-                .unwrap_or(temporary)
-                .join(format!("bfrun-{token}-shm")),
+            shared_memory: memory.unwrap_or(temporary).join(format!("bfrun-{token}-shm")),
         }
     }
 

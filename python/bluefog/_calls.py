@@ -78,7 +78,9 @@ def wait(handle: Handle[T]) -> T:
 Planner: TypeAlias = Callable[Concatenate[Mode, P], Plan[T]]
 
 
-def _refuse(session: Session, planner: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> None:
+def _refuse(
+    session: Session, planner: Callable[..., Any], args: Any, kwargs: Any, error: Exception
+) -> None:
     """A refused call still counts, so that its peers hear of it and the next call matches."""
     arguments = kwargs
     with suppress(TypeError):
@@ -94,7 +96,9 @@ def _refuse(session: Session, planner: Callable[..., Any], args: Any, kwargs: An
 def _describe(form: Callable[P, T], planner: Callable[..., Any], mode: Mode) -> Callable[P, T]:
     """Give a form the name, signature and documentation that `help` should show."""
     base = planner.__name__.lstrip("_")
-    form.__name__ = form.__qualname__ = base + "_nonblocking" * mode.background + "_" * mode.in_place
+    form.__name__ = form.__qualname__ = (
+        base + "_nonblocking" * mode.background + "_" * mode.in_place
+    )
     form.__module__, form.__doc__ = planner.__module__, planner.__doc__
     notes = []
     if mode.in_place:

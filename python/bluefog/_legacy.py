@@ -21,7 +21,12 @@ def warn_once(old: str, new: str, stacklevel: int) -> None:
         warnings.warn(message, FutureWarning, stacklevel=stacklevel + 1)
 
 
-def respell(spellings: Mapping[str, str], by_position: tuple[Any, ...], by_old_name: dict[str, Any], **modern: Any) -> list[Any]:
+def respell(
+    spellings: Mapping[str, str],
+    by_position: tuple[Any, ...],
+    by_old_name: dict[str, Any],
+    **modern: Any,
+) -> list[Any]:
     """The values of `modern`, with those filled in that a planner was given in the old ways."""
     if len(by_position) > len(modern):
         raise TypeError(f"too many positional arguments; the keywords are {', '.join(modern)}")

@@ -4,7 +4,22 @@ from typing import Any, ClassVar, SupportsFloat, SupportsIndex, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["DType", "Graph", "Job", "Machines", "Memory", "Operation", "PeerRounds", "Pending", "Schedule", "View", "Weights", "__version__", "announce_failure", "set_logging"]
+__all__ = [
+    "DType",
+    "Graph",
+    "Job",
+    "Machines",
+    "Memory",
+    "Operation",
+    "PeerRounds",
+    "Pending",
+    "Schedule",
+    "View",
+    "Weights",
+    "__version__",
+    "announce_failure",
+    "set_logging",
+]
 
 __version__: str
 
@@ -85,7 +100,9 @@ class DType:
 class View:
     def __new__(cls, owner: object, address: int, dtype: DType, shape: tuple[int, ...]) -> View: ...
     @staticmethod
-    def bucket(owner: object, spans: Sequence[tuple[int, int]], dtype: DType, layout: int) -> View: ...
+    def bucket(
+        owner: object, spans: Sequence[tuple[int, int]], dtype: DType, layout: int
+    ) -> View: ...
 
 @final
 class Memory:
@@ -96,7 +113,13 @@ class Memory:
 
 @final
 class Weights:
-    def __new__(cls, own: float, sources: Sequence[tuple[int, float]], destinations: Sequence[tuple[int, float]], declined: Sequence[int]) -> Weights: ...
+    def __new__(
+        cls,
+        own: float,
+        sources: Sequence[tuple[int, float]],
+        destinations: Sequence[tuple[int, float]],
+        declined: Sequence[int],
+    ) -> Weights: ...
 
 @final
 class Machines:
@@ -114,9 +137,13 @@ class Operation:
     @staticmethod
     def neighbor_allreduce(views: _Views, weights: Weights, per_edge: bool) -> Operation: ...
     @staticmethod
-    def hierarchical_neighbor_allreduce(views: _Views, weights: Weights, machines: Machines) -> Operation: ...
+    def hierarchical_neighbor_allreduce(
+        views: _Views, weights: Weights, machines: Machines
+    ) -> Operation: ...
     @staticmethod
-    def neighbor_allgather(view: View, sources: Sequence[int], destinations: Sequence[int], per_edge: bool) -> Operation: ...
+    def neighbor_allgather(
+        view: View, sources: Sequence[int], destinations: Sequence[int], per_edge: bool
+    ) -> Operation: ...
     @staticmethod
     def pair_gossip(views: _Views, peer: int, own: float, weight: float) -> Operation: ...
     @staticmethod

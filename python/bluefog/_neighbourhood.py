@@ -52,7 +52,9 @@ class Neighbourhood:
         self._graph: nx.Graph | None = None
 
     @classmethod
-    def read(cls, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool) -> Neighbourhood:
+    def read(
+        cls, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool
+    ) -> Neighbourhood:
         """Check a graph that a user gave."""
         if isinstance(graph, Schedule):
             if graph.period != 1:
@@ -94,7 +96,9 @@ class Neighbourhood:
                     f"{'in' if incoming else 'out'}-neighbours {allowed}{hint}"
                 )
 
-    def weights(self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None) -> _native.Weights:
+    def weights(
+        self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None
+    ) -> _native.Weights:
         """The edges of one gossip call."""
         if self_weight is None and src is None and dst is None:
             return self._default

@@ -15,7 +15,9 @@ Array: TypeAlias = NDArray[Any]
 @cache
 def _dtype(dtype: np.dtype[Any]) -> _native.DType:
     if dtype.hasobject or dtype.kind == "T":
-        raise TypeError(f"cannot send an array of dtype {dtype}; use broadcast_object or allgather_object")
+        raise TypeError(
+            f"cannot send an array of dtype {dtype}; use broadcast_object or allgather_object"
+        )
     return _native.DType(str(dtype), dtype.itemsize)
 
 

@@ -33,14 +33,20 @@ class Session:
     def default_topology(self, weighted: bool = False) -> Neighbourhood:
         return Neighbourhood(_native.Graph.exponential(self.size, 2), self.rank, "rank", weighted)
 
-    def machine_weights(self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None) -> _native.Weights:
+    def machine_weights(
+        self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None
+    ) -> _native.Weights:
         """The edges of one hierarchical call. Only a dynamic one needs no machine topology."""
         if machines := self.machine_topology:
             return machines.weights(self_weight, src, dst)
         if dst is None:
-            raise RuntimeError("there is no graph between machines; call set_machine_topology, or pass self_weight, src_machine_weights and dst_machine_weights")
+            raise RuntimeError(
+                "there is no graph between machines; call set_machine_topology, or pass self_weight, src_machine_weights and dst_machine_weights"
+            )
         edgeless = _native.Graph.from_shifts(self.machines.count, [(0, 1.0)])
-        return Neighbourhood(edgeless, self.machine, "machine", False).weights(self_weight, src, dst)
+        return Neighbourhood(edgeless, self.machine, "machine", False).weights(
+            self_weight, src, dst
+        )
 
 
 _job: _native.Job | None = None
@@ -69,6 +75,10 @@ def begin() -> Session:
     if _session is None:
         _session = Session(read_settings(os.environ))
     return _session
+
+
+def is_active() -> bool:
+    return _session is not None
 
 
 def current() -> Session:

@@ -52,7 +52,9 @@ class Settings:
         "`mpi` uses MPI within a host too, instead of shared memory. The first `init` decides.",
     )
     mpi_prefix: str = _variable(
-        "", str, "Where a cluster's own Open MPI is installed. Read by builds, `bfrun` and `import`."
+        "",
+        str,
+        "Where a cluster's own Open MPI is installed. Read by builds, `bfrun` and `import`.",
     )
     nodes_per_machine: int | None = _variable(
         None, _whole_number(1), "Makes every so many consecutive ranks count as one machine."
@@ -60,7 +62,9 @@ class Settings:
     fusion_threshold: int = _variable(
         16 << 20, _whole_number(0), "The bytes of parameters that an optimizer sends as one bucket."
     )
-    timeline: str = _variable("", str, "Each rank writes a trace to this prefix plus `<rank>.json`.")
+    timeline: str = _variable(
+        "", str, "Each rank writes a trace to this prefix plus `<rank>.json`."
+    )
     log_level: str = _variable(
         "warn",
         _choice(_LEVELS | {"warning": "warn", "fatal": "off"}),
@@ -78,7 +82,13 @@ class Settings:
 
 
 #: Bluefog's tuning knobs, which have nothing to tune here.
-IGNORED = ("CYCLE_TIME", "MPI_THREAD_LEVEL", "WIN_ON_GPU", "MAX_WIN_SENT_LENGTH", "NUM_FINALIZER_THREADS")
+IGNORED = (
+    "CYCLE_TIME",
+    "MPI_THREAD_LEVEL",
+    "WIN_ON_GPU",
+    "MAX_WIN_SENT_LENGTH",
+    "NUM_FINALIZER_THREADS",
+)
 #: What bfrun passes to its ranks.
 INTERNAL = ("CONTROL", "SECRET", "SCRATCH")
 

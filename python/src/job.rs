@@ -59,17 +59,29 @@ impl Job {
     /// Recycled memory with arbitrary contents.
     fn allocate(&self, len: usize) -> PyResult<Memory> {
         let region = communicator(&self.0)?.pool().allocate(len);
-        region.map(Memory::of_bytes).map_err(|error| PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}")))
+        region.map(Memory::of_bytes).map_err(|error| {
+            PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}"))
+        })
     }
 
     /// Ctrl-C abandons the operation.
-    fn run(&self, py: Python<'_>, operation: &Operation, name: Option<&str>) -> PyResult<Option<Memory>> {
+    fn run(
+        &self,
+        py: Python<'_>,
+        operation: &Operation,
+        name: Option<&str>,
+    ) -> PyResult<Option<Memory>> {
         let (communicator, operation) = (communicator(&self.0)?, operation.take(name)?);
         py.detach(|| convert(communicator.run_checking(operation, check_signals)?))
     }
 
     /// Bad arguments raise here; other errors at `wait`.
-    fn start(&self, py: Python<'_>, operation: &Operation, name: Option<&str>) -> PyResult<Pending> {
+    fn start(
+        &self,
+        py: Python<'_>,
+        operation: &Operation,
+        name: Option<&str>,
+    ) -> PyResult<Pending> {
         let (communicator, operation) = (communicator(&self.0)?, operation.take(name)?);
         let handle = py.detach(|| communicator.start(operation));
         match handle.error().filter(|error| error.cause() == Cause::Arguments) {
@@ -103,7 +115,11 @@ pub struct Pending {
 impl Pending {
     fn take(&self) -> PyResult<Handle> {
         let handle = self.handle.lock().take();
-        handle.ok_or_else(|| PyValueError::new_err("this handle has been waited for already; each gives its result once"))
+        handle.ok_or_else(|| {
+            PyValueError::new_err(
+                "this handle has been waited for already; each gives its result once",
+            )
+        })
     }
 }
 

@@ -33,7 +33,8 @@ pub fn set_logging(level: &str, show_time: bool) -> PyResult<()> {
     let level = level.parse().map_err(|error| PyValueError::new_err(format!("{error}")))?;
     *SETTINGS.write() = (level, show_time);
     INSTALL.call_once(|| {
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let lines =
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
         let wanted = filter::filter_fn(|event| *event.level() <= SETTINGS.read().0);
         registry().with(lines.with_timer(OptionalTime).with_filter(wanted)).init();
     });

@@ -34,17 +34,30 @@ pub struct View {
 impl View {
     /// A contiguous tensor.
     #[new]
-    fn new(owner: Py<PyAny>, address: usize, dtype: &DType, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
-        let shape: Shape = shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<_>>()?;
+    fn new(
+        owner: Py<PyAny>,
+        address: usize,
+        dtype: &DType,
+        shape: &Bound<'_, PyTuple>,
+    ) -> PyResult<Self> {
+        let shape: Shape =
+            shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<_>>()?;
         let len = shape.iter().fold(dtype.0.size(), |len, &extent| len.saturating_mul(extent));
-        Self { _owner: owner, spans: [(address, len)].into(), dtype: dtype.0, shape, layout: 0 }.checked()
+        Self { _owner: owner, spans: [(address, len)].into(), dtype: dtype.0, shape, layout: 0 }
+            .checked()
     }
 
     /// Several dense tensors as one flat one. A span is an address and a number of elements.
     #[staticmethod]
-    fn bucket(owner: Py<PyAny>, spans: Vec<(usize, usize)>, dtype: &DType, layout: u64) -> PyResult<Self> {
+    fn bucket(
+        owner: Py<PyAny>,
+        spans: Vec<(usize, usize)>,
+        dtype: &DType,
+        layout: u64,
+    ) -> PyResult<Self> {
         let shape = Shape::from_slice(&[spans.iter().map(|span| span.1).sum()]);
-        let spans = spans.iter().map(|&(address, count)| (address, count * dtype.0.size())).collect();
+        let spans =
+            spans.iter().map(|&(address, count)| (address, count * dtype.0.size())).collect();
         Self { _owner: owner, spans, dtype: dtype.0, shape, layout }.checked()
     }
 }
@@ -65,7 +78,9 @@ impl View {
         // told not to touch a tensor in flight.
         let region = unsafe { Region::from_raw(spans, view.clone().unbind()) };
         let tensor = Tensor::new(region, *dtype, shape.clone());
-        Ok(tensor.ok_or_else(|| PyValueError::new_err("the tensor is too large"))?.with_layout(*layout))
+        Ok(tensor
+            .ok_or_else(|| PyValueError::new_err("the tensor is too large"))?
+            .with_layout(*layout))
     }
 }
 

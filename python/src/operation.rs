@@ -17,8 +17,18 @@ pub struct Weights(pub ops::Weights);
 #[pymethods]
 impl Weights {
     #[new]
-    fn new(own: f64, sources: Vec<(Rank, f64)>, destinations: Vec<(Rank, f64)>, declined: Vec<Rank>) -> Self {
-        Self(ops::Weights { own, sources: sources.into(), destinations: destinations.into(), declined })
+    fn new(
+        own: f64,
+        sources: Vec<(Rank, f64)>,
+        destinations: Vec<(Rank, f64)>,
+        declined: Vec<Rank>,
+    ) -> Self {
+        Self(ops::Weights {
+            own,
+            sources: sources.into(),
+            destinations: destinations.into(),
+            declined,
+        })
     }
 }
 
@@ -56,7 +66,8 @@ type Views<'py> = (Bound<'py, View>, Option<Bound<'py, View>>);
 fn operands((input, output): Views<'_>) -> PyResult<Operands> {
     let input = View::tensor(&input)?;
     let Some(output) = output else { return Ok(Operands::in_place(input)) };
-    Operands::new(input, View::tensor(&output)?).ok_or_else(|| PyValueError::new_err("the output does not fit the input"))
+    Operands::new(input, View::tensor(&output)?)
+        .ok_or_else(|| PyValueError::new_err("the output does not fit the input"))
 }
 
 /// A call that has not been started. It can be started once.
@@ -88,13 +99,30 @@ impl Operation {
     }
 
     #[staticmethod]
-    fn hierarchical_neighbor_allreduce(views: Views<'_>, weights: &Weights, machines: &Machines) -> PyResult<Self> {
-        Ok(ops::hierarchical_neighbor_allreduce(operands(views)?, weights.0.clone(), machines.0.clone()).into())
+    fn hierarchical_neighbor_allreduce(
+        views: Views<'_>,
+        weights: &Weights,
+        machines: &Machines,
+    ) -> PyResult<Self> {
+        Ok(ops::hierarchical_neighbor_allreduce(
+            operands(views)?,
+            weights.0.clone(),
+            machines.0.clone(),
+        )
+        .into())
     }
 
     #[staticmethod]
-    fn neighbor_allgather(view: &Bound<'_, View>, sources: Vec<Rank>, destinations: Vec<Rank>, per_edge: bool) -> PyResult<Self> {
-        Ok(Self::counted(ops::neighbor_allgather(View::tensor(view)?, sources, destinations), per_edge))
+    fn neighbor_allgather(
+        view: &Bound<'_, View>,
+        sources: Vec<Rank>,
+        destinations: Vec<Rank>,
+        per_edge: bool,
+    ) -> PyResult<Self> {
+        Ok(Self::counted(
+            ops::neighbor_allgather(View::tensor(view)?, sources, destinations),
+            per_edge,
+        ))
     }
 
     #[staticmethod]

@@ -26,10 +26,7 @@ pub struct PeerRounds {
 
 impl PeerRounds {
     fn new(peers: impl Fn(u64) -> Peers + Send + Sync + 'static) -> Self {
-        Self {
-            peers: Box::new(peers),
-            next: 0,
-        }
+        Self { peers: Box::new(peers), next: 0 }
     }
 }
 
@@ -45,10 +42,7 @@ impl Iterator for PeerRounds {
 
 impl fmt::Debug for PeerRounds {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("PeerRounds")
-            .field("next", &self.next)
-            .finish_non_exhaustive()
+        formatter.debug_struct("PeerRounds").field("next", &self.next).finish_non_exhaustive()
     }
 }
 
@@ -66,12 +60,8 @@ impl fmt::Debug for PeerRounds {
 /// ```
 pub fn one_peer(graph: &Graph, rank: usize) -> Result<PeerRounds> {
     let turns_of = |sender| -> Result<Vec<usize>> {
-        let mut turns: Vec<_> = graph
-            .weights(sender)?
-            .destinations
-            .iter()
-            .map(|end| end.0)
-            .collect();
+        let mut turns: Vec<_> =
+            graph.weights(sender)?.destinations.iter().map(|end| end.0).collect();
         let below = turns.partition_point(|&destination| destination < sender);
         turns.rotate_left(below);
         Ok(turns)
@@ -81,17 +71,11 @@ pub fn one_peer(graph: &Graph, rank: usize) -> Result<PeerRounds> {
     let mut theirs = Vec::new();
     for (source, _) in graph.weights(rank)?.sources {
         let turns = turns_of(source)?;
-        let turn = turns
-            .iter()
-            .take_while(|&&destination| destination != rank)
-            .count();
+        let turn = turns.iter().take_while(|&&destination| destination != rank).count();
         theirs.push((source, turn as u64, turns.len() as u64));
     }
     Ok(PeerRounds::new(move |t| Peers {
-        send: Vec::from_iter(
-            t.checked_rem(ours.len() as u64)
-                .map(|turn| ours[turn as usize]),
-        ),
+        send: Vec::from_iter(t.checked_rem(ours.len() as u64).map(|turn| ours[turn as usize])),
         receive: theirs
             .iter()
             .filter(|&&(_, turn, turns)| t % turns == turn)
@@ -109,18 +93,10 @@ pub fn exponential_machines(
 ) -> Result<PeerRounds> {
     let place = Place::new(world_size, local_size, rank, 1)?;
     if local_rank != place.local_rank {
-        return Err(Error::LocalRank {
-            rank,
-            local_rank,
-            expected: place.local_rank,
-        });
+        return Err(Error::LocalRank { rank, local_rank, expected: place.local_rank });
     }
-    let Place {
-        machine, machines, ..
-    } = place;
-    Ok(PeerRounds::new(move |t| {
-        on_circle(machines, machine, hop(machines, t), |machine| machine)
-    }))
+    let Place { machine, machines, .. } = place;
+    Ok(PeerRounds::new(move |t| on_circle(machines, machine, hop(machines, t), |machine| machine)))
 }
 
 /// In round `t`, local rank `t mod local_size` sends to its counterpart on the next machine. The
@@ -145,11 +121,7 @@ fn inner_outer(
     rank: usize,
     distance: fn(usize, u64) -> usize,
 ) -> Result<PeerRounds> {
-    let Place {
-        machines,
-        machine,
-        local_rank,
-    } = Place::new(world_size, local_size, rank, 3)?;
+    let Place { machines, machine, local_rank } = Place::new(world_size, local_size, rank, 3)?;
     Ok(PeerRounds::new(move |t| {
         let outside = (t % local_size as u64) as usize;
         if local_rank == outside {
@@ -191,10 +163,7 @@ impl Place {
             return Err(Error::LocalSize { local_size, least });
         }
         if !world_size.is_multiple_of(local_size) {
-            return Err(Error::UnevenMachines {
-                world_size,
-                local_size,
-            });
+            return Err(Error::UnevenMachines { world_size, local_size });
         }
         Ok(Self {
             machines: world_size / local_size,

@@ -24,19 +24,11 @@ pub enum Error {
 
     /// A grid has more or fewer cells than there are ranks.
     #[error("shape ({rows}, {columns}) does not multiply to size {size}")]
-    Shape {
-        rows: usize,
-        columns: usize,
-        size: usize,
-    },
+    Shape { rows: usize, columns: usize, size: usize },
 
     /// A weight is NaN or infinite.
     #[error("the weight of edge ({sender}, {receiver}) must be finite, got {weight}")]
-    Weight {
-        sender: usize,
-        receiver: usize,
-        weight: f64,
-    },
+    Weight { sender: usize, receiver: usize, weight: f64 },
 
     /// A schedule was given no graph.
     #[error("a schedule needs at least one round")]
@@ -44,11 +36,7 @@ pub enum Error {
 
     /// The graphs of a schedule differ in size.
     #[error("round {round} has {size} ranks, but round 0 has {expected}")]
-    RoundSize {
-        round: usize,
-        size: usize,
-        expected: usize,
-    },
+    RoundSize { round: usize, size: usize, expected: usize },
 
     /// A pattern needs more ranks on each machine.
     #[error("local_size must be at least {least}, got {local_size}")]
@@ -56,21 +44,14 @@ pub enum Error {
 
     /// The ranks do not fill a whole number of machines.
     #[error("world_size {world_size} is not a multiple of local_size {local_size}")]
-    UnevenMachines {
-        world_size: usize,
-        local_size: usize,
-    },
+    UnevenMachines { world_size: usize, local_size: usize },
 
     /// A machine's ranks are not consecutive.
     #[error(
         "each machine must hold consecutive ranks, which gives rank {rank} local rank \
          {expected}, but local_rank is {local_rank}"
     )]
-    LocalRank {
-        rank: usize,
-        local_rank: usize,
-        expected: usize,
-    },
+    LocalRank { rank: usize, local_rank: usize, expected: usize },
 
     /// More than [`MAX_EDGES`] edges would have to be held in memory.
     #[error(

@@ -59,14 +59,9 @@ impl Graph {
         shifts: impl IntoIterator<Item = (usize, f64)>,
     ) -> Result<Self> {
         check_size(size)?;
-        let from_rank_zero = shifts
-            .into_iter()
-            .map(|(shift, weight)| (0, shift % size, weight));
+        let from_rank_zero = shifts.into_iter().map(|(shift, weight)| (0, shift % size, weight));
         let edges = merge(from_rank_zero.chain([(0, 0, 0.0)]).collect())?;
-        Ok(Self {
-            size,
-            storage: Storage::shifts(&edges),
-        })
+        Ok(Self { size, storage: Storage::shifts(&edges) })
     }
 
     /// The graph with these edges, in any order.
@@ -109,11 +104,7 @@ impl Graph {
         let own = sources.partition_point(|&(source, _)| source < rank);
         let (_, self_weight) = sources.remove(own);
         destinations.retain(|&(destination, _)| destination != rank);
-        Ok(Weights {
-            self_weight,
-            sources,
-            destinations,
-        })
+        Ok(Weights { self_weight, sources, destinations })
     }
 
     /// Every edge, self loops included, ordered by sender and then by receiver.
@@ -158,9 +149,7 @@ impl Graph {
         let edges = (0..self.size).flat_map(|receiver| {
             let senders = self.adjacent(receiver, Incoming);
             let weight = 1.0 / senders.len() as f64;
-            senders
-                .into_iter()
-                .map(move |(sender, _)| (sender, receiver, weight))
+            senders.into_iter().map(move |(sender, _)| (sender, receiver, weight))
         });
         Self::from_edges(self.size, edges)
     }
@@ -205,10 +194,9 @@ impl PartialEq for Graph {
         self.size == other.size
             && match (&self.storage, &other.storage) {
                 (Storage::Shifts(ours), Storage::Shifts(theirs)) => ours == theirs,
-                (Storage::Edges(ours), Storage::Edges(theirs)) => ours
-                    .edge_references()
-                    .map(facts)
-                    .eq(theirs.edge_references().map(facts)),
+                (Storage::Edges(ours), Storage::Edges(theirs)) => {
+                    ours.edge_references().map(facts).eq(theirs.edge_references().map(facts))
+                }
                 _ => false,
             }
     }
@@ -220,12 +208,7 @@ fn facts(edge: petgraph::graph::EdgeReference<'_, f64>) -> Edge {
 
 impl Storage {
     fn shifts(from_rank_zero: &[Edge]) -> Self {
-        Self::Shifts(
-            from_rank_zero
-                .iter()
-                .map(|&(_, shift, weight)| (shift, weight))
-                .collect(),
-        )
+        Self::Shifts(from_rank_zero.iter().map(|&(_, shift, weight)| (shift, weight)).collect())
     }
 
     fn edges(edges: &[Edge]) -> Self {
@@ -247,11 +230,7 @@ fn merge(mut edges: Vec<Edge>) -> Result<Vec<Edge>> {
         repeated
     });
     match edges.iter().find(|(_, _, weight)| !weight.is_finite()) {
-        Some(&(sender, receiver, weight)) => Err(Error::Weight {
-            sender,
-            receiver,
-            weight,
-        }),
+        Some(&(sender, receiver, weight)) => Err(Error::Weight { sender, receiver, weight }),
         None => Ok(edges),
     }
 }

@@ -48,10 +48,7 @@ pub fn exponential(size: usize, base: usize) -> Result<Graph> {
 /// with equal weights.
 pub fn symmetric_exponential(size: usize, base: usize) -> Result<Graph> {
     let distances = powers_below(size / 2 + 1, base)?;
-    Graph::uniform_shifts(
-        size,
-        distances.flat_map(|distance| [distance, size - distance]),
-    )
+    Graph::uniform_shifts(size, distances.flat_map(|distance| [distance, size - distance]))
 }
 
 /// Every rank sends to every other, with weight `1 / size`.
@@ -67,13 +64,9 @@ pub fn star(size: usize, center: usize) -> Result<Graph> {
     check_rank(center, size)?;
     check_edges(size, 3 * size - 2)?;
     let share = 1.0 / size as f64;
-    let spokes = (0..size).filter(|&leaf| leaf != center).flat_map(|leaf| {
-        [
-            (center, leaf, share),
-            (leaf, center, share),
-            (leaf, leaf, 1.0 - share),
-        ]
-    });
+    let spokes = (0..size)
+        .filter(|&leaf| leaf != center)
+        .flat_map(|leaf| [(center, leaf, share), (leaf, center, share), (leaf, leaf, 1.0 - share)]);
     Graph::from_edges(size, spokes.chain([(center, center, share)]))
 }
 
@@ -91,24 +84,16 @@ pub fn mesh_grid(size: usize, shape: Option<(usize, usize)>) -> Result<Graph> {
     check_size(size)?;
     let (rows, columns) = shape.unwrap_or_else(|| squarest_shape(size));
     if rows.checked_mul(columns) != Some(size) {
-        return Err(Error::Shape {
-            rows,
-            columns,
-            size,
-        });
+        return Err(Error::Shape { rows, columns, size });
     }
     check_edges(size, 5 * size - 2 * (rows + columns))?;
-    let across = (0..size)
-        .filter(|rank| rank % columns > 0)
-        .map(|rank| (rank - 1, rank));
+    let across = (0..size).filter(|rank| rank % columns > 0).map(|rank| (rank - 1, rank));
     let down = (columns..size).map(|rank| (rank - columns, rank));
     Graph::from_edges(size, metropolis(size, across.chain(down)))
 }
 
 fn squarest_shape(size: usize) -> (usize, usize) {
-    let rows = (1..=size.isqrt())
-        .rfind(|&rows| size.is_multiple_of(rows))
-        .unwrap_or(1);
+    let rows = (1..=size.isqrt()).rfind(|&rows| size.is_multiple_of(rows)).unwrap_or(1);
     (rows, size / rows)
 }
 

@@ -28,11 +28,7 @@ impl Schedule {
     pub fn new(rounds: Vec<Graph>) -> Result<Self> {
         let expected = rounds.first().ok_or(Error::NoRounds)?.size();
         match rounds.iter().position(|graph| graph.size() != expected) {
-            Some(round) => Err(Error::RoundSize {
-                round,
-                size: rounds[round].size(),
-                expected,
-            }),
+            Some(round) => Err(Error::RoundSize { round, size: rounds[round].size(), expected }),
             None => Ok(Self { rounds }),
         }
     }
@@ -75,8 +71,6 @@ impl Schedule {
 
 impl From<Graph> for Schedule {
     fn from(graph: Graph) -> Self {
-        Self {
-            rounds: vec![graph],
-        }
+        Self { rounds: vec![graph] }
     }
 }

@@ -30,10 +30,8 @@ fn by_fourier_transform(size: usize, rounds: &[&[(usize, f64)]]) -> Result<f64> 
     };
     // The weights are real, so the upper half of the frequencies mirrors the lower.
     (0..=size / 2).try_fold(0.0_f64, |largest, frequency| {
-        let product: Complex<f64> = rounds
-            .iter()
-            .map(|shifts| eigenvalue(shifts, frequency))
-            .product();
+        let product: Complex<f64> =
+            rounds.iter().map(|shifts| eigenvalue(shifts, frequency)).product();
         let mean = if frequency == 0 { 1.0 } else { 0.0 };
         Ok(largest.max(finite((product.re - mean).hypot(product.im))?))
     })
@@ -47,30 +45,21 @@ fn by_singular_values(size: usize, rounds: &[Graph]) -> Result<f64> {
     for graph in rounds {
         let mut mixed = Array2::zeros((size, size));
         for (sender, receiver, weight) in graph.edges()? {
-            mixed
-                .row_mut(receiver)
-                .scaled_add(weight, &product.row(sender));
+            mixed.row_mut(receiver).scaled_add(weight, &product.row(sender));
         }
         product = mixed;
     }
     // The decomposition would never converge on an infinite entry.
-    product
-        .iter()
-        .try_for_each(|&entry| finite(entry).map(drop))?;
+    product.iter().try_for_each(|&entry| finite(entry).map(drop))?;
     // nalgebra fills by columns, and the transpose has the same singular values.
     let entries = product.into_iter().map(|entry| entry - 1.0 / size as f64);
-    let singular_values = DMatrix::from_iterator(size, size, entries)
-        .svd_unordered(false, false)
-        .singular_values;
+    let singular_values =
+        DMatrix::from_iterator(size, size, entries).svd_unordered(false, false).singular_values;
     finite(singular_values.max())
 }
 
 fn finite(value: f64) -> Result<f64> {
-    if value.is_finite() {
-        Ok(value)
-    } else {
-        Err(Error::Overflow)
-    }
+    if value.is_finite() { Ok(value) } else { Err(Error::Overflow) }
 }
 
 #[cfg(test)]

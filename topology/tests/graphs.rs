@@ -23,12 +23,7 @@ fn named_graphs(size: usize) -> Vec<Graph> {
 }
 
 fn distances(graph: Graph) -> Vec<usize> {
-    graph
-        .shifts()
-        .unwrap()
-        .iter()
-        .map(|&(shift, _)| shift)
-        .collect()
+    graph.shifts().unwrap().iter().map(|&(shift, _)| shift).collect()
 }
 
 #[test]
@@ -37,13 +32,7 @@ fn named_graphs_are_doubly_stochastic() {
         let matrix = graph.matrix().unwrap();
         assert!(matrix.iter().all(|&weight| weight >= 0.0), "{graph:?}");
         for axis in [Axis(0), Axis(1)] {
-            assert!(
-                matrix
-                    .sum_axis(axis)
-                    .iter()
-                    .all(|sum| (sum - 1.0).abs() < 1e-12),
-                "{graph:?}"
-            );
+            assert!(matrix.sum_axis(axis).iter().all(|sum| (sum - 1.0).abs() < 1e-12), "{graph:?}");
         }
     }
 }
@@ -59,80 +48,42 @@ fn a_graph_rebuilt_from_its_edges_is_equal_and_as_compact() {
 
 #[test]
 fn exponential_graphs_reach_the_powers_of_their_base() {
-    assert_eq!(
-        distances(graphs::exponential(243, 3).unwrap()),
-        [0, 1, 3, 9, 27, 81]
-    );
-    assert_eq!(
-        distances(graphs::exponential(244, 3).unwrap()),
-        [0, 1, 3, 9, 27, 81, 243]
-    );
-    assert_eq!(
-        distances(graphs::exponential(9, usize::MAX).unwrap()),
-        [0, 1]
-    );
-    assert_eq!(
-        distances(graphs::symmetric_exponential(7, 4).unwrap()),
-        [0, 1, 6]
-    );
-    assert_eq!(
-        distances(graphs::symmetric_exponential(8, 4).unwrap()),
-        [0, 1, 4, 7]
-    );
+    assert_eq!(distances(graphs::exponential(243, 3).unwrap()), [0, 1, 3, 9, 27, 81]);
+    assert_eq!(distances(graphs::exponential(244, 3).unwrap()), [0, 1, 3, 9, 27, 81, 243]);
+    assert_eq!(distances(graphs::exponential(9, usize::MAX).unwrap()), [0, 1]);
+    assert_eq!(distances(graphs::symmetric_exponential(7, 4).unwrap()), [0, 1, 6]);
+    assert_eq!(distances(graphs::symmetric_exponential(8, 4).unwrap()), [0, 1, 4, 7]);
 }
 
 #[test]
 fn a_ring_of_two_counts_its_one_neighbour_once() {
-    let matrix = graphs::ring(2, RingDirection::Both)
-        .unwrap()
-        .matrix()
-        .unwrap();
+    let matrix = graphs::ring(2, RingDirection::Both).unwrap().matrix().unwrap();
     assert_eq!(matrix, array![[0.5, 0.5], [0.5, 0.5]]);
 }
 
 #[test]
 fn the_default_grid_is_the_squarest() {
     for (size, shape) in [(12, (3, 4)), (16, (4, 4)), (7, (1, 7))] {
-        assert_eq!(
-            graphs::mesh_grid(size, None),
-            graphs::mesh_grid(size, Some(shape))
-        );
+        assert_eq!(graphs::mesh_grid(size, None), graphs::mesh_grid(size, Some(shape)));
     }
-    assert_ne!(
-        graphs::mesh_grid(12, None),
-        graphs::mesh_grid(12, Some((4, 3)))
-    );
+    assert_ne!(graphs::mesh_grid(12, None), graphs::mesh_grid(12, Some((4, 3))));
 }
 
 #[test]
 fn bad_arguments_are_named() {
     assert_eq!(graphs::ring(0, RingDirection::Left), Err(Error::Size(0)));
-    assert_eq!(
-        graphs::symmetric_exponential(usize::MAX, 2),
-        Err(Error::Size(usize::MAX))
-    );
+    assert_eq!(graphs::symmetric_exponential(usize::MAX, 2), Err(Error::Size(usize::MAX)));
     assert_eq!(graphs::exponential(8, 1), Err(Error::Base(1)));
     assert_eq!(graphs::star(4, 4), Err(Error::Rank { rank: 4, size: 4 }));
-    assert_eq!(
-        Graph::from_edges(2, [(0, 2, 1.0)]),
-        Err(Error::Rank { rank: 2, size: 2 })
-    );
+    assert_eq!(Graph::from_edges(2, [(0, 2, 1.0)]), Err(Error::Rank { rank: 2, size: 2 }));
     let (rows, columns) = (usize::MAX, 2);
     assert_eq!(
         graphs::mesh_grid(6, Some((rows, columns))),
-        Err(Error::Shape {
-            rows,
-            columns,
-            size: 6
-        })
+        Err(Error::Shape { rows, columns, size: 6 })
     );
     assert_eq!(
         Graph::from_edges(2, [(1, 0, f64::MAX), (1, 0, f64::MAX)]),
-        Err(Error::Weight {
-            sender: 1,
-            receiver: 0,
-            weight: f64::INFINITY
-        })
+        Err(Error::Weight { sender: 1, receiver: 0, weight: f64::INFINITY })
     );
 }
 
@@ -148,10 +99,7 @@ fn what_cannot_fit_is_refused_before_it_is_allocated() {
         Graph::from_edges(MAX_SIZE, []).err(),
     ];
     for error in errors {
-        assert!(
-            matches!(error, Some(Error::TooManyEdges { size: MAX_SIZE, .. })),
-            "{error:?}"
-        );
+        assert!(matches!(error, Some(Error::TooManyEdges { size: MAX_SIZE, .. })), "{error:?}");
     }
 }
 

@@ -54,10 +54,7 @@ impl Server {
 
     /// What [`Client::from_environment`] needs, apart from the rank.
     pub fn environment(&self) -> [(&str, &str); 2] {
-        [
-            (variables::CONTROL, &self.address),
-            (variables::SECRET, &self.secret),
-        ]
+        [(variables::CONTROL, &self.address), (variables::SECRET, &self.secret)]
     }
 
     /// The next connection from this user.
@@ -107,11 +104,7 @@ impl Client {
         let connection = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.address)?)?;
         check_user(&connection)?;
         connection.set_read_timeout(timeout)?;
-        let hello = Hello {
-            secret: self.secret.clone(),
-            rank: self.rank,
-            purpose,
-        };
+        let hello = Hello { secret: self.secret.clone(), rank: self.rank, purpose };
         frame::send(&connection, &hello)?;
         frame::receive::<()>(&connection)?;
         Ok(connection)

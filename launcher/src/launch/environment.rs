@@ -80,10 +80,7 @@ mod tests {
 
     #[test]
     fn cores_are_divided_and_mpi_yields_once_they_run_out() {
-        let host = Host {
-            cores: 8,
-            ..Host::default()
-        };
+        let host = Host { cores: 8, ..Host::default() };
         for (ranks, threads, yields) in [(1, 8, false), (3, 2, false), (8, 1, false), (9, 1, true)]
         {
             let get = |name| setting(name, &format!("-np {ranks} true"), &host);

@@ -89,10 +89,7 @@ mod tests {
 
     #[test]
     fn extra_flags_replace_ours_and_the_command_stays_off_the_line() {
-        let installation = Installation {
-            mpirun: "mpirun".into(),
-            ..Installation::default()
-        };
+        let installation = Installation { mpirun: "mpirun".into(), ..Installation::default() };
         let options = options("-np 2 --extra-mpi-flags '-bind-to core -x host' python a.py");
         let line = installation.command_line(&options, Path::new("bfrun"));
         assert_eq!(

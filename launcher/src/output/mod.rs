@@ -50,13 +50,7 @@ impl Printer {
         let (failed, errors) = bounded(2); // At most one from each destination.
         thread::spawn(move || print(&messages, &failed));
         let is_mpirun_muted = Arc::default();
-        (
-            Self {
-                sender,
-                is_mpirun_muted,
-            },
-            errors,
-        )
+        (Self { sender, is_mpirun_muted }, errors)
     }
 
     /// Prints all that `reader` gives, from a thread of its own.
@@ -145,11 +139,7 @@ fn print(messages: &Receiver<Message>, failed: &Sender<io::Error>) {
 
 impl<'a> Destination<'a> {
     fn new(fd: BorrowedFd<'a>) -> Self {
-        Self {
-            fd,
-            lines: Lines::default(),
-            has_failed: false,
-        }
+        Self { fd, lines: Lines::default(), has_failed: false }
     }
 
     /// After a failure it discards, so that the ranks do not block on their way out.

@@ -31,9 +31,7 @@ impl Family {
     /// Makes orphaned descendants our children, so that having no child means having no descendant.
     pub fn adopt() -> Result<Self> {
         set_child_subreaper(Some(getpid())).context("adopt orphaned processes")?;
-        Ok(Self {
-            litter: RefCell::default(),
-        })
+        Ok(Self { litter: RefCell::default() })
     }
 
     /// Reaps the children that have ended, and returns the exit of `child` if it is among them.

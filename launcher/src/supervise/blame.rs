@@ -27,11 +27,7 @@ struct Failure {
 
 impl Blame {
     pub fn new(ranks: usize) -> Self {
-        Self {
-            running: (0..ranks).collect(),
-            lost: HashMap::new(),
-            failures: Vec::new(),
-        }
+        Self { running: (0..ranks).collect(), lost: HashMap::new(), failures: Vec::new() }
     }
 
     pub fn handle_notice(&mut self, now: Instant, rank: Rank, notice: Notice) {
@@ -116,11 +112,7 @@ mod tests {
             (&[Raises(1), Lost(1, 0), Exits(1, 7)], first, true),
             (&[Raises(1), Exits(0, 1)], stuck, false),
             (&[Lost(0, 1), Exits(0, 1)], follower, false),
-            (
-                &[Exits(1, 0), Lost(0, 1), Exits(0, 1), Lost(2, 0)],
-                follower,
-                true,
-            ),
+            (&[Exits(1, 0), Lost(0, 1), Exits(0, 1), Lost(2, 0)], follower, true),
         ];
         for (steps, cause, is_final) in cases {
             assert_eq!(judge(steps), Some((cause.into(), is_final)));

@@ -147,11 +147,7 @@ impl Guard {
             let exit = child.wait().map_or(Exit::Code(1), Exit::from);
             let _ = events.send(Event::MpirunEnded(exit));
         });
-        Ok(Self {
-            lifeline,
-            waiter,
-            _scratch: Scratch::new(&token),
-        })
+        Ok(Self { lifeline, waiter, _scratch: Scratch::new(&token) })
     }
 
     /// Has the guard remove what is left, and waits for that.

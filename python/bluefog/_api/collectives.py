@@ -8,15 +8,29 @@ from bluefog._neighbourhood import as_index
 from bluefog._session import current
 
 __all__ = [
-    "allgather", "allgather_nonblocking", "allreduce", "allreduce_", "allreduce_nonblocking",
-    "allreduce_nonblocking_", "barrier", "broadcast", "broadcast_", "broadcast_nonblocking", "broadcast_nonblocking_",
+    "allgather",
+    "allgather_nonblocking",
+    "allreduce",
+    "allreduce_",
+    "allreduce_nonblocking",
+    "allreduce_nonblocking_",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_nonblocking",
+    "broadcast_nonblocking_",
 ]
 
 T = TypeVar("T")
 
 
 def _allreduce(
-    mode: Mode, /, tensor: T, average: bool = True, is_hierarchical_local: bool = False, name: str | None = None
+    mode: Mode,
+    /,
+    tensor: T,
+    average: bool = True,
+    is_hierarchical_local: bool = False,
+    name: str | None = None,
 ) -> Plan[T]:
     """The mean of all ranks' tensors. Every rank gets the same bits.
 
@@ -38,7 +52,9 @@ def _allgather(mode: Mode, /, tensor: T, name: str | None = None) -> Plan[T]:
     return Operation.allgather(view), name, finish
 
 
-def _broadcast(mode: Mode, /, tensor: T, root_rank: SupportsIndex, name: str | None = None) -> Plan[T]:
+def _broadcast(
+    mode: Mode, /, tensor: T, root_rank: SupportsIndex, name: str | None = None
+) -> Plan[T]:
     """The tensor of `root_rank`, in any dtype. All ranks give the same dtype and shape."""
     session = current()
     root = as_index(root_rank, session.size, "root_rank")

@@ -10,9 +10,16 @@ from bluefog._neighbourhood import Side, WeightMap, as_index, as_weight
 from bluefog._session import current
 
 __all__ = [
-    "hierarchical_neighbor_allreduce", "hierarchical_neighbor_allreduce_nonblocking",
-    "neighbor_allgather", "neighbor_allgather_nonblocking", "neighbor_allreduce", "neighbor_allreduce_",
-    "neighbor_allreduce_nonblocking", "neighbor_allreduce_nonblocking_", "pair_gossip", "pair_gossip_nonblocking",
+    "hierarchical_neighbor_allreduce",
+    "hierarchical_neighbor_allreduce_nonblocking",
+    "neighbor_allgather",
+    "neighbor_allgather_nonblocking",
+    "neighbor_allreduce",
+    "neighbor_allreduce_",
+    "neighbor_allreduce_nonblocking",
+    "neighbor_allreduce_nonblocking_",
+    "pair_gossip",
+    "pair_gossip_nonblocking",
 ]
 
 T = TypeVar("T")
@@ -50,8 +57,14 @@ def _neighbor_allreduce(
     """
     if by_position or by_old_name:
         self_weight, src_weights, dst_weights, _, name = respell(
-            RANK_SPELLINGS, by_position, by_old_name, self_weight=self_weight, src_weights=src_weights,
-            dst_weights=dst_weights, enable_topo_check=enable_topo_check, name=name,
+            RANK_SPELLINGS,
+            by_position,
+            by_old_name,
+            self_weight=self_weight,
+            src_weights=src_weights,
+            dst_weights=dst_weights,
+            enable_topo_check=enable_topo_check,
+            name=name,
         )
     session = current()
     weights = session.topology.weights(self_weight, src_weights, dst_weights)
@@ -82,9 +95,14 @@ def _hierarchical_neighbor_allreduce(
     """
     if by_position or by_old_name:
         self_weight, src_machine_weights, dst_machine_weights, _, name = respell(
-            MACHINE_SPELLINGS, by_position, by_old_name, self_weight=self_weight,
-            src_machine_weights=src_machine_weights, dst_machine_weights=dst_machine_weights,
-            enable_topo_check=enable_topo_check, name=name,
+            MACHINE_SPELLINGS,
+            by_position,
+            by_old_name,
+            self_weight=self_weight,
+            src_machine_weights=src_machine_weights,
+            dst_machine_weights=dst_machine_weights,
+            enable_topo_check=enable_topo_check,
+            name=name,
         )
     session = current()
     weights = session.machine_weights(self_weight, src_machine_weights, dst_machine_weights)

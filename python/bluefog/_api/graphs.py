@@ -13,9 +13,16 @@ if TYPE_CHECKING:
     from bluefog.topology import Schedule
 
 __all__ = [
-    "in_neighbor_machine_ranks", "in_neighbor_ranks", "is_machine_topo_weighted", "is_topo_weighted",
-    "load_machine_topology", "load_topology", "out_neighbor_machine_ranks", "out_neighbor_ranks",
-    "set_machine_topology", "set_topology",
+    "in_neighbor_machine_ranks",
+    "in_neighbor_ranks",
+    "is_machine_topo_weighted",
+    "is_topo_weighted",
+    "load_machine_topology",
+    "load_topology",
+    "out_neighbor_machine_ranks",
+    "out_neighbor_ranks",
+    "set_machine_topology",
+    "set_topology",
 ]
 
 

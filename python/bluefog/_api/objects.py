@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, SupportsIndex, TypeVar
+from typing import SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,12 @@ from bluefog._api.collectives import allgather, broadcast_
 from bluefog._neighbourhood import as_index
 from bluefog._session import current
 
-__all__ = ["InferDestinationFromSourceRanks", "InferSourceFromDestinationRanks", "allgather_object", "broadcast_object"]
+__all__ = [
+    "InferDestinationFromSourceRanks",
+    "InferSourceFromDestinationRanks",
+    "allgather_object",
+    "broadcast_object",
+]
 
 T = TypeVar("T")
 Inferred = list[int] | tuple[list[int], NDArray[np.float64]]
@@ -68,7 +73,9 @@ def _infer(ranks: Iterable[SupportsIndex], are_destinations: bool, with_matrix: 
     return inferred, matrix / matrix.sum(axis=0)
 
 
-def InferSourceFromDestinationRanks(dst_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False) -> Inferred:
+def InferSourceFromDestinationRanks(
+    dst_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False
+) -> Inferred:
     """The ranks that list this one among their `dst_ranks`, ascending. All ranks call it.
 
     With `construct_adjacency_matrix`, also a matrix W whose columns sum to 1, and in which
@@ -77,6 +84,8 @@ def InferSourceFromDestinationRanks(dst_ranks: Iterable[SupportsIndex], construc
     return _infer(dst_ranks, True, construct_adjacency_matrix)
 
 
-def InferDestinationFromSourceRanks(src_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False) -> Inferred:
+def InferDestinationFromSourceRanks(
+    src_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False
+) -> Inferred:
     """The ranks that list this one among their `src_ranks`; see `InferSourceFromDestinationRanks`."""
     return _infer(src_ranks, False, construct_adjacency_matrix)

@@ -25,7 +25,9 @@ def agreed_tensors(operation: str, params: Parameters) -> list[Any]:
     with preparing():
         if isinstance(params, Mapping):
             params = sorted(params.items(), key=lambda item: str(item[0]))
-        named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(params)]
+        named = [
+            item if isinstance(item, tuple) else (index, item) for index, item in enumerate(params)
+        ]
         # A module's extra state can be any object, and is left alone.
         named = [item for item in named if not str(item[0]).endswith("_extra_state")]
         for _, tensor in named:

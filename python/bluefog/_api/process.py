@@ -13,9 +13,22 @@ if TYPE_CHECKING:
     import networkx as nx
 
 __all__ = [
-    "get_skip_negotiate_stage", "init", "is_homogeneous", "local_rank", "local_size", "machine_rank",
-    "machine_size", "mpi_threads_supported", "nccl_built", "rank", "resume", "set_skip_negotiate_stage",
-    "shutdown", "size", "suspend", "unified_mpi_window_model_supported",
+    "get_skip_negotiate_stage",
+    "init",
+    "is_homogeneous",
+    "local_rank",
+    "local_size",
+    "machine_rank",
+    "machine_size",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "resume",
+    "set_skip_negotiate_stage",
+    "shutdown",
+    "size",
+    "suspend",
+    "unified_mpi_window_model_supported",
 ]
 
 

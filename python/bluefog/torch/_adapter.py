@@ -45,7 +45,10 @@ class TorchAdapter:
         check(tensor)
         if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
             return tensor
-        if writable and any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)):
+        if writable and any(
+            stride == 0 and extent > 1
+            for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)
+        ):
             raise ValueError("cannot work in place on an expanded tensor; clone() it first")
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
 

@@ -26,10 +26,7 @@ fn layout(world_size: Argument, local_size: Argument, self_rank: Argument) -> Py
 impl PeerRounds {
     #[staticmethod]
     fn one_peer(graph: &Graph, self_rank: Argument) -> PyResult<Self> {
-        wrap(dynamic::one_peer(
-            &graph.0,
-            natural("self_rank", self_rank)?,
-        ))
+        wrap(dynamic::one_peer(&graph.0, natural("self_rank", self_rank)?))
     }
 
     #[staticmethod]
@@ -40,12 +37,7 @@ impl PeerRounds {
         local_rank: Argument,
     ) -> PyResult<Self> {
         let [world, local, rank] = layout(world_size, local_size, self_rank)?;
-        wrap(dynamic::exponential_machines(
-            world,
-            local,
-            rank,
-            natural("local_rank", local_rank)?,
-        ))
+        wrap(dynamic::exponential_machines(world, local, rank, natural("local_rank", local_rank)?))
     }
 
     #[staticmethod]

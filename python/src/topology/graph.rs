@@ -31,9 +31,7 @@ fn edge(triple: Argument) -> PyResult<Edge> {
 
 fn grid_shape(shape: Argument) -> PyResult<(usize, usize)> {
     let [rows, columns]: [Bound<'_, PyAny>; 2] = shape.extract().map_err(|_: PyErr| {
-        PyTypeError::new_err(format!(
-            "shape must be a pair (rows, columns), got {shape:?}"
-        ))
+        PyTypeError::new_err(format!("shape must be a pair (rows, columns), got {shape:?}"))
     })?;
     Ok((natural("shape[0]", &rows)?, natural("shape[1]", &columns)?))
 }
@@ -42,10 +40,7 @@ fn grid_shape(shape: Argument) -> PyResult<(usize, usize)> {
 impl Graph {
     #[staticmethod]
     fn from_edges(size: Argument, edges: Argument) -> PyResult<Self> {
-        let edges: Vec<_> = edges
-            .try_iter()?
-            .map(|item| edge(&item?))
-            .collect::<PyResult<_>>()?;
+        let edges: Vec<_> = edges.try_iter()?.map(|item| edge(&item?)).collect::<PyResult<_>>()?;
         wrap(topology::Graph::from_edges(natural("size", size)?, edges))
     }
 
@@ -71,18 +66,12 @@ impl Graph {
 
     #[staticmethod]
     fn exponential(size: Argument, base: Argument) -> PyResult<Self> {
-        wrap(graphs::exponential(
-            natural("size", size)?,
-            natural("base", base)?,
-        ))
+        wrap(graphs::exponential(natural("size", size)?, natural("base", base)?))
     }
 
     #[staticmethod]
     fn symmetric_exponential(size: Argument, base: Argument) -> PyResult<Self> {
-        wrap(graphs::symmetric_exponential(
-            natural("size", size)?,
-            natural("base", base)?,
-        ))
+        wrap(graphs::symmetric_exponential(natural("size", size)?, natural("base", base)?))
     }
 
     #[staticmethod]
@@ -92,18 +81,12 @@ impl Graph {
 
     #[staticmethod]
     fn star(size: Argument, center_rank: Argument) -> PyResult<Self> {
-        wrap(graphs::star(
-            natural("size", size)?,
-            natural("center_rank", center_rank)?,
-        ))
+        wrap(graphs::star(natural("size", size)?, natural("center_rank", center_rank)?))
     }
 
     #[staticmethod]
     fn mesh_grid(size: Argument, shape: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        wrap(graphs::mesh_grid(
-            natural("size", size)?,
-            shape.map(grid_shape).transpose()?,
-        ))
+        wrap(graphs::mesh_grid(natural("size", size)?, shape.map(grid_shape).transpose()?))
     }
 
     #[getter]
@@ -117,11 +100,8 @@ impl Graph {
 
     /// `(self_weight, sources, destinations)`, the last two as `(rank, weight)` pairs.
     fn weights(&self, rank: Argument) -> PyResult<(f64, Neighbors, Neighbors)> {
-        let Weights {
-            self_weight,
-            sources,
-            destinations,
-        } = self.0.weights(natural("rank", rank)?).map_err(exception)?;
+        let Weights { self_weight, sources, destinations } =
+            self.0.weights(natural("rank", rank)?).map_err(exception)?;
         Ok((self_weight, sources, destinations))
     }
 
@@ -130,10 +110,7 @@ impl Graph {
     }
 
     fn matrix<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f64>>> {
-        Ok(py
-            .detach(|| self.0.matrix())
-            .map_err(exception)?
-            .into_pyarray(py))
+        Ok(py.detach(|| self.0.matrix()).map_err(exception)?.into_pyarray(py))
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {

@@ -20,9 +20,7 @@ fn wrap(schedule: topology::Result<topology::Schedule>) -> PyResult<Schedule> {
 impl Schedule {
     #[new]
     fn new(rounds: Vec<PyRef<'_, Graph>>) -> PyResult<Self> {
-        wrap(topology::Schedule::new(
-            rounds.iter().map(|graph| graph.0.clone()).collect(),
-        ))
+        wrap(topology::Schedule::new(rounds.iter().map(|graph| graph.0.clone()).collect()))
     }
 
     #[staticmethod]
@@ -59,9 +57,7 @@ impl Schedule {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let rounds: Vec<_> = (0..self.period() as u64)
-            .map(|t| Graph(self.0.round(t)))
-            .collect();
+        let rounds: Vec<_> = (0..self.period() as u64).map(|t| Graph(self.0.round(t))).collect();
         (py.get_type::<Self>(), (rounds,)).into_pyobject(py)
     }
 }

@@ -10,19 +10,12 @@ struct Screen {
 }
 
 fn source(rank: usize) -> Source {
-    Source {
-        rank: Some(rank),
-        stream: Stream::Stdout,
-    }
+    Source { rank: Some(rank), stream: Stream::Stdout }
 }
 
 impl Screen {
     fn new() -> Self {
-        Self {
-            lines: Lines::default(),
-            now: Instant::now(),
-            text: String::new(),
-        }
+        Self { lines: Lines::default(), now: Instant::now(), text: String::new() }
     }
 
     fn write(&mut self, rank: usize, text: &str) -> &mut Self {

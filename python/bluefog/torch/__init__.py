@@ -1,0 +1,6 @@
+"""Gossip training for PyTorch: `import bluefog.torch as bf`."""
+
+from bluefog._api import *
+from bluefog.torch import _adapter as _adapter
+from bluefog.torch.optimizers import *
+from bluefog.torch.utility import *

@@ -1,0 +1,176 @@
+"""A model's tensors, grouped so that each group travels as one operation without being packed."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from bluefog import _native
+from bluefog._calls import Views
+from bluefog._session import current
+from bluefog.torch._adapter import check, native_dtype, pinned
+
+#: Says what to do with one bucket.
+Route: TypeAlias = Callable[[Views], _native.Operation]
+
+
+def _memory_order(tensor: Tensor) -> list[int] | None:
+    """The dimensions from fastest to slowest, or None if the elements have gaps or overlap."""
+    order = sorted((d for d in range(tensor.dim()) if tensor.size(d) > 1), key=tensor.stride)
+    expected = 1
+    for dimension in order:
+        if tensor.stride(dimension) != expected:
+            return None
+        expected *= tensor.size(dimension)
+    return order
+
+
+def _are_disjoint(tensors: Sequence[Tensor]) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor.numel())
+    return all(start + length <= after for (start, length), (after, _) in pairwise(spans))
+
+
+def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
+    """Positions of tensors of one dtype, up to `limit` bytes unless one tensor is larger."""
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for position, tensor in enumerate(tensors):
+        group, size = filling.get(tensor.dtype, ([], 0))
+        if group and size + tensor.nbytes > limit:
+            yield group
+            group, size = [], 0
+        group.append(position)
+        filling[tensor.dtype] = group, size + tensor.nbytes
+    yield from (group for group, _ in filling.values())
+
+
+def _view(tensors: Sequence[Tensor], layout: int) -> _native.View:
+    spans = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
+    owners = [pinned(tensor) for tensor in tensors]
+    return _native.View.bucket(owners, spans, native_dtype(tensors[0].dtype), layout)
+
+
+class Bucket:
+    """Tensors of one dtype. The engine works on `dense`: the tensors, or stand-ins for them."""
+
+    def __init__(self, name: str, tensors: list[Tensor], dense: list[Tensor], layout: int) -> None:
+        self.name, self.tensors, self.dense, self._layout = name, tensors, dense, layout
+        self.view = _view(dense, layout)
+        self._staged = [(t, d) for t, d in zip(tensors, dense, strict=True) if t is not d]
+
+    @cached_property
+    def spare(self) -> tuple[list[Tensor], _native.View]:
+        """Room for a result that must not overwrite the tensors yet."""
+        with torch.inference_mode(False):
+            tensors = [torch.empty_like(tensor) for tensor in self.dense]
+        return tensors, _view(tensors, self._layout)
+
+    def load(self) -> None:
+        """Bring `view` up to date."""
+        for tensor, dense in self._staged:
+            dense.copy_(tensor.detach())
+
+    def store(self) -> None:
+        """Bring the tensors up to date, after `view` has been written."""
+        for tensor, dense in self._staged:
+            tensor.detach().copy_(dense)
+        # So that autograd notices if it had saved the old values.
+        for tensor in self.tensors:
+            torch.autograd.graph.increment_version(tensor)
+
+
+class Buckets:
+    """Tensors in buckets. Every bucket carries a digest of all the shapes, so ranks with different
+    models get an error even if their sizes agree.
+
+    Args:
+        name: Begins the names of the operations.
+        tensors: The same list on every rank.
+        staged: Whether every tensor gets a stand-in. If not, only those that need one do.
+    """
+
+    def __init__(self, name: str, tensors: Sequence[Tensor], staged: bool = False) -> None:
+        for tensor in tensors:
+            check(tensor)
+        staged = staged or not _are_disjoint(tensors)
+        with torch.inference_mode(False):
+            dense = [
+                torch.empty_like(tensor) if staged or _memory_order(tensor) is None else tensor
+                for tensor in tensors
+            ]
+        forms = [(tensor.dtype, tensor.shape, _memory_order(tensor)) for tensor in dense]
+        layout = int.from_bytes(hashlib.sha256(repr(forms).encode()).digest()[:8], "little")
+        groups = _groups(tensors, current().settings.fusion_threshold)
+        self.tensors = list(tensors)
+        self._places = self._places_of(tensors)
+        self._buckets = [
+            Bucket(
+                f"{name}.bucket{index}",
+                [tensors[i] for i in group],
+                [dense[i] for i in group],
+                layout,
+            )
+            for index, group in enumerate(groups)
+        ]
+
+    @staticmethod
+    def _places_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+        return list(map(id, tensors)), list(map(Tensor.data_ptr, tensors))
+
+    def hold(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these are the tensors in the buckets, and none has moved."""
+        return self._places == self._places_of(tensors)
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return iter(self._buckets)
+
+
+def wait_for_all(operations: Sequence[_native.Pending]) -> None:
+    """After an error the others run on, for their peers' sake; Ctrl-C ends them."""
+    try:
+        for operation in operations:
+            operation.wait()
+    except KeyboardInterrupt:
+        for operation in operations:
+            operation.abandon()
+        raise
+
+
+def exchange(buckets: Buckets, route: Route) -> None:
+    """Overwrite the tensors with the result of `route`."""
+    job = current().job
+    for bucket in buckets:
+        bucket.load()
+    wait_for_all([job.start(route((bucket.view, None)), bucket.name) for bucket in buckets])
+    for bucket in buckets:
+        bucket.store()
+
+
+class EarlyExchange:
+    """An exchange that only reads the tensors until `finish`, so that the program can use them."""
+
+    def __init__(self, buckets: Buckets, route: Route) -> None:
+        job = current().job
+        self._buckets = buckets
+        self._stamps = {id(tensor): self._stamp(tensor) for tensor in buckets.tensors}
+        for bucket in buckets:
+            bucket.load()
+        self._operations = [job.start(route((b.view, b.spare[1])), b.name) for b in buckets]
+
+    @staticmethod
+    def _stamp(tensor: Tensor) -> tuple[int, int]:
+        return tensor.data_ptr(), tensor._version
+
+    def finish(self, tensors: Sequence[Tensor]) -> bool:
+        """Give `tensors` their results. Returns false if any had changed, and so was left alone."""
+        wait_for_all(self._operations)
+        intact = {id(t) for t in tensors if self._stamps.get(id(t)) == self._stamp(t)}
+        with torch.no_grad():
+            for bucket in self._buckets:
+                for tensor, result in zip(bucket.tensors, bucket.spare[0], strict=True):
+                    if id(tensor) in intact:
+                        tensor.copy_(result)
+        return len(intact) == len(tensors)

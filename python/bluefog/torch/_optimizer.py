@@ -1,0 +1,228 @@
+"""`GossipOptimizer`: the one wrapper, on which every algorithm runs."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from bluefog.torch._buckets import Buckets
+from bluefog.torch._hooks import Hooks, is_claimed, silenced
+from bluefog.torch._routing import Routing
+from bluefog.torch._step import Step
+from bluefog.torch.algorithms import Algorithm, as_algorithm
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from bluefog.topology import Schedule
+
+Models: TypeAlias = nn.Module | Iterable[nn.Module]
+StepFunction: TypeAlias = Callable[[Optimizer, Tensor, Tensor, dict[str, Any]], object]
+
+_numbers = itertools.count()
+
+
+def as_models(model: Models) -> list[nn.Module]:
+    models = (
+        list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    )
+    for module in models:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a list of them, not {type(module).__name__}"
+            )
+    return models
+
+
+def _forwarded(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+    )
+
+
+@cache
+def _wrapper_class(ours: type[GossipOptimizer], theirs: type[Optimizer]) -> type[GossipOptimizer]:
+    """A subclass of both, in which whatever we do not define acts on the inner optimizer."""
+    defined = {
+        name for base in ours.__mro__ if not issubclass(Optimizer, base) for name in vars(base)
+    }
+    members = {
+        name: _forwarded(name) for name in dir(theirs) if name[0] != "_" and name not in defined
+    }
+    bases = (ours,) if theirs is Optimizer else (ours, theirs)
+    return type(
+        theirs.__name__, bases, members | {"__module__": ours.__module__, "__doc__": ours.__doc__}
+    )
+
+
+class GossipOptimizer(Routing, Optimizer):
+    """Wraps a `torch.optim` optimizer, so that each `step()` also mixes with the neighbours.
+
+    The result is an instance of the inner optimizer's class, and shares its groups and state.
+    Every rank makes its wrappers in the same order, and steps each equally often.
+
+    Args:
+        optimizer: Any optimizer. It runs its own update rule.
+        model: The module or modules being trained. Buffers are not mixed.
+        algorithm: A name from `bluefog.torch.algorithms.ALGORITHMS`, or an `Algorithm`.
+        topology: A `Schedule` or a networkx graph. By default the graph given to `set_topology`,
+            or else `one_peer_exponential(size())`.
+        num_steps_per_communication: Exchange once in this many passes. A pass is one backward
+            run, or a `step()` after none.
+    """
+
+    #: So that `GradScaler` always calls `step`, and a rank with an overflow still exchanges.
+    _step_supports_amp_scaling = True
+
+    param_groups = _forwarded("param_groups")
+    state = _forwarded("state")
+    defaults = _forwarded("defaults")
+
+    def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        if isinstance(optimizer, GossipOptimizer):
+            raise ValueError("this optimizer is wrapped already; wrap a plain one")
+        return object.__new__(_wrapper_class(cls, type(optimizer)))
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Models,
+        *,
+        algorithm: str | Algorithm = "adapt_then_combine",
+        topology: Schedule | nx.Graph | None = None,
+        num_steps_per_communication: SupportsIndex = 1,
+    ) -> None:
+        self._inner = optimizer
+        self._algorithm = as_algorithm(algorithm)
+        self._period = operator.index(num_steps_per_communication)
+        if self._period < 1:
+            raise ValueError(f"num_steps_per_communication must be at least 1, not {self._period}")
+        self._set_topology(topology)
+        models = as_models(model)
+        self._model_parameters = [p for module in models for p in module.parameters()]
+        self._name = f"optimizer{next(_numbers)}"
+        #: The exchanges so far, and the passes of finished steps since the last.
+        self._round = self._passes = 0
+        self._buckets: Buckets | None = None
+        self._may_start_early = True
+        self._step_function: StepFunction | None = None
+        self._current = Step(self)
+        self._hooks = Hooks(_Passes(self), models)
+        self._attach()
+        self._algorithm.begin(self._current)
+
+    def _candidates(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The inner optimizer's parameters; then with the model's that no wrapper looks after."""
+        own = {id(p): p for group in self.param_groups for p in group["params"]}
+        rest = {id(p): p for p in self._model_parameters if id(p) not in own and not is_claimed(p)}
+        return list(own.values()), [*own.values(), *rest.values()]
+
+    def _trainable(self) -> list[Tensor]:
+        # Some loops freeze a module again between backward and step.
+        return [
+            p
+            for p in self._candidates()[1]
+            if (p.requires_grad or p.grad is not None) and not is_lazy(p)
+        ]
+
+    def _attach(self) -> None:
+        own, candidates = self._candidates()
+        listens = self._period > 1 or self._algorithm.overrides("after_backward")
+        backward = (
+            [p for p in candidates if not is_lazy(p) and (p.is_floating_point() or p.is_complex())]
+            if listens
+            else []
+        )
+        self._hooks.attach(own, self._algorithm.overrides("before_forward"), backward)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
+        """Take the inner optimizer's step and exchange, in the algorithm's order."""
+        step = self._current
+        passes = self._passes + max(step.backward_runs, 1)
+        step.is_due = passes >= self._period
+        step.closure, step.arguments = closure, arguments
+        try:
+            with silenced():
+                self._attach()
+                self._algorithm.step(step)
+        finally:
+            self._current = Step(self)
+            self._round += step.is_due
+            self._passes = 0 if step.is_due else passes
+        return step.loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, and under "gossip" the place in the schedule."""
+        gossip = {"round": self._round, "passes": self._passes, **self._algorithm.state_dict()}
+        return {**self._inner.state_dict(), "gossip": gossip}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of a wrapped optimizer, or of a plain one."""
+        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gossip"})
+        if gossip := state_dict.get("gossip"):
+            self._round, self._passes = gossip["round"], gossip["passes"]
+            self._algorithm.load_state_dict(gossip)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As for the inner optimizer. The new parameters are mixed too."""
+        self._inner.add_param_group(param_group)
+        self._attach()
+
+    def synchronize(self) -> None:
+        """Complete the exchange that the forward pass started, if any. `step` does this anyway."""
+        self._current.finish_combining()
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Has no effect, since `step` never repeats what `synchronize` has done."""
+        yield
+
+    def register_step_function(self, step_function: StepFunction) -> None:
+        """Replace the inner step by `step_function(optimizer, parameter, gradient, group)`."""
+        self._step_function = step_function
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError("a wrapped optimizer cannot be pickled or copied; save its state_dict()")
+
+
+class _Passes:
+    """Counts an optimizer's passes, and tells its algorithm of those that lead to an exchange."""
+
+    def __init__(self, optimizer: GossipOptimizer) -> None:
+        self._optimizer = optimizer
+
+    def _is_due(self) -> bool:
+        optimizer = self._optimizer
+        return optimizer._passes + optimizer._current.backward_runs + 1 >= optimizer._period
+
+    def before_forward(self) -> None:
+        if self._is_due():
+            self._optimizer._algorithm.before_forward(self._optimizer._current)
+
+    def after_gradient(self, parameter: Tensor) -> None:
+        if self._is_due():
+            self._optimizer._algorithm.after_gradient(self._optimizer._current, parameter)
+
+    def after_backward(self) -> None:
+        step, is_due = self._optimizer._current, self._is_due()
+        step.backward_runs += 1
+        if is_due:
+            self._optimizer._algorithm.after_backward(step)

@@ -1,0 +1,101 @@
+"""With whom an optimizer exchanges in each round."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from bluefog import _native
+from bluefog._legacy import MACHINE_SPELLINGS, RANK_SPELLINGS, warn_once
+from bluefog._native import Operation
+from bluefog._neighbourhood import Side, WeightMap
+from bluefog._session import Session, current
+from bluefog.topology import Schedule, one_peer_exponential
+from bluefog.torch._buckets import Route
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class CommunicationType(Enum):
+    """The operation by which an optimizer combines."""
+
+    neighbor_allreduce = "neighbor.allreduce"
+    hierarchical_neighbor_allreduce = "hierarchical.neighbor.allreduce"
+    allreduce = "allreduce"
+    empty = "empty"
+
+
+class Routing:
+    """The attributes of an optimizer that choose its edges. Assign them before a forward pass.
+
+    The weights mean what they mean to `neighbor_allreduce` and `hierarchical_neighbor_allreduce`.
+    While they are None, the optimizer's topology decides.
+    """
+
+    communication_type: CommunicationType = CommunicationType.neighbor_allreduce
+    self_weight: SupportsFloat | None = None
+    src_weights: WeightMap | None = None
+    dst_weights: Side | None = None
+    src_machine_weights: WeightMap | None = None
+    dst_machine_weights: Side | None = None
+    #: Has no effect, since edges are always checked.
+    enable_topo_check: bool = False
+
+    def _set_topology(self, topology: Schedule | nx.Graph | None) -> None:
+        size = current().size
+        if topology is not None and not isinstance(topology, Schedule):
+            topology = Schedule.from_graph(topology)
+        if topology is not None and topology.size != size:
+            raise ValueError(
+                f"the topology has {topology.size} nodes, but the job has {size} ranks"
+            )
+        self._schedule = topology
+        #: For a program that has set no topology anywhere. None means the default static graph.
+        self._fallback: Schedule | None = one_peer_exponential(size)
+
+    def _weights(self, session: Session, round: int) -> _native.Weights:
+        assigned = self.self_weight, self.src_weights, self.dst_weights
+        schedule = self._schedule or (None if session.chose_topology else self._fallback)
+        if schedule is None or any(weights is not None for weights in assigned):
+            return session.topology.weights(*assigned)
+        own, sources, destinations = schedule._rounds.round(round).weights(session.rank)
+        return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
+
+    def _route(self, round: int) -> Route | None:
+        """None if nothing is to be exchanged."""
+        session = current()
+        match self.communication_type:
+            case CommunicationType.neighbor_allreduce:
+                weights = self._weights(session, round)
+                per_edge = session.per_edge and self.dst_weights is not None
+                return lambda views: Operation.neighbor_allreduce(views, weights, per_edge)
+            case CommunicationType.hierarchical_neighbor_allreduce:
+                weights = session.machine_weights(
+                    self.self_weight, self.src_machine_weights, self.dst_machine_weights
+                )
+                return lambda views: Operation.hierarchical_neighbor_allreduce(
+                    views, weights, session.machines
+                )
+            case CommunicationType.allreduce:
+                return lambda views: Operation.allreduce(views, True, None)
+            case CommunicationType.empty:
+                return None
+        raise not_a_communication_type(self.communication_type)
+
+
+def not_a_communication_type(value: object) -> TypeError:
+    names = ", ".join(kind.name for kind in CommunicationType)
+    return TypeError(f"communication_type must be a bf.CommunicationType ({names}), not {value!r}")
+
+
+def _old_spelling(old: str, new: str) -> property:
+    def assign(routing: Routing, value: Any) -> None:
+        warn_once(old, new, 2)
+        setattr(routing, new, value)
+
+    return property(lambda routing: getattr(routing, new), assign, doc=f"Now called `{new}`.")
+
+
+for _old, _new in (RANK_SPELLINGS | MACHINE_SPELLINGS).items():
+    setattr(Routing, _old, _old_spelling(_old, _new))

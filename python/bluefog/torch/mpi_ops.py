@@ -1,0 +1,3 @@
+"""Bluefog's import path for the operations."""
+
+from bluefog._api import *

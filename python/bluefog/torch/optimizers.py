@@ -1,0 +1,99 @@
+"""Bluefog's optimizers, each a `GossipOptimizer` that follows the static graph by default.
+
+Each takes a `torch.optim` optimizer and a model or list of models. For
+`num_steps_per_communication`, see `GossipOptimizer`.
+"""
+
+from torch.optim import Optimizer
+
+from bluefog.torch._optimizer import GossipOptimizer, Models
+from bluefog.torch._routing import CommunicationType, not_a_communication_type
+from bluefog.torch.algorithms import Algorithm
+
+__all__ = [
+    "CommunicationType",
+    "DistributedAdaptThenCombineOptimizer",
+    "DistributedAdaptWithCombineOptimizer",
+    "DistributedAllreduceOptimizer",
+    "DistributedGradientAllreduceOptimizer",
+    "DistributedHierarchicalNeighborAllreduceOptimizer",
+    "DistributedNeighborAllreduceOptimizer",
+    "GossipOptimizer",
+]
+
+_NEIGHBOURS = CommunicationType.neighbor_allreduce
+
+
+def _wrap(
+    optimizer: Optimizer,
+    model: Models,
+    algorithm: str | Algorithm,
+    passes: int,
+    kind: CommunicationType = _NEIGHBOURS,
+) -> GossipOptimizer:
+    if not isinstance(kind, CommunicationType):
+        raise not_a_communication_type(kind)
+    wrapper = GossipOptimizer(
+        optimizer, model, algorithm=algorithm, num_steps_per_communication=passes
+    )
+    wrapper.communication_type, wrapper._fallback = kind, None
+    return wrapper
+
+
+def DistributedAdaptThenCombineOptimizer(
+    optimizer: Optimizer,
+    model: Models,
+    communication_type: CommunicationType = _NEIGHBOURS,
+    num_steps_per_communication: int = 1,
+) -> GossipOptimizer:
+    """The inner step; then x <- W x."""
+    return _wrap(
+        optimizer, model, "adapt_then_combine", num_steps_per_communication, communication_type
+    )
+
+
+def DistributedAdaptWithCombineOptimizer(
+    optimizer: Optimizer,
+    model: Models,
+    communication_type: CommunicationType = _NEIGHBOURS,
+    num_steps_per_communication: int = 1,
+) -> GossipOptimizer:
+    """The gradient at x; x <- W x, overlapped with forward and backward; then the inner step."""
+    return _wrap(
+        optimizer, model, "adapt_with_combine", num_steps_per_communication, communication_type
+    )
+
+
+def DistributedNeighborAllreduceOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """Adapt-with-combine between neighbours."""
+    return _wrap(optimizer, model, "adapt_with_combine", num_steps_per_communication)
+
+
+def DistributedAllreduceOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """Adapt-with-combine over all ranks."""
+    return _wrap(
+        optimizer,
+        model,
+        "adapt_with_combine",
+        num_steps_per_communication,
+        CommunicationType.allreduce,
+    )
+
+
+def DistributedHierarchicalNeighborAllreduceOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """Adapt-with-combine between machines."""
+    kind = CommunicationType.hierarchical_neighbor_allreduce
+    return _wrap(optimizer, model, "adapt_with_combine", num_steps_per_communication, kind)
+
+
+def DistributedGradientAllreduceOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """The mean of the gradients, overlapped with backward; then the inner step."""
+    return _wrap(optimizer, model, "gradient_allreduce", num_steps_per_communication)
