@@ -35,12 +35,12 @@ SCRIPTS = Path(__file__).resolve().parents[1] / "wheel-data" / "scripts"
 
 def build_wheel(*args: Any, **kwargs: Any) -> str:
     _prepare()
-    return maturin.build_wheel(*args, **kwargs)
+    return str(maturin.build_wheel(*args, **kwargs))
 
 
 def build_editable(*args: Any, **kwargs: Any) -> str:
     _prepare()
-    return maturin.build_editable(*args, **kwargs)
+    return str(maturin.build_editable(*args, **kwargs))
 
 
 def _prepare() -> None:

@@ -41,7 +41,8 @@ class Session:
             return machines.weights(self_weight, src, dst)
         if dst is None:
             raise RuntimeError(
-                "there is no graph between machines; call set_machine_topology, or pass self_weight, src_machine_weights and dst_machine_weights"
+                "there is no graph between machines; call set_machine_topology, or pass "
+                "self_weight, src_machine_weights and dst_machine_weights"
             )
         edgeless = _native.Graph.from_shifts(self.machines.count, [(0, 1.0)])
         return Neighbourhood(edgeless, self.machine, "machine", False).weights(

@@ -87,5 +87,5 @@ def InferSourceFromDestinationRanks(
 def InferDestinationFromSourceRanks(
     src_ranks: Iterable[SupportsIndex], construct_adjacency_matrix: bool = False
 ) -> Inferred:
-    """The ranks that list this one among their `src_ranks`; see `InferSourceFromDestinationRanks`."""
+    """The ranks that list this one in `src_ranks`; see `InferSourceFromDestinationRanks`."""
     return _infer(src_ranks, False, construct_adjacency_matrix)

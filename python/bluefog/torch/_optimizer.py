@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias
 
-import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -51,7 +51,7 @@ def _forwarded(name: str) -> Any:
 
 
 @cache
-def _wrapper_class(ours: type[GossipOptimizer], theirs: type[Optimizer]) -> type[GossipOptimizer]:
+def _wrapper_class(ours: Any, theirs: Any) -> type[GossipOptimizer]:
     """A subclass of both, in which whatever we do not define acts on the inner optimizer."""
     defined = {
         name for base in ours.__mro__ if not issubclass(Optimizer, base) for name in vars(base)
@@ -147,7 +147,7 @@ class GossipOptimizer(Routing, Optimizer):
         )
         self._hooks.attach(own, self._algorithm.overrides("before_forward"), backward)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """Take the inner optimizer's step and exchange, in the algorithm's order."""
         step = self._current

@@ -80,7 +80,7 @@ class Step:
             yield from ((p, p.grad, group) for p in group["params"] if p.grad is not None)
 
     def start_combining(self) -> None:
-        """Start this step's `combine` in the background. The parameters must not change until then."""
+        """Start `combine` in the background. The parameters must not change until it is called."""
         optimizer = self.optimizer
         if self._early or self._has_combined or not optimizer._may_start_early:
             return

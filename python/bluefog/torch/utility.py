@@ -59,7 +59,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
 def averaged(model: Models) -> Iterator[None]:
     """Inside the block the model is the mean of all ranks', buffers included, to evaluate or save.
 
-    Afterwards each rank has its own again, bit for bit. A `state_dict()` taken inside keeps the mean.
+    Then each rank has its own again, bit for bit. A `state_dict()` taken inside keeps the mean.
     """
     tensors = _tensors("averaged", model, with_buffers=True)
     own = [tensor.data for tensor in tensors]

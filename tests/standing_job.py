@@ -1,0 +1,117 @@
+"""Jobs that stay up and run one test after another, since importing torch takes seconds.
+
+Run as a script, this is one rank of such a job.
+"""
+
+import inspect
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+BFRUN = Path(sys.executable).with_name("bfrun")
+TIMEOUT = 240
+#: How long the other ranks get to report once one has failed.
+GRACE = 5
+
+
+class StandingJob:
+    def __init__(self, size, transport):
+        self.folder = tempfile.TemporaryDirectory()
+        self.log = Path(self.folder.name, "log")
+        self.size, self.ranks = size, []
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(f"{self.folder.name}/socket")
+        self.listener.listen(size)
+        self.listener.settimeout(TIMEOUT)
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [BFRUN, "-np", str(size), sys.executable, __file__, self.listener.getsockname()],
+                cwd=self.folder.name,
+                env=os.environ | {"BLUEFOG_TRANSPORT": transport},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def run(self, task):
+        """Returns what went wrong, if anything did."""
+        while len(self.ranks) < self.size:
+            self.ranks.append(Connection(self.listener.accept()[0].detach()))
+        self.log.write_text("")
+        for rank in self.ranks:
+            rank.send_bytes(task)
+        pending, failures, deadline = list(self.ranks), [], time.monotonic() + TIMEOUT
+        while pending and (ready := wait(pending, max(deadline - time.monotonic(), 0))):
+            pending.remove(ready[0])
+            try:
+                failure = ready[0].recv()
+            except (EOFError, OSError):
+                failure = "a rank died"
+            if failure:
+                failures.append(failure)
+                deadline = min(deadline, time.monotonic() + GRACE)
+        return failures + [f"{len(pending)} ranks did not finish"] * bool(pending)
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(TIMEOUT)
+        for connection in (*self.ranks, self.listener):
+            connection.close()
+        self.folder.cleanup()
+
+
+class StandingJobs:
+    """One job for each size and transport. A job in which a test has failed is not used again."""
+
+    def __init__(self):
+        self.jobs = {}
+
+    def run(self, shape, test, arguments, variables):
+        # By value, so that the ranks get pytest's rewritten assertions.
+        cloudpickle.register_pickle_by_value(inspect.getmodule(test))
+        task = cloudpickle.dumps((test, arguments, variables))
+        job = self.jobs.pop(shape, None) or StandingJob(*shape)
+        try:
+            if failures := job.run(task):
+                pytest.fail("\n".join([*failures, job.log.read_text()]), pytrace=False)
+        except BaseException:
+            job.close()
+            raise
+        self.jobs[shape] = job
+
+    def close(self):
+        while self.jobs:
+            self.jobs.popitem()[1].close()
+
+
+def serve(address):
+    import bluefog.numpy as bf
+    from bluefog.common.util import env
+
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.connect(address)
+        connection = Connection(caller.detach())
+    while True:
+        task, failure = connection.recv_bytes(), None
+        try:
+            test, arguments, variables = cloudpickle.loads(task)
+            with env(**variables):
+                bf.init()
+                test(**arguments)
+            bf.shutdown()
+        except BaseException:
+            failure = f"rank {os.environ['OMPI_COMM_WORLD_RANK']}: {traceback.format_exc()}"
+        connection.send(failure)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
