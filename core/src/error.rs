@@ -30,6 +30,9 @@ pub enum Fault {
     /// A rank's own arguments were bad.
     #[error("rank {rank} refused its arguments to this call: {reason}")]
     Refused { rank: Rank, reason: String },
+    /// A request came for a window that is gone.
+    #[error("rank {rank} no longer has this window")]
+    NoWindow { rank: Rank },
     /// A rank stopped waiting, as after Ctrl-C.
     #[error("rank {rank} was interrupted in this call")]
     Abandoned { rank: Rank },

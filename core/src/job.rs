@@ -54,6 +54,8 @@ impl Job {
         let hosts = gather(&world, neighbours[0]);
         let is_one_host = neighbours.len() == size;
         let near = share_memory(&host, neighbours, rank, transport);
+        let local_link = if near.is_some() { "shared memory" } else { "MPI" };
+        tracing::info!("rank {rank} of {size} has joined; within its host it uses {local_link}");
         let far = || session.channel().map(MpiLink::new);
         let bells: Box<dyn AsRef<Bells> + Send + Sync> = match &near {
             Some(near) => Box::new(near.bells().map_err(unshared)?),

@@ -33,6 +33,7 @@ mod mix;
 pub mod ops;
 mod signature;
 pub mod simulation;
+mod timeline;
 mod wire;
 
 pub use communicator::Communicator;
@@ -43,6 +44,7 @@ pub use job::{Job, Transport};
 pub use machines::Machines;
 pub use memory::{Pool, Region, Shape, Tensor};
 pub use signature::{Form, Kind, Signature};
+pub use timeline::{Span, Timeline};
 pub use wire::{MAX_DIMENSIONS, MAX_NAME};
 
 /// A process's number in its job, from 0.

@@ -18,6 +18,14 @@ pub enum Kind {
     Allgather,
     Broadcast { root: Rank },
     Barrier,
+    WinCreate,
+    WinFree,
+    WinPut,
+    WinAccumulate,
+    WinGet,
+    WinUpdate,
+    WinRead,
+    WinMutex,
 }
 
 impl Kind {
@@ -35,6 +43,14 @@ impl Kind {
             Self::Allgather => "allgather",
             Self::Broadcast { .. } => "broadcast",
             Self::Barrier => "barrier",
+            Self::WinCreate => "win_create",
+            Self::WinFree => "win_free",
+            Self::WinPut => "win_put",
+            Self::WinAccumulate => "win_accumulate",
+            Self::WinGet => "win_get",
+            Self::WinUpdate => "win_update",
+            Self::WinRead => "win_read",
+            Self::WinMutex => "win_mutex",
         }
     }
 }
@@ -88,11 +104,13 @@ impl fmt::Display for Form {
 pub struct Signature {
     pub(crate) kind: Kind,
     pub(crate) form: Option<Form>,
+    /// The name of the window that it acts on.
+    pub(crate) window: Option<Box<str>>,
 }
 
 impl Signature {
     pub(crate) fn new(kind: Kind, tensor: Option<&Tensor>) -> Self {
-        Self { kind, form: tensor.map(Form::of) }
+        Self { kind, form: tensor.map(Form::of), window: None }
     }
 
     /// Gathers may differ in their first dimension.
@@ -108,9 +126,8 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.form {
-            Some(form) => write!(f, "{} on {form}", self.kind),
-            None => self.kind.fmt(f),
-        }
+        self.kind.fmt(f)?;
+        self.window.iter().try_for_each(|name| write!(f, " {name:.80?}"))?;
+        self.form.iter().try_for_each(|form| write!(f, " on {form}"))
     }
 }

@@ -34,10 +34,7 @@ impl Simulation {
             (Network::default(), Pool::default(), chunk.max(1).next_multiple_of(32));
         let limits = Limits { ride: chunk / 2, chunk, window: 3 * chunk };
         let engine = |rank| {
-            Engine::new(
-                Place { rank, size, pool: pool.clone() },
-                Box::new(network.link(rank, limits)),
-            )
+            Engine::new(Place::new(rank, size, pool.clone()), Box::new(network.link(rank, limits)))
         };
         let engines = (0..size).map(engine).collect();
         Self {

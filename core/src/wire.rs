@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Signature};
+use crate::{Fault, Rank, Signature};
 
 /// Bounds on what a header can hold, so that it fits every link.
 pub(crate) const MAX_HEADER: usize = 4096;
@@ -22,6 +22,45 @@ pub(crate) struct Key {
     pub lane: u64,
     /// The number of earlier calls in this lane and epoch.
     pub count: u64,
+}
+
+impl Key {
+    /// Requests belong to no epoch, since the ranks that serve them may be in any.
+    const NO_EPOCH: u32 = u32::MAX - 1;
+
+    /// The key of a rank's request number `count`.
+    pub fn of_request(client: Rank, count: u64) -> Self {
+        Self { epoch: Self::NO_EPOCH, lane: client as u64, count }
+    }
+
+    pub fn is_request(self) -> bool {
+        self.epoch == Self::NO_EPOCH
+    }
+}
+
+/// What a rank can ask of a neighbour's window.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Verb {
+    /// Overwrite the client's slot, or add to it, with `scale` times the tensor, and with `p`.
+    Write {
+        adds: bool,
+        scale: f64,
+        p: Option<f64>,
+        locks: bool,
+    },
+    Get {
+        with_p: bool,
+    },
+    Lock,
+    Unlock,
+}
+
+/// Starts the other half of a call at a rank whose program takes no part.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Request {
+    /// The key of the call that created the window.
+    pub window: Key,
+    pub verb: Verb,
 }
 
 /// A sender's half of an edge.
@@ -60,6 +99,7 @@ impl Claim {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Body {
+    Request(Request),
     Claim(Claim),
     /// Ends an edge: the answer to a claim that has no counterpart, or a withdrawal.
     Refusal(Fault),

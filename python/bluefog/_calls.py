@@ -112,13 +112,14 @@ def _describe(form: Callable[P, T], planner: Callable[..., Any], mode: Mode) -> 
     return form
 
 
-def _form(planner: Planner[P, T], mode: Mode) -> Callable[P, Any]:
+def _form(planner: Planner[P, T], mode: Mode, one_sided: bool) -> Callable[P, Any]:
     def form(*args: P.args, **kwargs: P.kwargs) -> Any:
         session = current()
         try:
             operation, name, finish = planner(mode, *args, **kwargs)
         except Exception as error:
-            _refuse(session, planner, args, kwargs, error)
+            if not one_sided:
+                _refuse(session, planner, args, kwargs, error)
             raise
         if mode.background:
             return Handle(session.job.start(operation, name), finish)
@@ -127,9 +128,13 @@ def _form(planner: Planner[P, T], mode: Mode) -> Callable[P, Any]:
     return _describe(form, planner, mode)
 
 
-def blocking(planner: Planner[P, T], in_place: bool = False) -> Callable[P, T]:
-    return _form(planner, Mode(in_place, background=False))
+def blocking(
+    planner: Planner[P, T], in_place: bool = False, one_sided: bool = False
+) -> Callable[P, T]:
+    return _form(planner, Mode(in_place, background=False), one_sided)
 
 
-def nonblocking(planner: Planner[P, T], in_place: bool = False) -> Callable[P, Handle[T]]:
-    return _form(planner, Mode(in_place, background=True))
+def nonblocking(
+    planner: Planner[P, T], in_place: bool = False, one_sided: bool = False
+) -> Callable[P, Handle[T]]:
+    return _form(planner, Mode(in_place, background=True), one_sided)

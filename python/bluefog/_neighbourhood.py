@@ -74,6 +74,11 @@ class Neighbourhood:
             self._graph = to_networkx(self.native)
         return self._graph
 
+    def has_graph_of(self, other: Neighbourhood) -> bool:
+        """Whether both graphs have the same edges and weights, used or not."""
+        ours, theirs = (from_networkx(side.graph, None).edges() for side in (self, other))
+        return sorted(ours) == sorted(theirs)
+
     def edges(self, side: Side, argument: str) -> Edges:
         """One side of a call's edges, checked against the size of the job."""
         role = f"in {argument}, {self.noun}"

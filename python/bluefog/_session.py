@@ -8,6 +8,7 @@ from typing import SupportsFloat
 from bluefog import _native
 from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._settings import Settings, read_settings
+from bluefog._window import Window
 
 
 class Session:
@@ -29,6 +30,12 @@ class Session:
         self.machine_topology: Neighbourhood | None = None
         #: Whether dynamic calls are counted per edge.
         self.per_edge = False
+        self.windows: dict[str, Window] = {}
+        self.push_sum = _native.PushSum.OFF
+        self.timeline = _timeline(settings.timeline, self.rank) if settings.timeline else None
+        self.job.set_timeline(self.timeline)
+        #: The program's unfinished activities, by tensor name.
+        self.activities: dict[str, list[_native.Span]] = {}
 
     def default_topology(self, weighted: bool = False) -> Neighbourhood:
         return Neighbourhood(_native.Graph.exponential(self.size, 2), self.rank, "rank", weighted)
@@ -52,6 +59,21 @@ class Session:
 
 _job: _native.Job | None = None
 _session: Session | None = None
+#: The windows left at `shutdown`. They are served until exit or `init`, for slower ranks.
+_lingering: list[Window] = []
+#: By path, so that `init` after `shutdown` adds to a trace.
+_timelines: dict[str, _native.Timeline] = {}
+
+
+def _timeline(prefix: str, rank: int) -> _native.Timeline:
+    path = os.path.abspath(f"{prefix}{rank}.json")
+    if path not in _timelines or not os.path.exists(path):
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _timelines[path] = _native.Timeline(path, rank)
+        except OSError as error:
+            raise OSError(f"BLUEFOG_TIMELINE: cannot write {path}: {error}") from None
+    return _timelines[path]
 
 
 def _join(settings: Settings) -> _native.Job:
@@ -64,6 +86,8 @@ def _join(settings: Settings) -> _native.Job:
 
 
 def _at_exit(pid: int) -> None:
+    for timeline in _timelines.values():
+        timeline.flush()
     # The interpreter sets last_value when it prints an uncaught exception, but so do prompts.
     is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules
     if pid == os.getpid() and hasattr(sys, "last_value") and not is_interactive:
@@ -75,6 +99,8 @@ def begin() -> Session:
     global _session
     if _session is None:
         _session = Session(read_settings(os.environ))
+        while _lingering:
+            _lingering.pop().native.close()
     return _session
 
 
@@ -92,4 +118,7 @@ def end() -> None:
     global _session
     if _session is not None:
         _session.job.next_epoch()
+        _lingering.extend(_session.windows.values())
+        if _session.timeline:
+            _session.timeline.flush()
         _session = None

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bluefog_core::{Cause, Communicator, Error, Handle, Outcome, Rank, Transport, ops};
+use bluefog_core::{Cause, Communicator, Error, Handle, Outcome, Rank, Span, Transport, ops};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -11,10 +11,32 @@ use crate::errors::exception;
 use crate::exit;
 use crate::memory::Memory;
 use crate::operation::Operation;
+use crate::timeline::Timeline;
 
 /// This process's membership of its job. Make one at most; it lasts until the process ends.
 #[pyclass(frozen, module = "bluefog._native")]
-pub struct Job(Arc<bluefog_core::Job>);
+pub struct Job {
+    job: Arc<bluefog_core::Job>,
+    timeline: Mutex<Option<Py<Timeline>>>,
+}
+
+impl Job {
+    /// The span lasts while the caller is in the call.
+    fn prepare(
+        &self,
+        operation: &Operation,
+        name: Option<&str>,
+    ) -> PyResult<(bluefog_core::Operation, Option<Span>)> {
+        let operation = operation.take(name)?;
+        Ok(match self.timeline.lock().as_ref() {
+            Some(timeline) => {
+                let (operation, span) = timeline.get().trace(operation);
+                (operation, Some(span))
+            }
+            None => (operation, None),
+        })
+    }
+}
 
 fn communicator(job: &bluefog_core::Job) -> PyResult<&Communicator> {
     if job.communicator().is_forked() {
@@ -42,23 +64,28 @@ impl Job {
         let job = py.detach(|| bluefog_core::Job::join(transport));
         let job = job.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
         exit::leave_at_exit(job.clone());
-        Ok(Self(job))
+        Ok(Self { job, timeline: Mutex::default() })
     }
 
     #[getter]
     fn rank(&self) -> Rank {
-        self.0.communicator().rank()
+        self.job.communicator().rank()
     }
 
     /// For each rank, the lowest rank of its host.
     #[getter]
     fn hosts(&self) -> Vec<Rank> {
-        self.0.hosts().to_vec()
+        self.job.hosts().to_vec()
+    }
+
+    /// Where later operations are recorded.
+    fn set_timeline(&self, timeline: Option<Py<Timeline>>) {
+        let _earlier = std::mem::replace(&mut *self.timeline.lock(), timeline);
     }
 
     /// Recycled memory with arbitrary contents.
     fn allocate(&self, len: usize) -> PyResult<Memory> {
-        let region = communicator(&self.0)?.pool().allocate(len);
+        let region = communicator(&self.job)?.pool().allocate(len);
         region.map(Memory::of_bytes).map_err(|error| {
             PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}"))
         })
@@ -71,7 +98,8 @@ impl Job {
         operation: &Operation,
         name: Option<&str>,
     ) -> PyResult<Option<Memory>> {
-        let (communicator, operation) = (communicator(&self.0)?, operation.take(name)?);
+        let communicator = communicator(&self.job)?;
+        let (operation, _span) = self.prepare(operation, name)?;
         py.detach(|| convert(communicator.run_checking(operation, check_signals)?))
     }
 
@@ -82,23 +110,24 @@ impl Job {
         operation: &Operation,
         name: Option<&str>,
     ) -> PyResult<Pending> {
-        let (communicator, operation) = (communicator(&self.0)?, operation.take(name)?);
+        let communicator = communicator(&self.job)?;
+        let (operation, _span) = self.prepare(operation, name)?;
         let handle = py.detach(|| communicator.start(operation));
         match handle.error().filter(|error| error.cause() == Cause::Arguments) {
             Some(error) => Err(exception(error)),
-            None => Ok(Pending { job: self.0.clone(), handle: Mutex::new(Some(handle)) }),
+            None => Ok(Pending { job: self.job.clone(), handle: Mutex::new(Some(handle)) }),
         }
     }
 
     /// Takes the place of a call whose arguments were refused, and tells the peers why.
     fn refuse(&self, py: Python<'_>, reason: String, name: Option<&str>) {
-        if let Ok(communicator) = communicator(&self.0) {
+        if let Ok(communicator) = communicator(&self.job) {
             py.detach(|| communicator.start(ops::refused(reason).named(name)));
         }
     }
 
     fn next_epoch(&self, py: Python<'_>) {
-        if let Ok(communicator) = communicator(&self.0) {
+        if let Ok(communicator) = communicator(&self.job) {
             py.detach(|| communicator.next_epoch());
         }
     }

@@ -6,7 +6,9 @@ mod job;
 mod logging;
 mod memory;
 mod operation;
+mod timeline;
 mod topology;
+mod window;
 
 use pyo3::prelude::*;
 
@@ -21,6 +23,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<operation::Machines>()?;
     module.add_class::<operation::Operation>()?;
     module.add_class::<operation::Weights>()?;
+    module.add_class::<timeline::Span>()?;
+    module.add_class::<timeline::Timeline>()?;
+    module.add_class::<window::PushSum>()?;
+    module.add_class::<window::Reading>()?;
+    module.add_class::<window::Window>()?;
     module.add_function(wrap_pyfunction!(exit::announce_failure, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_logging, module)?)?;
     topology::register(module)

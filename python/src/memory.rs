@@ -47,6 +47,11 @@ impl View {
             .checked()
     }
 
+    /// Whether both view the same bytes in the same way.
+    fn coincides(&self, other: &Self) -> bool {
+        (&self.spans, self.dtype, &self.shape) == (&other.spans, other.dtype, &other.shape)
+    }
+
     /// Several dense tensors as one flat one. A span is an address and a number of elements.
     #[staticmethod]
     fn bucket(

@@ -11,6 +11,9 @@ use crate::Pool;
 use crate::engine::Engine;
 use crate::link::Bells;
 
+/// How many more passes a caller makes before it hands unread messages to the progress thread.
+const LAST_LOOKS: usize = 4;
+
 pub(super) struct Driver {
     engine: Mutex<Engine>,
     bells: Box<dyn AsRef<Bells> + Send + Sync>,
@@ -49,7 +52,13 @@ impl Driver {
 
     pub fn take_turn(&self) -> Turn<'_> {
         self.callers.fetch_add(1, Ordering::SeqCst);
-        Turn { driver: self, engine: self.engine.lock() }
+        let engine = self.engine.lock();
+        // The caller answers requests meanwhile, so they need not wake the progress thread.
+        let is_standing_in = engine.is_serving();
+        if is_standing_in {
+            self.bells().service.muffle();
+        }
+        Turn { driver: self, engine, is_standing_in }
     }
 
     /// On return the progress thread has made its last pass.
@@ -74,15 +83,17 @@ impl Driver {
                 return;
             }
             let traffic =
-                (engine.is_busy() && idle > BACKGROUND_PATIENCE).then(|| bells.traffic.arm());
+                (needs_driving(&engine) && idle > BACKGROUND_PATIENCE).then(|| bells.traffic.arm());
             let moved = engine.progress();
-            let (busy, limit) = (engine.is_busy(), nap(idle, engine.rings_bell()));
+            let (busy, limit) = (needs_driving(&engine), nap(idle, engine.rings_bell()));
             MutexGuard::unlock_fair(engine);
+            if !moved {
+                self.pool.trim(now);
+            }
             match traffic {
                 _ if moved => last_news = Instant::now(),
                 _ if !busy => {
                     // Only peers that have erred wait on an idle rank, and they can wait a tick.
-                    self.pool.trim(now);
                     service.sleep(TICK);
                     last_news = Instant::now();
                 }
@@ -93,10 +104,16 @@ impl Driver {
     }
 }
 
+/// Requests that ring no bell have to be polled for.
+fn needs_driving(engine: &Engine) -> bool {
+    engine.is_busy() || !engine.rings_bell() && engine.is_serving()
+}
+
 /// A caller's time at the engine.
 pub(super) struct Turn<'a> {
     driver: &'a Driver,
     engine: MutexGuard<'a, Engine>,
+    is_standing_in: bool,
 }
 
 impl Turn<'_> {
@@ -147,7 +164,13 @@ impl Turn<'_> {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.driver.callers.fetch_sub(1, Ordering::SeqCst);
-        if self.engine.is_busy() {
+        let mut has_news = false;
+        if self.is_standing_in || self.engine.is_serving() {
+            // A request that came before the arming has woken no one.
+            self.driver.bells().service.arm();
+            has_news = (0..LAST_LOOKS).all(|_| self.engine.progress());
+        }
+        if has_news || needs_driving(&self.engine) {
             self.driver.wake_all();
         }
     }

@@ -38,7 +38,7 @@ impl Communicator {
         bells: Box<dyn AsRef<Bells> + Send + Sync>,
     ) -> Result<Self, SetupError> {
         let pool = Pool::default();
-        let engine = Engine::new(Place { rank, size, pool: pool.clone() }, link);
+        let engine = Engine::new(Place::new(rank, size, pool.clone()), link);
         let driver = Arc::new(Driver::new(engine, bells, pool));
         let serving = driver.clone();
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());

@@ -1,28 +1,22 @@
 //! Operations as coroutines.
 //!
 //! An operation is an `async` block that awaits one exchange after another. There is no runtime:
-//! the engine resumes it when the exchange that it asked for has ended.
+//! the engine resumes it when the exchange that it asked for has ended. It may also await a lock
+//! that another operation of the same rank holds.
 
 use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake};
 
 use parking_lot::Mutex;
 
-use super::Exchange;
-use crate::wire::{MAX_DIMENSIONS, MAX_NAME, MAX_REASON};
-use crate::{Error, Fault, Pool, Rank, Region, Signature, Tensor};
+use super::{Exchange, Place};
+use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME, MAX_REASON};
+use crate::{Error, Fault, Kind, Rank, Region, Signature, Tensor};
 
 /// What an operation gives back.
 pub type Outcome = Option<Tensor>;
-
-/// What operations know of the rank that runs them.
-pub(crate) struct Place {
-    pub rank: Rank,
-    pub size: usize,
-    pub pool: Pool,
-}
 
 enum Turn {
     Operation,
@@ -31,17 +25,41 @@ enum Turn {
     Finished(Result<Outcome, Error>),
 }
 
+/// What an operation is given when it starts.
+pub(super) struct Start {
+    pub place: Arc<Place>,
+    pub id: u64,
+    pub key: Option<Key>,
+}
+
 struct Shared {
-    place: OnceLock<Arc<Place>>,
+    start: OnceLock<Start>,
     turn: Mutex<Turn>,
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        if let Some(start) = self.start.get() {
+            start.place.woken.lock().push(start.id);
+        }
+    }
 }
 
 /// An operation's view of the engine.
 pub(crate) struct Call(Arc<Shared>);
 
 impl Call {
-    pub fn place(&self) -> &Place {
-        self.0.place.get().expect("an operation runs only once started")
+    fn start(&self) -> &Start {
+        self.0.start.get().expect("an operation runs only once started")
+    }
+
+    pub fn place(&self) -> &Arc<Place> {
+        &self.start().place
+    }
+
+    /// The same on all ranks, for a call that all make.
+    pub fn key(&self) -> Option<Key> {
+        self.start().key
     }
 
     pub fn rank(&self) -> Rank {
@@ -92,6 +110,10 @@ pub(super) enum Counting {
     PerRank,
     /// Only the ends of its edges do, and calls match by their order on each edge.
     PerEdge,
+    /// The program of no other rank does; it sends requests instead.
+    OneSided,
+    /// It answers the request with this key.
+    Serving(Key),
 }
 
 /// A call that has not been started. The constructors are in [`crate::ops`].
@@ -99,6 +121,8 @@ pub struct Operation {
     pub(super) signature: Signature,
     pub(super) name: Option<Box<str>>,
     pub(super) counting: Counting,
+    /// Dropped when the operation ends.
+    witness: Option<Box<dyn Send>>,
     call: Call,
     body: Pin<Box<dyn Future<Output = Result<Outcome, Fault>> + Send>>,
 }
@@ -106,6 +130,8 @@ pub struct Operation {
 /// Where an operation stopped.
 pub(super) enum Resumed {
     Asked(Exchange),
+    /// It waits for a lock.
+    Parked,
     Returned(Result<Outcome, Fault>),
 }
 
@@ -114,9 +140,16 @@ impl Operation {
     where
         Body: Future<Output = Result<Outcome, Fault>> + Send + 'static,
     {
-        let shared = Arc::new(Shared { place: OnceLock::new(), turn: Mutex::new(Turn::Operation) });
+        let shared = Arc::new(Shared { start: OnceLock::new(), turn: Mutex::new(Turn::Operation) });
         let body = Box::pin(body(Call(shared.clone())));
-        Self { signature, name: None, counting: Counting::PerRank, call: Call(shared), body }
+        Self {
+            signature,
+            name: None,
+            counting: Counting::PerRank,
+            witness: None,
+            call: Call(shared),
+            body,
+        }
     }
 
     /// Named operations match by name, in whatever order the ranks start them.
@@ -130,13 +163,32 @@ impl Operation {
         Self { counting: Counting::PerEdge, ..self }
     }
 
-    pub(super) fn begin(&self, place: Arc<Place>, id: u64) -> Handle {
-        self.call.0.place.get_or_init(|| place);
+    pub(crate) fn one_sided(self) -> Self {
+        Self { counting: Counting::OneSided, ..self }
+    }
+
+    /// Drops `witness` at the moment when the operation ends.
+    pub fn witnessed(self, witness: impl Send + 'static) -> Self {
+        Self { witness: Some(Box::new(witness)), ..self }
+    }
+
+    /// Which operation this is.
+    pub fn kind(&self) -> Kind {
+        self.signature.kind
+    }
+
+    /// Its own name, or else that of its window.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref().or(self.signature.window.as_deref())
+    }
+
+    pub(super) fn begin(&self, start: Start) -> Handle {
+        let id = self.call.0.start.get_or_init(|| start).id;
         Handle { id, shared: self.call.0.clone() }
     }
 
     pub(super) fn check_limits(&self) -> Result<(), Fault> {
-        let name = self.name.as_ref().map_or(0, |name| name.len());
+        let name = self.name().map_or(0, str::len);
         let dimensions = self.signature.form.as_ref().map_or(0, |form| form.shape.len());
         if name > MAX_NAME {
             Err(self.call.refuse(format!("the name has {name} bytes; the limit is {MAX_NAME}")))
@@ -152,25 +204,28 @@ impl Operation {
     /// Runs on, with the result of the last exchange if there was one.
     pub(super) fn resume(&mut self, answer: Result<(), Fault>) -> Resumed {
         *self.call.0.turn.lock() = Turn::Answered(answer);
-        if let Poll::Ready(result) =
-            self.body.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        {
+        let waker = self.call.0.clone().into();
+        if let Poll::Ready(result) = self.body.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Resumed::Returned(result);
         }
         match std::mem::replace(&mut *self.call.0.turn.lock(), Turn::Operation) {
             Turn::Asked(exchange) => Resumed::Asked(exchange),
-            _ => unreachable!("operations await nothing but exchanges"),
+            _ => Resumed::Parked,
         }
     }
 
     /// Lets go of the operation's tensors, and only then shows the result to its handle.
     pub(super) fn finish(self, result: Result<Outcome, Fault>) {
-        drop(self.body);
         let result = result.map_err(|fault| {
-            let kind = self.signature.kind.name();
-            let operation = self.name.map_or(kind.into(), |name| format!("{kind} {name:.80?}"));
+            let kind = self.kind().name();
+            let operation = self.name().map_or(kind.into(), |name| format!("{kind} {name:.80?}"));
             Error { operation, rank: self.call.rank(), fault }
         });
+        match &result {
+            Ok(_) => tracing::trace!("rank {} ends {}", self.call.rank(), self.signature),
+            Err(error) => tracing::debug!("{error}"),
+        }
+        drop((self.body, self.witness));
         *self.call.0.turn.lock() = Turn::Finished(result);
     }
 }

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use crate::wire::Request;
 use crate::{DType, Rank, Region};
 
 /// Where received bytes go.
@@ -37,9 +38,16 @@ pub(crate) struct Exchange {
     pub(super) actions: SmallVec<[(Rank, Action); 2]>,
     pub(super) sum: Option<Sum>,
     pub(super) phase: u32,
+    pub(super) requests: Vec<(Rank, Request)>,
 }
 
 impl Exchange {
+    pub fn of(fill: impl FnOnce(&mut Self)) -> Self {
+        let mut exchange = Self::default();
+        fill(&mut exchange);
+        exchange
+    }
+
     pub fn summing(sum: Sum) -> Self {
         Self { sum: Some(sum), ..Self::default() }
     }
@@ -48,6 +56,11 @@ impl Exchange {
     /// another number of steps.
     pub fn beginning_phase(self, phase: u32) -> Self {
         Self { phase, ..self }
+    }
+
+    /// Has `peer` start serving. An exchange with requests takes a new key, and is its first step.
+    pub fn request(&mut self, peer: Rank, request: Request) {
+        self.requests.push((peer, request));
     }
 
     pub fn send(&mut self, peer: Rank, data: Region) {

@@ -25,6 +25,7 @@ pub(super) struct Record {
 pub(super) struct Ledger {
     epoch: u32,
     counts: FxHashMap<u64, u64>,
+    requests: u64,
     records: VecDeque<Record>,
 }
 
@@ -55,12 +56,22 @@ impl Ledger {
         Key { epoch: self.epoch, lane, count: *count - 1 }
     }
 
-    /// Whether this rank has yet to reach `key`.
+    pub fn take_request_key(&mut self, rank: Rank) -> Key {
+        self.requests += 1;
+        Key::of_request(rank, self.requests)
+    }
+
+    /// Whether this rank has yet to reach `key`. Nothing comes before its request.
     pub fn is_ahead(&self, key: Key) -> bool {
-        (key.epoch, key.count) >= (self.epoch, self.counts.get(&key.lane).copied().unwrap_or(0))
+        !key.is_request()
+            && (key.epoch, key.count)
+                >= (self.epoch, self.counts.get(&key.lane).copied().unwrap_or(0))
     }
 
     pub fn record(&mut self, record: Record) {
+        if record.key.is_request() && record.fault.is_none() {
+            return;
+        }
         if self.records.len() == REMEMBERED {
             self.records.pop_front();
         }
@@ -84,7 +95,7 @@ impl Ledger {
                 Err(fault.clone())
             }
             Some(record) => judge_stray(rank, Some(&record.signature), peer, claim),
-            None if key.epoch < self.epoch => Err(Fault::Ended { rank }),
+            None if key.epoch < self.epoch && !key.is_request() => Err(Fault::Ended { rank }),
             None => judge_stray(rank, None, peer, claim),
         }
     }

@@ -8,6 +8,7 @@ mod edge;
 mod exchange;
 mod ledger;
 mod outbox;
+mod place;
 mod task;
 mod transfer;
 
@@ -17,11 +18,13 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub(crate) use self::call::{Call, Place};
+pub(crate) use self::call::Call;
+use self::call::Counting;
 pub use self::call::{Handle, Operation, Outcome};
 pub(crate) use self::exchange::{Exchange, Sum};
 use self::ledger::Ledger;
 use self::outbox::Outbox;
+pub(crate) use self::place::{Place, Service};
 use self::task::{Status, Task};
 use crate::link::{Frame, Link};
 use crate::wire::{Body, Key, Message};
@@ -94,8 +97,9 @@ impl Engine {
     pub fn start(&mut self, operation: Operation) -> Handle {
         let id = self.next_id;
         self.next_id += 1;
-        let handle = operation.begin(self.place.clone(), id);
-        self.tasks.insert(id, Box::new(Task::new(id, operation, &mut self.desk)));
+        tracing::trace!("rank {} starts {}", self.desk.rank, operation.signature);
+        let (task, handle) = Task::new(id, operation, self.place.clone(), &mut self.desk);
+        self.tasks.insert(id, Box::new(task));
         self.with_task(id, Task::begin);
         handle
     }
@@ -125,6 +129,11 @@ impl Engine {
         !self.tasks.is_empty() || self.is_sending()
     }
 
+    /// Whether a request may come at any time.
+    pub fn is_serving(&self) -> bool {
+        !self.place.services.lock().is_empty()
+    }
+
     /// Whether any message has yet to leave.
     pub fn is_sending(&self) -> bool {
         !self.desk.outbox.is_empty()
@@ -143,6 +152,11 @@ impl Engine {
             self.handle(frame);
             moved = true;
         }
+        let woken = std::mem::take(&mut *self.place.woken.lock());
+        for id in woken {
+            self.with_task(id, Task::advance);
+            moved = true;
+        }
         let mut start = 0;
         while let Some(peer) = self.desk.outbox.next_peer(start) {
             moved |= self.desk.outbox.flush(peer) | self.stream(peer);
@@ -158,11 +172,13 @@ impl Engine {
     }
 
     fn handle(&mut self, frame: Frame) {
+        if let Body::Request(request) = frame.message.body {
+            let mut operation = self.place.serve(frame.from, request);
+            operation.counting = Counting::Serving(frame.message.key);
+            return drop(self.start(operation));
+        }
         match self.desk.holders.get(&frame.message.key) {
-            Some(&id) => self.with_task(id, |task, desk| {
-                task.handle(desk, frame);
-                task.advance(desk)
-            }),
+            Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
             None => self.desk.handle_unheld(frame),
         }
     }

@@ -1,15 +1,17 @@
 //! A running operation: its keys, its current exchange, and the move from one to the next.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use super::Desk;
-use super::call::{Counting, Operation, Outcome, Resumed};
+use super::call::{Counting, Handle, Operation, Outcome, Resumed, Start};
 use super::edge::judge_stray;
 use super::exchange::Exchange;
 use super::ledger::{Record, edge_lane, lane};
 use super::transfer::{Scope, Transfer};
+use super::{Desk, Place};
 use crate::link::Frame;
-use crate::wire::{Body, Key};
+use crate::wire::{Body, Key, Message};
 use crate::{Fault, Rank};
 
 /// More than any collective takes.
@@ -40,12 +42,36 @@ fn hold_key(keys: &mut SmallVec<[Key; 1]>, desk: &mut Desk, id: u64, lane: u64) 
 }
 
 impl Task {
-    pub fn new(id: u64, operation: Operation, desk: &mut Desk) -> Self {
-        let (lane, mut keys) = (lane(operation.name.as_deref()), SmallVec::new());
-        if operation.counting == Counting::PerRank {
-            hold_key(&mut keys, desk, id, lane);
+    pub fn new(
+        id: u64,
+        operation: Operation,
+        place: Arc<Place>,
+        desk: &mut Desk,
+    ) -> (Self, Handle) {
+        let (lane, counting) = (lane(operation.name.as_deref()), operation.counting);
+        let mut task = Self {
+            id,
+            operation,
+            lane,
+            keys: SmallVec::new(),
+            steps: 0,
+            transfer: Transfer::default(),
+        };
+        match counting {
+            Counting::PerRank => drop(hold_key(&mut task.keys, desk, id, lane)),
+            Counting::Serving(key) => task.move_to(desk, key),
+            Counting::PerEdge | Counting::OneSided => {}
         }
-        Self { id, operation, lane, keys, steps: 0, transfer: Transfer::default() }
+        let handle = task.operation.begin(Start { place, id, key: task.keys.first().copied() });
+        (task, handle)
+    }
+
+    /// Goes on under the key of a request.
+    fn move_to(&mut self, desk: &mut Desk, key: Key) {
+        self.give_up_keys(desk, None);
+        desk.holders.insert(key, self.id);
+        self.keys.push(key);
+        (self.lane, self.steps) = (key.lane, 0);
     }
 
     pub fn begin(&mut self, desk: &mut Desk) -> Status {
@@ -73,17 +99,25 @@ impl Task {
             let answer = self.scoped(desk, Transfer::advance)?;
             match self.operation.resume(answer) {
                 Resumed::Asked(exchange) => self.open(desk, exchange),
+                Resumed::Parked => return None,
                 Resumed::Returned(result) => return Some(result),
             }
         }
     }
 
     fn open(&mut self, desk: &mut Desk, exchange: Exchange) {
+        if !exchange.requests.is_empty() {
+            let key = desk.ledger.take_request_key(desk.rank);
+            self.move_to(desk, key);
+            for &(peer, request) in &exchange.requests {
+                desk.outbox.send(peer, Message { key, step: 0, body: Body::Request(request) });
+            }
+        }
         self.steps = self.steps.max(exchange.phase * STEPS_PER_PHASE);
         self.transfer = Transfer::new(desk.rank, self.steps, exchange, |sender, receiver| {
             let lane = match self.operation.counting {
-                Counting::PerRank => self.lane,
                 Counting::PerEdge => edge_lane(self.lane, sender, receiver),
+                _ => self.lane,
             };
             hold_key(&mut self.keys, desk, self.id, lane)
         });
@@ -96,8 +130,19 @@ impl Task {
         }
     }
 
-    /// Takes a message for one of this task's keys. `advance` must follow.
-    pub fn handle(&mut self, desk: &mut Desk, frame: Frame) {
+    /// Takes a message for one of this task's keys.
+    pub fn receive(&mut self, desk: &mut Desk, frame: Frame) -> Status {
+        // A client that withdraws must not be left in the queue for a lock.
+        if let (Counting::Serving(_), Body::Refusal(fault)) =
+            (self.operation.counting, &frame.message.body)
+        {
+            return Some(Err(fault.clone()));
+        }
+        self.handle(desk, frame);
+        self.advance(desk)
+    }
+
+    fn handle(&mut self, desk: &mut Desk, frame: Frame) {
         let (key, step) = (frame.message.key, frame.message.step);
         if step >= self.steps {
             return desk.keep_for_later(frame);
@@ -128,18 +173,22 @@ impl Task {
         Some(Err(fault))
     }
 
-    /// Gives the keys up, answers whoever still waits on them, and publishes the result.
-    pub fn retire(self, desk: &mut Desk, result: Result<Outcome, Fault>) {
-        drop(self.transfer);
-        for key in self.keys {
+    /// Answers whoever still waits on the keys.
+    fn give_up_keys(&mut self, desk: &mut Desk, fault: Option<&Fault>) {
+        self.transfer = Transfer::default();
+        for key in self.keys.drain(..) {
             desk.holders.remove(&key);
-            let (signature, fault) =
-                (self.operation.signature.clone(), result.as_ref().err().cloned());
+            let (signature, fault) = (self.operation.signature.clone(), fault.cloned());
             desk.ledger.record(Record { key, signature, steps: self.steps, fault });
             for frame in desk.early.remove(&key).into_iter().flatten() {
                 desk.handle_unheld(frame);
             }
         }
+    }
+
+    /// Publishes the result.
+    pub fn retire(mut self, desk: &mut Desk, result: Result<Outcome, Fault>) {
+        self.give_up_keys(desk, result.as_ref().err());
         self.operation.finish(result);
     }
 }

@@ -26,6 +26,11 @@ impl Bell {
         Armed(self, state)
     }
 
+    /// Lets a sleeper sleep through rings, until someone arms the bell again.
+    pub fn muffle(&self) {
+        self.0.fetch_and(!ARMED, Ordering::SeqCst);
+    }
+
     pub fn ring(&self) {
         fence(Ordering::SeqCst);
         let state = self.0.load(Ordering::Relaxed);

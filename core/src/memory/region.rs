@@ -150,6 +150,11 @@ impl Region {
         });
     }
 
+    pub(crate) fn zero(&self) {
+        // SAFETY: the run is valid for `len` bytes by `from_raw`.
+        self.for_each_run(|_, address, len| unsafe { address.write_bytes(0, len) });
+    }
+
     /// Overwrites the whole region with `source`, which is the same bytes or does not overlap.
     pub(crate) fn copy_from(&self, source: &Self) {
         assert_eq!(source.len, self.len);

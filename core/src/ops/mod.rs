@@ -7,6 +7,7 @@ mod group;
 mod hierarchical;
 mod neighbor;
 mod roll_call;
+mod window;
 
 pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
@@ -14,6 +15,7 @@ pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
 pub use roll_call::barrier;
+pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use crate::engine::Call;
 use crate::{Fault, Kind, Operation, Signature, Tensor};

@@ -22,7 +22,11 @@ pub struct Weights {
     pub declined: Vec<Rank>,
 }
 
-fn check_weight(call: &Call, weight: f64, what: impl Fn() -> String) -> Result<(), Fault> {
+pub(super) fn check_weight(
+    call: &Call,
+    weight: f64,
+    what: impl Fn() -> String,
+) -> Result<(), Fault> {
     match weight.is_finite() {
         true => Ok(()),
         false => Err(call.refuse(format!("{} is {weight}; weights must be finite", what()))),

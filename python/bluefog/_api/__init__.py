@@ -5,8 +5,11 @@ from bluefog._api.collectives import *
 from bluefog._api.gossip import *
 from bluefog._api.graphs import *
 from bluefog._api.objects import *
+from bluefog._api.one_sided import *
 from bluefog._api.parameters import *
 from bluefog._api.process import *
+from bluefog._api.timeline import *
+from bluefog._api.windows import *
 from bluefog._calls import Handle as Handle
 from bluefog._calls import poll as poll
 from bluefog._calls import wait as wait

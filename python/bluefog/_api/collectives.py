@@ -76,4 +76,7 @@ broadcast_nonblocking_ = nonblocking(_broadcast, in_place=True)
 
 def barrier() -> None:
     """Wait for all ranks. On return, every rank's earlier blocking calls have taken effect."""
-    current().job.run(Operation.barrier(), None)
+    session = current()
+    session.job.run(Operation.barrier(), None)
+    if session.timeline:
+        session.timeline.flush()

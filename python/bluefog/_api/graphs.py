@@ -46,6 +46,11 @@ def set_topology(topology: nx.Graph | Schedule | None = None, is_weighted: bool 
         chosen = session.default_topology(weighted)
     else:
         chosen = Neighbourhood.read(topology, session.size, session.rank, "rank", weighted)
+    if session.windows and not chosen.has_graph_of(session.topology):
+        return False
+    for window in session.windows.values():
+        if window.topology is session.topology:
+            window.topology = chosen
     session.topology, session.chose_topology = chosen, topology is not None
     return True
 

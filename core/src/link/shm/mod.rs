@@ -14,7 +14,7 @@ use self::channel::{LEASES, Receiver, SLOT, Sender};
 pub(crate) use self::segment::{Address, Segment};
 use self::segment::{Mapped, Porch};
 use super::{Bells, Broken, Frame, Limits, Link};
-use crate::wire::Message;
+use crate::wire::{Body, Message};
 use crate::{Rank, Region};
 
 pub(crate) struct ShmLink {
@@ -118,7 +118,11 @@ impl Link for ShmLink {
                 entry.insert(sender.map_err(|error| unmappable(peer, error))?)
             }
         };
-        Ok(sender.try_send(message, payload, &mut self.scratch))
+        let is_sent = sender.try_send(message, payload, &mut self.scratch);
+        if matches!(message.body, Body::Request(_)) {
+            sender.porch.bells.service.ring();
+        }
+        Ok(is_sent)
     }
 
     fn receive(&mut self) -> Result<Option<Frame>, Broken> {

@@ -1,0 +1,54 @@
+"""What the benchmarks share: the libraries to compare with, inputs, and the check of results."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import bluefog.torch as bf
+from timing import SIZES, WORLD, medians
+
+#: Takes a rank's tensor, which it may overwrite, and gives the next.
+Method = Callable[[Tensor], Tensor]
+
+
+def chosen_sizes(description: str | None) -> list[int]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sizes", nargs="*", type=int, default=SIZES, help="in bytes")
+    return list(parser.parse_args().sizes)
+
+
+@contextmanager
+def all_libraries() -> Iterator[None]:
+    """Start bluefog and Gloo beside mpi4py."""
+    bf.init()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"file://{WORLD.bcast(folder)}/store"
+        dist.init_process_group("gloo", store, world_size=WORLD.size, rank=WORLD.rank)
+        yield
+        dist.destroy_process_group()
+        WORLD.Barrier()
+
+
+def sample(rank: int, size: int) -> Tensor:
+    """`size` bytes of float32 that differ from rank to rank."""
+    return torch.rand(size // 4, generator=torch.Generator().manual_seed(rank % WORLD.size))
+
+
+def compare(methods: Mapping[str, Method], start: Tensor, expected: Tensor) -> dict[str, float]:
+    """Check that each method turns `start` into `expected`; then time `x = method(x)`."""
+    for name, method in methods.items():
+        torch.testing.assert_close(method(start.clone()), expected, msg=f"{name} is wrong")
+    states = {name: start.clone() for name in methods}
+
+    def advance(name: str) -> None:
+        states[name] = methods[name](states[name])
+
+    return medians({name: partial(advance, name) for name in methods})

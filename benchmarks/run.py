@@ -1,0 +1,35 @@
+"""Runs every benchmark of docs/performance.md, each as a job of its own."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+#: The script, its ranks, its transport, and its arguments.
+JOBS: list[tuple[str, int, str, list[str]]] = [
+    ("exchange", 2, "auto", []),
+    ("exchange", 4, "auto", ["4096"]),
+    ("allreduce", 2, "auto", []),
+    ("allreduce", 4, "auto", []),
+    ("windows", 2, "auto", []),
+    ("footprint", 4, "auto", []),
+    ("footprint", 32, "auto", []),
+    ("footprint", 4, "mpi", []),
+]
+TIMEOUT = 600
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=sorted({job[0] for job in JOBS}))
+    only = parser.parse_args().only
+    for script, ranks, transport, arguments in JOBS:
+        if only in (None, script):
+            path = Path(__file__).with_name(f"{script}.py")
+            print(f"\n== {path.name}, {ranks} ranks, BLUEFOG_TRANSPORT={transport}", flush=True)
+            subprocess.run(
+                ["bfrun", "-np", str(ranks), sys.executable, path, *arguments],
+                env=os.environ | {"BLUEFOG_TRANSPORT": transport},
+                timeout=TIMEOUT,
+                check=True,
+            )

@@ -1,0 +1,43 @@
+//! What the operations of one rank share.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Operation;
+use crate::wire::{Key, Request, Verb};
+use crate::{Fault, Kind, Pool, Rank, Signature};
+
+/// Answers peers' requests while this rank's program does something else.
+pub(crate) trait Service: Send + Sync {
+    fn serve(self: Arc<Self>, client: Rank, verb: Verb) -> Operation;
+}
+
+/// What operations know of the rank that runs them.
+pub(crate) struct Place {
+    pub rank: Rank,
+    pub size: usize,
+    pub pool: Pool,
+    /// By the key of the call that created each.
+    pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
+    /// Operations that waited for a lock, and may now have it.
+    pub(super) woken: Mutex<Vec<u64>>,
+}
+
+impl Place {
+    pub fn new(rank: Rank, size: usize, pool: Pool) -> Self {
+        Self { rank, size, pool, services: Mutex::default(), woken: Mutex::default() }
+    }
+
+    /// The operation that answers a request.
+    pub(super) fn serve(&self, client: Rank, request: Request) -> Operation {
+        let (service, rank) = (self.services.lock().get(&request.window).cloned(), self.rank);
+        match service {
+            Some(service) => service.serve(client, request.verb),
+            None => Operation::new(Signature::new(Kind::ANY, None), |_| async move {
+                Err(Fault::NoWindow { rank })
+            }),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The calls that touch only this rank's part of a window.
+
+use super::slot::{End, SlotFacts, sum_into, term};
+use super::{PushSum, State, Window};
+use crate::{Kind, Operation, Rank, Tensor};
+
+/// A mix of the registered tensor with slots.
+#[derive(Clone, Debug)]
+pub struct Update {
+    /// The weight of the registered tensor.
+    pub own: f64,
+    /// The slots to use, each with its weight.
+    pub sources: Vec<(Rank, f64)>,
+    /// Whether to zero those slots afterwards.
+    pub resets: bool,
+    /// Whether to take their mutexes.
+    pub locks: bool,
+    /// What becomes of p.
+    pub push_sum: PushSum,
+}
+
+impl Window {
+    /// Mixes into `output`, or else into the registered tensor. Sums run in order of rank.
+    pub fn update(&self, update: Update, output: Option<Tensor>) -> Operation {
+        let Update { own, mut sources, resets, locks, push_sum } = update;
+        sources.sort_unstable_by_key(|edge| edge.0);
+        self.call(Kind::WinUpdate, move |call, window| async move {
+            output.iter().try_for_each(|output| window.check_form(&call, output))?;
+            window.check_weights(&call, own, "source", &sources)?;
+            let used =
+                sources.iter().map(|&(rank, weight)| Ok((window.slot_of(&call, rank)?, weight)));
+            let used = used.collect::<Result<Vec<_>, _>>()?;
+            let mut mutexes = Vec::new();
+            for &(index, _) in &used {
+                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                mutexes.extend(locking.await);
+            }
+            let State { tensor, p, slots } = &mut *window.state.lock();
+            let mixed_p =
+                used.iter().fold(own * *p, |sum, &(index, weight)| sum + weight * slots[index].p);
+            let (own, divisor) = match push_sum {
+                PushSum::Divided if mixed_p > 0.0 => (own * *p / mixed_p, mixed_p),
+                // All the mass has been given away, and none has come.
+                PushSum::Divided => (1.0, f64::INFINITY),
+                _ => (own, 1.0),
+            };
+            let mut terms: Vec<_> =
+                used.iter().map(|&(index, weight)| slots[index].term(weight / divisor)).collect();
+            terms.insert(sources.partition_point(|edge| edge.0 < call.rank()), term(tensor, own));
+            sum_into(
+                window.dtype(),
+                terms,
+                output.as_ref().map_or(tensor, |output| &output.region),
+            );
+            if push_sum != PushSum::Off && output.is_none() {
+                *p = mixed_p;
+            }
+            for &(index, _) in used.iter().filter(|_| resets) {
+                slots[index].reset(push_sum != PushSum::Off);
+            }
+            slots.iter_mut().for_each(|slot| slot.version = 0);
+            Ok(output)
+        })
+    }
+
+    /// Copies the slot of `source` to `output`, and tells `report` what else it held at that
+    /// moment. With `resets`, the slot and its p are then zero.
+    pub fn read(
+        &self,
+        source: Rank,
+        output: Tensor,
+        resets: bool,
+        report: impl FnOnce(SlotFacts) + Send + 'static,
+    ) -> Operation {
+        self.call(Kind::WinRead, move |call, window| async move {
+            window.check_form(&call, &output)?;
+            let slot = &mut window.state.lock().slots[window.slot_of(&call, source)?];
+            sum_into(window.dtype(), [slot.term(1.0)], &output.region);
+            report(slot.facts());
+            if resets {
+                slot.reset(true);
+            }
+            Ok(Some(output))
+        })
+    }
+
+    /// As [`lock_remote`](Self::lock_remote), for the edges from `sources`.
+    pub fn lock_own(&self, mut sources: Vec<Rank>, locks: bool) -> Operation {
+        sources.sort_unstable();
+        self.call(Kind::WinMutex, move |call, window| async move {
+            for source in sources {
+                let index = window.slot_of(&call, source)?;
+                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                let guard = locking.await;
+                let slot = &mut window.state.lock().slots[index];
+                if locks { slot.keep(End::Owner, guard) } else { slot.unlock(End::Owner) }
+            }
+            Ok(None)
+        })
+    }
+
+    /// Registers other memory of the same dtype and shape, as when a tensor has moved.
+    pub fn move_to(&self, tensor: Tensor) -> Operation {
+        self.call(Kind::WinUpdate, move |call, window| async move {
+            window.check_form(&call, &tensor)?;
+            window.state.lock().tensor = tensor.region;
+            Ok(None)
+        })
+    }
+}

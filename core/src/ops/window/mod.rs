@@ -1,0 +1,232 @@
+//! Windows: a registered tensor, and a slot for each in-neighbour to write.
+//!
+//! A rank's calls on one window run one at a time, in the order of their starts. Its neighbours'
+//! calls are served in between, by whichever thread drives the engine. Data arrives in a staging
+//! buffer and enters its slot in one go, so a slot is never seen half written. A window takes one
+//! tensor's memory for each in-neighbour, and three more at most.
+
+mod local;
+mod remote;
+mod service;
+mod slot;
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::Mutex as Gate;
+
+pub use self::local::Update;
+pub use self::remote::Write;
+pub use self::slot::SlotFacts;
+use self::slot::{Slot, Staging};
+use super::group::Group;
+use super::neighbor::{Nodes, check_weight};
+use super::roll_call::assemble;
+use crate::engine::{Call, Place};
+use crate::wire::Key;
+use crate::{DType, Fault, Form, Kind, Operation, Outcome, Rank, Region, Signature, Tensor};
+
+/// What becomes of the push-sum weight p, which starts as 1 for the tensor and 0 in each slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PushSum {
+    /// It is left alone.
+    #[default]
+    Off,
+    /// It undergoes all that the tensor does.
+    On,
+    /// The same, but the registered tensor is kept divided by p. Not for gets.
+    Divided,
+}
+
+/// Only operations change this, and each change is whole before the operation next waits.
+struct State {
+    tensor: Region,
+    p: f64,
+    slots: Vec<Slot>,
+}
+
+struct Inner {
+    name: Box<str>,
+    form: Form,
+    len: usize,
+    /// Ascending, as are the slots.
+    sources: Vec<Rank>,
+    /// Where the window is served, and under which key.
+    home: OnceLock<(Weak<Place>, Key)>,
+    state: Mutex<State>,
+    /// Held by this rank's current call.
+    turn: Gate<()>,
+    /// For what neighbours write, for what they fetch, and for what this rank fetches. With a
+    /// buffer in common, two ranks that fetch from each other would wait for ever.
+    arriving: Staging,
+    leaving: Staging,
+    fetched: Staging,
+}
+
+/// One rank's part of a window. Its methods build operations.
+#[derive(Clone)]
+pub struct Window(Arc<Inner>);
+
+impl Window {
+    /// A window on `tensor` with a slot for each of `sources`. [`create`](Self::create) opens it.
+    pub fn new(name: &str, tensor: Tensor, mut sources: Vec<Rank>) -> Self {
+        sources.sort_unstable();
+        sources.dedup();
+        let slots = sources.iter().map(|_| Slot::default()).collect();
+        Self(Arc::new(Inner {
+            name: name.into(),
+            form: Form::of(&tensor),
+            len: tensor.region.len(),
+            sources,
+            home: OnceLock::new(),
+            state: Mutex::new(State { tensor: tensor.region, p: 1.0, slots }),
+            turn: Gate::default(),
+            arriving: Staging::default(),
+            leaving: Staging::default(),
+            fetched: Staging::default(),
+        }))
+    }
+
+    /// Collective. The slots start as zero, or as copies of this rank's tensor.
+    pub fn create(&self, zero_init: bool) -> Operation {
+        let window = self.0.clone();
+        Operation::new(window.signature(Kind::WinCreate), |call| async move {
+            if !window.dtype().is_number() {
+                return Err(call.refuse(format!("a window cannot hold {}", window.dtype())));
+            }
+            let key = call
+                .key()
+                .filter(|&key| window.home.set((Arc::downgrade(call.place()), key)).is_ok());
+            let key = key.ok_or_else(|| call.refuse("this window has been created before"))?;
+            if !zero_init {
+                let State { tensor, slots, .. } = &mut *window.state.lock();
+                for slot in slots {
+                    slot.start_as(tensor, call.allocate(window.len)?);
+                }
+            }
+            // Served from now on, since a neighbour may end the roll call first.
+            call.place().services.lock().insert(key, window.clone());
+            let opening = scopeguard::guard(&window, |window| window.close());
+            assemble(&call, &Group::world(&call)).await?;
+            scopeguard::ScopeGuard::into_inner(opening);
+            Ok(None)
+        })
+    }
+
+    /// Collective. All ranks' earlier calls on the window end first.
+    pub fn free(&self) -> Operation {
+        let window = self.0.clone();
+        Operation::new(window.signature(Kind::WinFree), |call| async move {
+            let _turn = window.turn.lock().await;
+            assemble(&call, &Group::world(&call)).await?;
+            window.close();
+            Ok(None)
+        })
+    }
+
+    /// Stops serving, without telling anyone. Neighbours that still use the window get an error.
+    pub fn close(&self) {
+        self.0.close();
+    }
+
+    /// The push-sum weight of the registered tensor.
+    pub fn p(&self) -> f64 {
+        self.0.state.lock().p
+    }
+
+    /// Sets it, as when resuming from a checkpoint.
+    pub fn set_p(&self, p: f64) {
+        self.0.state.lock().p = p;
+    }
+
+    /// For each source, the puts and gets that have reached its slot since the last update.
+    pub fn versions(&self) -> Vec<(Rank, u64)> {
+        let state = self.0.state.lock();
+        self.0.sources.iter().zip(&state.slots).map(|(&rank, slot)| (rank, slot.version)).collect()
+    }
+
+    /// Whether anything has ever reached the slot of `source`.
+    pub fn has_heard_from(&self, source: Rank) -> bool {
+        let index = self.0.sources.binary_search(&source);
+        index.is_ok_and(|index| self.0.state.lock().slots[index].facts().writes > 0)
+    }
+
+    /// A call of this rank alone, which waits for the earlier ones.
+    fn call<Body>(
+        &self,
+        kind: Kind,
+        body: impl FnOnce(Call, Arc<Inner>) -> Body + Send + 'static,
+    ) -> Operation
+    where
+        Body: Future<Output = Result<Outcome, Fault>> + Send,
+    {
+        let window = self.0.clone();
+        Operation::new(window.signature(kind), |call| async move {
+            let _turn = window.turn.lock().await;
+            window.key(&call)?;
+            body(call, window.clone()).await
+        })
+        .one_sided()
+    }
+}
+
+impl Inner {
+    fn dtype(&self) -> DType {
+        self.form.dtype
+    }
+
+    fn signature(&self, kind: Kind) -> Signature {
+        Signature { kind, form: Some(self.form.clone()), window: Some(self.name.clone()) }
+    }
+
+    fn close(&self) {
+        if let Some((place, key)) = self.home.get()
+            && let Some(place) = place.upgrade()
+        {
+            place.services.lock().remove(key);
+        }
+    }
+
+    fn key(&self, call: &Call) -> Result<Key, Fault> {
+        let key = self.home.get().map(|home| home.1);
+        let key = key.filter(|key| call.place().services.lock().contains_key(key));
+        key.ok_or_else(|| call.refuse("the window has been freed, or was never created"))
+    }
+
+    fn slot_of(&self, call: &Call, source: Rank) -> Result<usize, Fault> {
+        let index = self.sources.binary_search(&source);
+        index.map_err(|_| call.refuse(format!("rank {source} is not an in-neighbour")))
+    }
+
+    fn check_form(&self, call: &Call, tensor: &Tensor) -> Result<(), Fault> {
+        match Form::of(tensor) {
+            form if form == self.form => Ok(()),
+            form => {
+                Err(call
+                    .refuse(format!("the tensor is {form}, but the window holds {}", self.form)))
+            }
+        }
+    }
+
+    /// `role` is "source" or "destination".
+    fn check_weights(
+        &self,
+        call: &Call,
+        own: f64,
+        role: &str,
+        side: &[(Rank, f64)],
+    ) -> Result<(), Fault> {
+        check_weight(call, own, || "self_weight".into())?;
+        Nodes::ranks(call).check_side(call, role, side)?;
+        if side.iter().any(|edge| edge.0 == call.rank()) {
+            return Err(call.refuse(format!("a rank cannot be its own {role}")));
+        }
+        let mut weights = side.iter().map(|edge| edge.1).chain([own]);
+        match weights.find(|&weight| !self.dtype().is_float() && weight != 0.0 && weight != 1.0) {
+            Some(weight) => {
+                Err(call.refuse(format!("cannot scale a tensor of {} by {weight}", self.dtype())))
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The calls that reach into neighbours' windows. `service.rs` has their other half.
+
+use super::slot::{End, sum_into, term};
+use super::{PushSum, Window};
+use crate::engine::{Call, Exchange};
+use crate::wire::{Request, Verb};
+use crate::{Fault, Kind, Operation, Rank, Region, Tensor};
+
+/// A put or an accumulate.
+#[derive(Clone, Debug)]
+pub struct Write {
+    /// Whether to add to the slots, rather than overwrite them.
+    pub adds: bool,
+    /// The ranks to write to, each with a factor.
+    pub destinations: Vec<(Rank, f64)>,
+    /// Scales the tensor in place afterwards.
+    pub own: f64,
+    /// Whether to take each edge's mutex.
+    pub locks: bool,
+    /// What becomes of p.
+    pub push_sum: PushSum,
+}
+
+/// Waits until each of `peers` has done what it was asked.
+async fn acknowledged(
+    call: &Call,
+    mut step: Exchange,
+    peers: impl Iterator<Item = Rank>,
+) -> Result<(), Fault> {
+    let nothing = call.allocate(0)?;
+    peers.for_each(|peer| step.send(peer, nothing.share()));
+    call.exchange(step).await
+}
+
+impl Window {
+    /// Writes `tensor` to this rank's slot at each destination. It ends once all can see it.
+    pub fn write(&self, tensor: Tensor, write: Write) -> Operation {
+        let Write { adds, destinations, own, locks, push_sum } = write;
+        self.call(
+            if adds { Kind::WinAccumulate } else { Kind::WinPut },
+            move |call, window| async move {
+                window.check_form(&call, &tensor)?;
+                window.check_weights(&call, own, "destination", &destinations)?;
+                let (key, p) = (window.key(&call)?, window.state.lock().p);
+                let mut step = Exchange::default();
+                for &(peer, weight) in &destinations {
+                    let (scale, p) = match push_sum {
+                        PushSum::Off => (weight, None),
+                        PushSum::On => (weight, Some(weight * p)),
+                        PushSum::Divided => (weight * p, Some(weight * p)),
+                    };
+                    step.request(
+                        peer,
+                        Request { window: key, verb: Verb::Write { adds, scale, p, locks } },
+                    );
+                    step.send(peer, tensor.region.share());
+                }
+                call.exchange(step).await?;
+                acknowledged(&call, Exchange::default(), destinations.iter().map(|edge| edge.0))
+                    .await?;
+                if own != 1.0 && push_sum != PushSum::Divided {
+                    sum_into(tensor.dtype, [term(&tensor.region, own)], &tensor.region);
+                }
+                if push_sum != PushSum::Off {
+                    window.state.lock().p *= own;
+                }
+                Ok(None)
+            },
+        )
+    }
+
+    /// Fills the slot of each source with a multiple of its registered tensor, one after another.
+    pub fn get(&self, sources: Vec<(Rank, f64)>, locks: bool, with_p: bool) -> Operation {
+        self.call(Kind::WinGet, move |call, window| async move {
+            window.check_weights(&call, 1.0, "source", &sources)?;
+            let indices = sources.iter().map(|edge| window.slot_of(&call, edge.0));
+            let indices = indices.collect::<Result<Vec<_>, _>>()?;
+            let request = Request { window: window.key(&call)?, verb: Verb::Get { with_p } };
+            for (index, (peer, weight)) in indices.into_iter().zip(sources) {
+                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                let _mutex = locking.await;
+                let (staged, buffer) = window.fetched.acquire(&call, window.len).await?;
+                let mut step = Exchange::of(|step| step.request(peer, request));
+                step.receive(peer, buffer);
+                call.exchange(step).await?;
+                let p = Region::from_vec(vec![0f64]);
+                if with_p {
+                    call.exchange(Exchange::of(|step| step.receive(peer, p.share()))).await?;
+                }
+                let p = with_p.then(|| weight * p.to_vec::<f64>()[0]);
+                window.state.lock().slots[index].commit(window.dtype(), staged, false, weight, p);
+            }
+            Ok(None)
+        })
+    }
+
+    /// Takes the mutexes of the edges to `destinations`, or with `locks` false releases them.
+    /// Neither counts, so either can be repeated. Release them even after a failure to take them.
+    pub fn lock_remote(&self, mut destinations: Vec<Rank>, locks: bool) -> Operation {
+        // Every rank takes mutexes in order of destination and then source, so none deadlock.
+        destinations.sort_unstable();
+        self.call(Kind::WinMutex, move |call, window| async move {
+            let edges: Vec<_> = destinations.iter().map(|&peer| (peer, 1.0)).collect();
+            window.check_weights(&call, 1.0, "destination", &edges)?;
+            let verb = if locks { Verb::Lock } else { Verb::Unlock };
+            let request = Request { window: window.key(&call)?, verb };
+            for peers in destinations.chunks(if locks { 1 } else { usize::MAX }) {
+                let step =
+                    Exchange::of(|step| peers.iter().for_each(|&peer| step.request(peer, request)));
+                acknowledged(&call, step, peers.iter().copied()).await?;
+            }
+            Ok(None)
+        })
+    }
+}

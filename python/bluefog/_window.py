@@ -1,0 +1,44 @@
+"""A window's place in the static graph, and what its calls' weight arguments mean there."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+from bluefog import _native
+from bluefog._neighbourhood import Edges, Neighbourhood, Side, WeightMap, as_weight
+
+
+class Window:
+    """One rank's part of a window. `tensor` is None for an optimizer's bucket."""
+
+    def __init__(
+        self, name: str, view: _native.View, topology: Neighbourhood, tensor: Any = None
+    ) -> None:
+        self.native = _native.Window(name, view, topology.in_neighbours)
+        self.name, self.view, self.topology, self.tensor = name, view, topology, tensor
+        #: How many blocks hold each mutex, by whether it is of an own slot, and by neighbour.
+        self.held: Counter[tuple[bool, int]] = Counter()
+
+    def edges(self, side: Side | None, argument: str, incoming: bool) -> Edges:
+        """Some of the neighbours on one side; by default all, at weight 1."""
+        topology = self.topology
+        if side is None:
+            return [
+                (rank, 1.0)
+                for rank in (topology.in_neighbours if incoming else topology.out_neighbours)
+            ]
+        edges = topology.edges(side, argument)
+        topology.check_subset(edges, argument, incoming)
+        return edges
+
+    def mix(
+        self, self_weight: SupportsFloat | None, weights: WeightMap | None, argument: str
+    ) -> tuple[float, Edges]:
+        """The weights of an update; by default the graph's."""
+        if self_weight is None and weights is None:
+            return self.topology.own_weight, self.topology.sources
+        if self_weight is None or weights is None:
+            raise ValueError(f"self_weight and {argument} go together: give both or neither")
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"{argument} must be a dict from rank to weight, not {weights!r}")
+        return as_weight(self_weight, "self_weight"), self.edges(weights, argument, True)

@@ -1,0 +1,50 @@
+//! The trace, for the engine's operations and the program's own activities.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bluefog_core::{Operation, Rank};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+/// One rank's trace file.
+#[pyclass(frozen, module = "bluefog._native")]
+pub struct Timeline(Arc<bluefog_core::Timeline>);
+
+impl Timeline {
+    /// `MPI_<OP>` lasts until the operation ends, and `ENQUEUE_<OP>` until the span is dropped.
+    pub fn trace(&self, operation: Operation) -> (Operation, bluefog_core::Span) {
+        let (kind, tensor) =
+            (operation.kind().name().to_uppercase(), operation.name().unwrap_or(""));
+        let call = self.0.nested(format!("ENQUEUE_{kind}"), tensor);
+        let flight = self.0.overlapping(format!("MPI_{kind}"), tensor);
+        (operation.witnessed(flight), call)
+    }
+}
+
+#[pymethods]
+impl Timeline {
+    #[new]
+    fn new(path: PathBuf, rank: Rank) -> PyResult<Self> {
+        Ok(Self(bluefog_core::Timeline::create(&path, rank)?))
+    }
+
+    fn begin(&self, activity: String, tensor: &str) -> Span {
+        Span(Mutex::new(Some(self.0.overlapping(activity, tensor))))
+    }
+
+    fn flush(&self, py: Python<'_>) {
+        py.detach(|| self.0.flush());
+    }
+}
+
+/// An activity that has begun.
+#[pyclass(frozen, module = "bluefog._native")]
+pub struct Span(Mutex<Option<bluefog_core::Span>>);
+
+#[pymethods]
+impl Span {
+    fn end(&self) {
+        self.0.lock().take();
+    }
+}
