@@ -24,6 +24,7 @@ def measure(size: int) -> dict[str, float]:
     gossip()
     torch.testing.assert_close(y, (x + sample(WORLD.rank - 1, size)) / 2)
     torch.testing.assert_close(bf.win_update("x"), y)
+    bf.barrier()
     times = medians({"put and update": through_window, "neighbor_allreduce": gossip})
     bf.win_free("x")
     return times

@@ -6,13 +6,10 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::pace::{BACKGROUND_PATIENCE, CALLER_PATIENCE, TICK, nap};
+use super::pace::{BACKGROUND_PATIENCE, CALLER_PATIENCE, TICK, WINDING_DOWN, nap};
 use crate::Pool;
 use crate::engine::Engine;
 use crate::link::Bells;
-
-/// How many more passes a caller makes before it hands unread messages to the progress thread.
-const LAST_LOOKS: usize = 4;
 
 pub(super) struct Driver {
     engine: Mutex<Engine>,
@@ -159,18 +156,31 @@ impl Turn<'_> {
         }
         Ok(())
     }
+
+    /// Finishes the requests that are nearly done, since a hand-over would take longer than they
+    /// do. Returns false if work is left.
+    fn wind_down(&mut self) -> bool {
+        let start = Instant::now();
+        while self.engine.progress() || self.engine.is_answering() {
+            if start.elapsed() > WINDING_DOWN {
+                return false;
+            }
+        }
+        true
+    }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        let is_serving = self.is_standing_in || self.engine.is_serving();
+        let mut is_quiet = !is_serving || self.wind_down();
         self.driver.callers.fetch_sub(1, Ordering::SeqCst);
-        let mut has_news = false;
-        if self.is_standing_in || self.engine.is_serving() {
+        if is_serving {
             // A request that came before the arming has woken no one.
             self.driver.bells().service.arm();
-            has_news = (0..LAST_LOOKS).all(|_| self.engine.progress());
+            is_quiet = is_quiet && self.wind_down();
         }
-        if has_news || needs_driving(&self.engine) {
+        if !is_quiet || needs_driving(&self.engine) {
             self.driver.wake_all();
         }
     }

@@ -9,6 +9,8 @@ pub(super) const TICK: Duration = Duration::from_millis(50);
 pub(super) const CALLER_PATIENCE: Duration = Duration::from_micros(300);
 /// The progress thread competes with the computation, so it gives up sooner.
 pub(super) const BACKGROUND_PATIENCE: Duration = Duration::from_micros(20);
+/// How long a caller whose own call has ended goes on serving its neighbours' requests.
+pub(super) const WINDING_DOWN: Duration = Duration::from_micros(100);
 
 /// How long to sleep after `idle` without news. A link that rings no bell is polled, less often
 /// the longer nothing happens, so that sleeping adds at most an eighth to a wait.

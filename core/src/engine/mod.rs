@@ -134,6 +134,11 @@ impl Engine {
         !self.place.services.lock().is_empty()
     }
 
+    /// Whether a peer's request is being served, and not waiting for a lock.
+    pub fn is_answering(&self) -> bool {
+        self.tasks.values().any(|task| task.is_answering())
+    }
+
     /// Whether any message has yet to leave.
     pub fn is_sending(&self) -> bool {
         !self.desk.outbox.is_empty()

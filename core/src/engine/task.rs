@@ -93,6 +93,10 @@ impl Task {
         )
     }
 
+    pub fn is_answering(&self) -> bool {
+        matches!(self.operation.counting, Counting::Serving(_)) && self.steps > 0
+    }
+
     /// Runs until the operation needs news from a peer.
     pub fn advance(&mut self, desk: &mut Desk) -> Status {
         loop {

@@ -3,6 +3,7 @@
 mod collectives;
 mod faults;
 mod gossip;
+mod windows;
 
 use bluefog_core::ops::{Operands, Weights};
 use bluefog_core::simulation::Simulation;
