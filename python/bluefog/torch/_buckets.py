@@ -34,6 +34,10 @@ def _are_disjoint(tensors: Sequence[Tensor]) -> bool:
     return all(start + length <= after for (start, length), (after, _) in pairwise(spans))
 
 
+def _place(tensor: Tensor) -> object:
+    return id(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
     """Positions of tensors of one dtype, up to `limit` bytes unless one tensor is larger."""
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
@@ -95,6 +99,10 @@ class Buckets:
     def __init__(self, name: str, tensors: Sequence[Tensor], staged: bool = False) -> None:
         for tensor in tensors:
             check(tensor)
+        self.tensors = list(tensors)
+        self._places = list(map(_place, tensors))
+        # Even a rank with nothing to send must answer peers that have something.
+        tensors = self.tensors or [torch.empty(0, dtype=torch.float32, device="cpu")]
         staged = staged or not _are_disjoint(tensors)
         with torch.inference_mode(False):
             dense = [
@@ -104,8 +112,6 @@ class Buckets:
         forms = [(tensor.dtype, tensor.shape, _memory_order(tensor)) for tensor in dense]
         layout = int.from_bytes(hashlib.sha256(repr(forms).encode()).digest()[:8], "little")
         groups = _groups(tensors, current().settings.fusion_threshold)
-        self.tensors = list(tensors)
-        self._places = self._places_of(tensors)
         self._buckets = [
             Bucket(
                 f"{name}.bucket{index}",
@@ -116,16 +122,28 @@ class Buckets:
             for index, group in enumerate(groups)
         ]
 
-    @staticmethod
-    def _places_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
-        return list(map(id, tensors)), list(map(Tensor.data_ptr, tensors))
-
     def hold(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether these are the tensors in the buckets, and none has moved."""
-        return self._places == self._places_of(tensors)
+        """Whether these are the tensors in the buckets, and none has moved or changed its form."""
+        return self._places == list(map(_place, tensors))
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets)
+
+
+def start_all(
+    buckets: Buckets, operation: Callable[[Bucket], _native.Operation]
+) -> list[_native.Pending]:
+    """Every bucket makes its call even if one is refused, so that the next exchange matches."""
+    job, started, refusals = current().job, [], []
+    for bucket in buckets:
+        bucket.load()
+        try:
+            started.append(job.start(operation(bucket), bucket.name))
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    return started
 
 
 def wait_for_all(operations: Sequence[_native.Pending]) -> None:
@@ -141,36 +159,6 @@ def wait_for_all(operations: Sequence[_native.Pending]) -> None:
 
 def exchange(buckets: Buckets, route: Route) -> None:
     """Overwrite the tensors with the result of `route`."""
-    job = current().job
-    for bucket in buckets:
-        bucket.load()
-    wait_for_all([job.start(route((bucket.view, None)), bucket.name) for bucket in buckets])
+    wait_for_all(start_all(buckets, lambda bucket: route((bucket.view, None))))
     for bucket in buckets:
         bucket.store()
-
-
-class EarlyExchange:
-    """An exchange that only reads the tensors until `finish`, so that the program can use them."""
-
-    def __init__(self, buckets: Buckets, route: Route) -> None:
-        job = current().job
-        self._buckets = buckets
-        self._stamps = {id(tensor): self._stamp(tensor) for tensor in buckets.tensors}
-        for bucket in buckets:
-            bucket.load()
-        self._operations = [job.start(route((b.view, b.spare[1])), b.name) for b in buckets]
-
-    @staticmethod
-    def _stamp(tensor: Tensor) -> tuple[int, int]:
-        return tensor.data_ptr(), tensor._version
-
-    def finish(self, tensors: Sequence[Tensor]) -> bool:
-        """Give `tensors` their results. Returns false if any had changed, and so was left alone."""
-        wait_for_all(self._operations)
-        intact = {id(t) for t in tensors if self._stamps.get(id(t)) == self._stamp(t)}
-        with torch.no_grad():
-            for bucket in self._buckets:
-                for tensor, result in zip(bucket.tensors, bucket.spare[0], strict=True):
-                    if id(tensor) in intact:
-                        tensor.copy_(result)
-        return len(intact) == len(tensors)

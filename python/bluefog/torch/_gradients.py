@@ -1,14 +1,25 @@
 """The mean of the gradients, overlapped with backward."""
 
 from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.utils.weak import WeakIdRef
 
 from bluefog import _native
-from bluefog._api.collectives import allreduce_
+from bluefog._api.collectives import allreduce_, allreduce_nonblocking_
+from bluefog._calls import Handle, wait
 from bluefog._session import current
 from bluefog.torch._buckets import Bucket, Buckets, wait_for_all
+
+
+def _stamps(bucket: Bucket) -> list[object]:
+    """Changes when one of the bucket's gradients is written or replaced."""
+    gradients = (parameter.grad for parameter in bucket.tensors)
+    return [None if g is None else (WeakIdRef(g), g._version) for g in gradients]
 
 
 class GradientMean:
@@ -18,13 +29,14 @@ class GradientMean:
         self._name = name
         # The stand-ins hold gradients, which backward may still add to while a bucket travels.
         self.buckets = Buckets(name, parameters, staged=True)
+        self._pairs = [pair for b in self.buckets for pair in zip(b.tensors, b.dense, strict=True)]
         self._bucket_of = {id(p): bucket for bucket in self.buckets for p in bucket.tensors}
         self._reset()
 
     def _reset(self) -> None:
         self._awaited = {bucket: set(map(id, bucket.tensors)) for bucket in self.buckets}
         self._started: dict[Bucket, _native.Pending] = {}
-        self._outdated: set[Bucket] = set()
+        self._sent: dict[Bucket, list[object]] = {}
 
     def _start(self, bucket: Bucket) -> _native.Pending:
         for parameter, dense in zip(bucket.tensors, bucket.dense, strict=True):
@@ -40,25 +52,44 @@ class GradientMean:
         if (bucket := self._bucket_of.get(id(parameter))) is None:
             return
         self._awaited[bucket].discard(id(parameter))
-        if bucket in self._started:
-            self._outdated.add(bucket)
-        elif not self._awaited[bucket]:
-            self._started[bucket] = self._start(bucket)
+        if not self._awaited[bucket] and bucket not in self._started:
+            self._started[bucket], self._sent[bucket] = self._start(bucket), _stamps(bucket)
 
-    def finish(self) -> None:
-        """Overwrite the gradients. One that is None on every rank stays None, as under DDP."""
-        started, outdated, buckets = self._started, self._outdated, list(self.buckets)
+    def send_rest(self) -> tuple[list[_native.Pending], Handle[Tensor]]:
+        """Start the other buckets, and a census of the gradients. Gives what to `finish`."""
+        started, sent = self._started, self._sent
         self._reset()
-        wait_for_all([started.get(bucket) or self._start(bucket) for bucket in buckets])
-        pairs = [pair for b in buckets for pair in zip(b.tensors, b.dense, strict=True)]
-        facts = [bucket in outdated for bucket in buckets] + [p.grad is not None for p, _ in pairs]
-        flags = torch.tensor(facts, dtype=torch.int32, device="cpu")
-        counts = allreduce_(flags, average=False, name=f"{self._name}.flags").tolist()
-        wait_for_all([self._start(b) for b, count in zip(buckets, counts, strict=False) if count])
-        for (parameter, mean), count in zip(pairs, counts[len(buckets) :], strict=True):
-            if (gradient := parameter.grad) is not None and gradient.layout is torch.strided:
+        operations = [started.get(bucket) or self._start(bucket) for bucket in self.buckets]
+        gradients = [parameter.grad for parameter, _ in self._pairs]
+        facts = [
+            *(bucket in sent and sent[bucket] != _stamps(bucket) for bucket in self.buckets),
+            *(gradient is not None for gradient in gradients),
+            *(0 if gradient is None else gradient.sparse_dim() for gradient in gradients),
+        ]
+        census = torch.tensor(facts, dtype=torch.int32, device="cpu")
+        return operations, allreduce_nonblocking_(census, False, name=f"{self._name}.census")
+
+    @_disable_dynamo
+    def finish(self, operations: list[_native.Pending], census: Handle[Tensor]) -> None:
+        """Overwrite the gradients. One that is None on every rank stays None, as under DDP."""
+        wait_for_all(operations)
+        sizes = [len(operations), len(self._pairs), len(self._pairs)]
+        outdated, holders, sparse_dims = (part.tolist() for part in wait(census).split(sizes))
+        # Buckets whose gradients have changed on some rank since they were sent go again.
+        wait_for_all([self._start(b) for b, n in zip(self.buckets, outdated, strict=True) if n])
+        for (parameter, mean), count, dims in zip(self._pairs, holders, sparse_dims, strict=True):
+            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
                 gradient.detach().copy_(mean)
-            elif gradient is not None:
-                parameter.grad = mean.to_sparse(gradient.sparse_dim())
             elif count:
-                parameter.grad = mean.clone()
+                parameter.grad = mean.to_sparse(dims // count) if dims >= count else mean.clone()
+
+
+def mean_loss(loss: Any, name: str) -> Any:
+    """The mean of what the ranks' closures returned. What is not one number stays as it is."""
+    is_number = loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, Real)
+    value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_number else 0.0
+    pair = torch.tensor([value, is_number], dtype=torch.float64, device="cpu")
+    total, count = allreduce_(pair, average=False, name=f"{name}.loss").tolist()
+    if not is_number:
+        return loss
+    return torch.full_like(loss, total / count) if isinstance(loss, Tensor) else total / count

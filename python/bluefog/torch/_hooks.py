@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,6 +35,11 @@ def silenced() -> Iterator[None]:
 def is_claimed(parameter: Tensor) -> bool:
     """Whether some wrapped optimizer has held this parameter."""
     return parameter in _claims
+
+
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    """Run `action` when this backward run ends, after all that has been asked for so far."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 class Listener(Protocol):
@@ -84,18 +90,31 @@ class Hooks:
             if (claim := _claims.get(parameter)) and (hooks := claim()):
                 hooks.detach()
             _claims[parameter] = weakref.ref(self)
-        for model in self._models if forward else ():
+        # The models' hooks also keep this object alive, which the parameters' do not.
+        for model in self._models if forward or backward else ():
             # TorchScript modules take no hooks.
             with suppress(RuntimeError):
                 hook = _ForwardHook(self._listener.before_forward)
                 self._handles.append(model.register_forward_pre_hook(hook))
         for parameter in backward:
-            # A frozen parameter takes no hook, but may be thawed before we next look.
-            was_trainable = parameter.requires_grad
-            parameter.requires_grad = True
-            self._handles.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
-            parameter.requires_grad = was_trainable
+            self._handles.append(self._listen_to(parameter))
         self._wanted = wanted
+
+    def _listen_to(self, parameter: Tensor) -> RemovableHandle:
+        # torch never collects a cycle through a tensor's hook, so it must not hold us.
+        owner = weakref.ref(self)
+
+        @_disable_dynamo
+        def hook(parameter: Tensor) -> None:
+            if hooks := owner():
+                hooks._on_gradient(parameter)
+
+        # Frozen and lazy parameters refuse hooks, but may come into use before we next look.
+        with torch._C.DisableTorchFunctionSubclass():
+            was_trainable, parameter.requires_grad = parameter.requires_grad, True
+            handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+            parameter.requires_grad = was_trainable
+        return handle
 
     def detach(self) -> None:
         while self._handles:
@@ -112,8 +131,9 @@ class Hooks:
         self._listener.after_gradient(parameter)
 
     def _call_at_end(self, *_: object) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._on_end)
+        at_end_of_backward(self._on_end)
 
+    @_disable_dynamo
     def _on_end(self) -> None:
         # Reentrant checkpointing runs a backward inside a node of the real one.
         if (outer := torch._C._current_autograd_node()) is not None:

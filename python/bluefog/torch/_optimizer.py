@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from bluefog.torch._buckets import Buckets
 from bluefog.torch._hooks import Hooks, is_claimed, silenced
+from bluefog.torch._overlap import Overlap
 from bluefog.torch._routing import Routing
 from bluefog.torch._step import Step
 from bluefog.torch.algorithms import Algorithm, as_algorithm
@@ -41,6 +42,20 @@ def as_models(model: Models) -> list[nn.Module]:
                 f"model must be a torch.nn.Module or a list of them, not {type(module).__name__}"
             )
     return models
+
+
+def as_optimizer(optimizer: object) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def _as_period(value: SupportsIndex) -> int:
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"num_steps_per_communication must be an integer, not {value!r}")
+    if (period := operator.index(value)) < 1:
+        raise ValueError(f"num_steps_per_communication must be at least 1, not {period}")
+    return period
 
 
 def _forwarded(name: str) -> Any:
@@ -88,12 +103,16 @@ class GossipOptimizer(Routing, Optimizer):
     state = _forwarded("state")
     defaults = _forwarded("defaults")
 
+    _name: str
+
     def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-        if isinstance(optimizer, GossipOptimizer):
+        # A refused wrapper takes its number too, so that the next has the same on every rank.
+        name = f"optimizer{next(_numbers)}"
+        if isinstance(as_optimizer(optimizer), GossipOptimizer):
             raise ValueError("this optimizer is wrapped already; wrap a plain one")
-        return object.__new__(_wrapper_class(cls, type(optimizer)))
+        wrapper = object.__new__(_wrapper_class(cls, type(optimizer)))
+        wrapper._name = name
+        return wrapper
 
     def __init__(
         self,
@@ -105,18 +124,15 @@ class GossipOptimizer(Routing, Optimizer):
         num_steps_per_communication: SupportsIndex = 1,
     ) -> None:
         self._inner = optimizer
-        self._algorithm = as_algorithm(algorithm)
-        self._period = operator.index(num_steps_per_communication)
-        if self._period < 1:
-            raise ValueError(f"num_steps_per_communication must be at least 1, not {self._period}")
+        self._period = _as_period(num_steps_per_communication)
         self._set_topology(topology)
         models = as_models(model)
         self._model_parameters = [p for module in models for p in module.parameters()]
-        self._name = f"optimizer{next(_numbers)}"
+        self._algorithm = as_algorithm(algorithm)
         #: The exchanges so far, and the passes of finished steps since the last.
         self._round = self._passes = 0
         self._buckets: Buckets | None = None
-        self._may_start_early = True
+        self._overlap = Overlap()
         self._step_function: StepFunction | None = None
         self._current = Step(self)
         self._hooks = Hooks(_Passes(self), models)
@@ -141,9 +157,7 @@ class GossipOptimizer(Routing, Optimizer):
         own, candidates = self._candidates()
         listens = self._period > 1 or self._algorithm.overrides("after_backward")
         backward = (
-            [p for p in candidates if not is_lazy(p) and (p.is_floating_point() or p.is_complex())]
-            if listens
-            else []
+            [p for p in candidates if p.is_floating_point() or p.is_complex()] if listens else []
         )
         self._hooks.attach(own, self._algorithm.overrides("before_forward"), backward)
 
@@ -151,18 +165,24 @@ class GossipOptimizer(Routing, Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """Take the inner optimizer's step and exchange, in the algorithm's order."""
         step = self._current
-        passes = self._passes + max(step.backward_runs, 1)
-        step.is_due = passes >= self._period
-        step.closure, step.arguments = closure, arguments
+        step.begin(closure, arguments)
         try:
             with silenced():
                 self._attach()
                 self._algorithm.step(step)
-        finally:
-            self._current = Step(self)
-            self._round += step.is_due
-            self._passes = 0 if step.is_due else passes
+        except BaseException:
+            # A step that fails before its exchange can be taken again; the peers still wait for it.
+            if step.has_combined:
+                self._end(step)
+            raise
+        self._end(step)
         return step.loss
+
+    def _end(self, step: Step) -> None:
+        self._round, self._passes = (
+            (self._round + 1, 0) if step.is_due else (self._round, step.passes)
+        )
+        self._current = Step(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, and under "gossip" the place in the schedule."""
@@ -199,6 +219,11 @@ class GossipOptimizer(Routing, Optimizer):
             raise AttributeError(name)
         return getattr(self._inner, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A scheduler replaces `step` on the object that it was given, and must find ours there.
+        is_setting = name[0] != "_" and not hasattr(type(self), name) and name in vars(self._inner)
+        object.__setattr__(self._inner if is_setting else self, name, value)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
         raise TypeError("a wrapped optimizer cannot be pickled or copied; save its state_dict()")
 
@@ -210,8 +235,10 @@ class _Passes:
         self._optimizer = optimizer
 
     def _is_due(self) -> bool:
-        optimizer = self._optimizer
-        return optimizer._passes + optimizer._current.backward_runs + 1 >= optimizer._period
+        optimizer, step = self._optimizer, self._optimizer._current
+        if step.has_evaluated:
+            return step.is_due
+        return optimizer._passes + step.backward_runs + 1 >= optimizer._period
 
     def before_forward(self) -> None:
         if self._is_due():
@@ -223,6 +250,6 @@ class _Passes:
 
     def after_backward(self) -> None:
         step, is_due = self._optimizer._current, self._is_due()
-        step.backward_runs += 1
+        step.backward_runs += not step.has_evaluated
         if is_due:
             self._optimizer._algorithm.after_backward(step)

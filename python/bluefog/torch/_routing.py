@@ -62,13 +62,24 @@ class Routing:
         own, sources, destinations = schedule._rounds.round(round).weights(session.rank)
         return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
 
+    def _edges(self, round: int) -> object:
+        """A value that changes when `_route` does, also if a dict of weights is edited in place."""
+        session = current()
+        ranks = self.self_weight, self.src_weights, self.dst_weights
+        machines = self.src_machine_weights, self.dst_machine_weights
+        graphs = session.topology, session.machine_topology
+        return round, self.communication_type, repr((ranks, machines)), graphs
+
+    def _counts_per_edge(self) -> bool:
+        is_gossip = self.communication_type is CommunicationType.neighbor_allreduce
+        return is_gossip and current().per_edge and self.dst_weights is not None
+
     def _route(self, round: int) -> Route | None:
         """None if nothing is to be exchanged."""
         session = current()
         match self.communication_type:
             case CommunicationType.neighbor_allreduce:
-                weights = self._weights(session, round)
-                per_edge = session.per_edge and self.dst_weights is not None
+                weights, per_edge = self._weights(session, round), self._counts_per_edge()
                 return lambda views: Operation.neighbor_allreduce(views, weights, per_edge)
             case CommunicationType.hierarchical_neighbor_allreduce:
                 weights = session.machine_weights(
@@ -91,7 +102,7 @@ def not_a_communication_type(value: object) -> TypeError:
 
 def _old_spelling(old: str, new: str) -> property:
     def assign(routing: Routing, value: Any) -> None:
-        warn_once(old, new, 2)
+        warn_once(old, new, 3)
         setattr(routing, new, value)
 
     return property(lambda routing: getattr(routing, new), assign, doc=f"Now called `{new}`.")

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from bluefog._session import current
-from bluefog.torch._buckets import Buckets, EarlyExchange, exchange
+from bluefog.torch._buckets import Buckets, exchange
 
 if TYPE_CHECKING:
     from bluefog.torch._optimizer import GossipOptimizer
@@ -22,16 +21,27 @@ class Step:
 
     def __init__(self, optimizer: GossipOptimizer) -> None:
         self.optimizer = optimizer
-        #: Whether this step exchanges, by `num_steps_per_communication`.
-        self.is_due = False
         #: The backward runs so far, where they are counted.
         self.backward_runs = 0
         #: What `optimizer.step` was given, and what it will return.
         self.closure: Callable[[], Any] | None = None
         self.arguments: dict[str, Any] = {}
         self.loss: Any = None
-        self._early: EarlyExchange | None = None
-        self._has_combined = False
+        #: Whether the closure has run. Only its first call counts towards the passes, since LBFGS
+        #: calls it more often on some ranks than on others.
+        self.has_evaluated = False
+        #: Whether this step's exchange has been made, or has failed.
+        self.has_combined = False
+
+    @property
+    def passes(self) -> int:
+        """The passes since the last exchange, this step's included."""
+        return self.optimizer._passes + max(self.backward_runs, 1)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether this step exchanges. Its closure can still make that true; see `evaluate`."""
+        return self.passes >= self.optimizer._period
 
     @property
     def name(self) -> str:
@@ -49,6 +59,17 @@ class Step:
             optimizer._buckets = Buckets(self.name, parameters)
         return optimizer._buckets
 
+    def begin(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
+        """Take what `optimizer.step` was given."""
+
+        def evaluate() -> Any:
+            assert closure
+            loss, self.has_evaluated = closure(), True
+            return loss
+
+        self.closure, self.arguments = closure and evaluate, arguments
+        self.has_evaluated = False
+
     def evaluate(self) -> None:
         """Run the closure now, if there is one. The inner step's first call then reuses that."""
         if closure := self.closure:
@@ -63,8 +84,9 @@ class Step:
             return
         if (scale := optimizer.__dict__.get("grad_scale")) is not None:
             factor = scale.double().reciprocal().float()
-            for _, gradient, _ in self._gradients():
-                gradient.detach().mul_(factor)
+            with torch.no_grad():
+                for _, gradient, _ in self._gradients():
+                    gradient.mul_(factor)
         if function := optimizer._step_function:
             with torch.enable_grad():
                 self.loss = self.closure() if self.closure else None
@@ -80,47 +102,39 @@ class Step:
             yield from ((p, p.grad, group) for p in group["params"] if p.grad is not None)
 
     def start_combining(self) -> None:
-        """Start `combine` in the background. The parameters must not change until it is called."""
-        optimizer = self.optimizer
-        if self._early or self._has_combined or not optimizer._may_start_early:
+        """Start `combine` in the background, if this loop has shown that to be safe."""
+        optimizer, overlap = self.optimizer, self.optimizer._overlap
+        if overlap.is_noted or self.has_combined:
             return
-        # Whatever is wrong now either is mended by the time of `combine`, or raises there.
-        with suppress(TypeError, ValueError, RuntimeError):
-            if (route := optimizer._route(optimizer._round)) and (
-                buckets := self.buckets()
-            ).tensors:
-                self._early = EarlyExchange(buckets, route)
+        parameters = self.parameters()
+        # A frozen module's forward pass serves another optimizer, or its gradients are leftovers.
+        if not parameters or not all(parameter.requires_grad for parameter in parameters):
+            return
+        if overlap.note(parameters, optimizer._edges(optimizer._round)):
+            # Whatever is wrong now either is mended by the time of `combine`, or raises there.
+            with suppress(TypeError, ValueError, RuntimeError):
+                if route := optimizer._route(optimizer._round):
+                    overlap.start(self.buckets(), route)
 
     def finish_combining(self) -> None:
-        """Complete what `start_combining` began, if anything."""
-        if early := self._early:
-            self._early, self._has_combined = None, True
-            if not early.finish(self.parameters()):
-                self.optimizer._may_start_early = False
-                warnings.warn(
-                    "parameters were changed between the forward pass and step(), so they miss "
-                    "this exchange; later exchanges wait for step()",
-                    stacklevel=2,
-                )
+        """Combine now, if `start_combining` has been asked to."""
+        if self.optimizer._overlap.is_noted:
+            self.combine()
 
     def combine(self) -> None:
         """x <- W x, with this round's weights. It happens once in a step, and only if due."""
-        self.finish_combining()
-        if self.is_due and not self._has_combined:
-            self._has_combined = True
-            buckets = self.buckets()
-            with _refusing(buckets):
-                route = self.optimizer._route(self.optimizer._round)
-            if route:
-                exchange(buckets, route)
-
-
-@contextmanager
-def _refusing(buckets: Buckets) -> Iterator[None]:
-    """If the block fails, the peers hear why in place of the buckets."""
-    try:
-        yield
-    except Exception as error:
-        for bucket in buckets:
-            current().job.refuse(str(error), bucket.name)
-        raise
+        if self.has_combined or not self.is_due:
+            return
+        self.has_combined, optimizer = True, self.optimizer
+        buckets = self.buckets()
+        if optimizer._overlap.finish(buckets.tensors, optimizer._edges(optimizer._round)):
+            return
+        try:
+            route = optimizer._route(optimizer._round)
+        except Exception as error:
+            # The peers hear why in place of the buckets, unless only the bad edges name them.
+            for bucket in () if optimizer._counts_per_edge() else buckets:
+                current().job.refuse(str(error), bucket.name)
+            raise
+        if route:
+            exchange(buckets, route)

@@ -5,11 +5,14 @@ In the equations x is a rank's parameters, W the round's weights, and adapt the 
 
 import difflib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from bluefog.torch._gradients import GradientMean
+from bluefog.torch._gradients import GradientMean, mean_loss
+from bluefog.torch._hooks import at_end_of_backward
 from bluefog.torch._step import Step
 
 __all__ = [
@@ -24,6 +27,8 @@ __all__ = [
 
 class Algorithm(ABC):
     """A recipe, for one optimizer. `step` must give the result whether or not a hook has run."""
+
+    _is_taken = False
 
     @abstractmethod
     def step(self, step: Step) -> None:
@@ -76,7 +81,7 @@ class AdaptWithCombine(Algorithm):
 
 class GradientAllreduce(Algorithm):
     """adapt(x) with the mean of all ranks' gradients, as under DDP. The mean is there when
-    backward returns, so clipping and `GradScaler` see it."""
+    backward returns, so clipping and `GradScaler` see it. A closure's loss is averaged too."""
 
     def __init__(self) -> None:
         self._mean: GradientMean | None = None
@@ -94,15 +99,32 @@ class GradientAllreduce(Algorithm):
     def after_gradient(self, step: Step, parameter: Tensor) -> None:
         self._current_mean(step).note(parameter)
 
-    def after_backward(self, step: Step) -> None:
+    def _send(self, step: Step) -> Callable[[], None]:
         mean = self._current_mean(step)
         self._is_checked, self._averaged = False, step
-        mean.finish()
+        return partial(mean.finish, *mean.send_rest())
+
+    def after_backward(self, step: Step) -> None:
+        # All optimizers send before any waits, since the ranks may reach them in different orders.
+        at_end_of_backward(self._send(step))
+
+    def _ensure_mean(self, step: Step) -> None:
+        """For a rank on which backward has not run, or has reached none of the parameters."""
+        if step.is_due and self._averaged is not step:
+            self._send(step)()
+
+    def _evaluate(self, step: Step, closure: Callable[[], Any]) -> Any:
+        """LBFGS must see one loss on all ranks, to call the closure equally often on each."""
+        self._averaged = None
+        loss = closure()
+        self._ensure_mean(step)
+        return mean_loss(loss, step.name) if step.is_due else loss
 
     def step(self, step: Step) -> None:
-        step.evaluate()
-        if step.is_due and self._averaged is not step:
-            self.after_backward(step)
+        if step.closure:
+            step.closure = partial(self._evaluate, step, step.closure)
+        else:
+            self._ensure_mean(step)
         step.adapt()
 
 
@@ -114,7 +136,13 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def as_algorithm(algorithm: str | Algorithm) -> Algorithm:
+    """The algorithm for one new optimizer."""
     if isinstance(algorithm, Algorithm):
+        if algorithm._is_taken:
+            raise ValueError(
+                f"this {type(algorithm).__name__} serves another optimizer; make a new one"
+            )
+        algorithm._is_taken = True
         return algorithm
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a name or an Algorithm, not {algorithm!r}")

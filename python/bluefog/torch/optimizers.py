@@ -31,11 +31,13 @@ def _wrap(
     passes: int,
     kind: CommunicationType = _NEIGHBOURS,
 ) -> GossipOptimizer:
-    if not isinstance(kind, CommunicationType):
-        raise not_a_communication_type(kind)
     wrapper = GossipOptimizer(
         optimizer, model, algorithm=algorithm, num_steps_per_communication=passes
     )
+    # Checked last, so that the refused wrapper has taken its number.
+    if not isinstance(kind, CommunicationType):
+        wrapper._hooks.detach()
+        raise not_a_communication_type(kind)
     wrapper.communication_type, wrapper._fallback = kind, None
     return wrapper
 

@@ -20,7 +20,7 @@ from bluefog._api.parameters import (
 from bluefog._neighbourhood import as_index
 from bluefog._session import current
 from bluefog.torch._hooks import silenced
-from bluefog.torch._optimizer import Models, as_models
+from bluefog.torch._optimizer import Models, as_models, as_optimizer
 
 __all__ = [
     "allreduce_parameters",
@@ -47,7 +47,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
     session = current()
     with preparing():
         is_root = as_index(root_rank, session.size, "root_rank") == session.rank
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = [p for group in as_optimizer(optimizer).param_groups for p in group["params"]]
         state = optimizer.state_dict() if is_root else {}
     agreed_tensors("broadcast_optimizer_state", parameters)
     state = broadcast_object(state, root_rank)
@@ -63,7 +63,8 @@ def averaged(model: Models) -> Iterator[None]:
     """
     tensors = _tensors("averaged", model, with_buffers=True)
     own = [tensor.data for tensor in tensors]
-    means = [data.clone() for data in own]
+    with torch.inference_mode(False):
+        means = [data.clone() for data in own]
     for mean in means:
         average_(mean)
     try:
