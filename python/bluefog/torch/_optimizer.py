@@ -110,7 +110,8 @@ class GossipOptimizer(Routing, Optimizer):
         name = f"optimizer{next(_numbers)}"
         if isinstance(as_optimizer(optimizer), GossipOptimizer):
             raise ValueError("this optimizer is wrapped already; wrap a plain one")
-        wrapper = object.__new__(_wrapper_class(cls, type(optimizer)))
+        classes: tuple[Any, Any] = cls, type(optimizer)
+        wrapper = object.__new__(_wrapper_class(*classes))
         wrapper._name = name
         return wrapper
 
