@@ -1,0 +1,144 @@
+"""Ranks that each see only a few of the ten digits learn all ten, by gossip.
+
+    bfrun -np 4 python examples/train_digits.py --plot out/digits.png
+
+For comparison, each rank also trains a copy of the model alone, on the same batches.
+"""
+
+import argparse
+import copy
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from tqdm import trange
+
+import bluefog.torch as bf
+
+BATCH_SIZE = 32
+MEASUREMENTS = 25
+
+
+class Digits(NamedTuple):
+    images: Tensor
+    labels: Tensor
+
+    def select(self, rows: Tensor) -> "Digits":
+        return Digits(self.images[rows], self.labels[rows])
+
+
+class Measurement(NamedTuple):
+    """Test accuracies after a step."""
+
+    step: int
+    averaged: float
+    alone: list[float]
+
+
+def load_data() -> tuple[Digits, Digits]:
+    """This rank's share of the training set, and the test set, on which no rank trains."""
+    pixels, labels = load_digits(return_X_y=True)
+    digits = Digits(torch.tensor(pixels).float().view(-1, 1, 8, 8) / 8 - 1, torch.tensor(labels))
+    order = torch.randperm(len(labels))
+    test, train = digits.select(order[:360]), digits.select(order[360:])
+    # Beyond ten ranks, several hold the same digit.
+    return train.select(train.labels % bf.size() == bf.rank() % 10), test
+
+
+def make_model() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, 10),
+    )
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-4)
+
+
+def learn(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Digits) -> None:
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(batch.images), batch.labels, label_smoothing=0.1).backward()
+    optimizer.step()
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, test: Digits) -> float:
+    return float((model(test.images).argmax(dim=1) == test.labels).float().mean())
+
+
+def train(own: Digits, test: Digits, steps: int) -> list[Measurement]:
+    model = make_model()
+    bf.broadcast_parameters(model.state_dict(), root_rank=0)
+    loner = copy.deepcopy(model)
+    # The wrapper is all that sets the two apart: its step() also averages with a neighbour.
+    gossiping, lonely = bf.GossipOptimizer(make_optimizer(model), model), make_optimizer(loner)
+    schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(o, steps) for o in (gossiping, lonely)]
+
+    history = []
+    progress = trange(1, steps + 1, desc="training", unit="step", disable=bf.rank() != 0)
+    for step in progress:
+        batch = own.select(torch.randint(len(own.labels), (BATCH_SIZE,)))
+        learn(model, gossiping, batch)
+        learn(loner, lonely, batch)
+        for scheduler in schedulers:
+            scheduler.step()
+        if step == 1 or (steps - step) % max(steps // MEASUREMENTS, 1) == 0:
+            with bf.averaged(model):
+                averaged = accuracy(model, test)
+            history.append(Measurement(step, averaged, bf.allgather_object(accuracy(loner, test))))
+            progress.set_postfix_str(f"test accuracy {averaged:.1%}")
+    return history
+
+
+def plot(history: list[Measurement], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    steps, averaged, alone = zip(*history, strict=True)
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(steps, averaged, linewidth=2, label=f"gossip, averaged model: {averaged[-1]:.1%}")
+    axes.plot(steps, alone, color="grey", linewidth=1)[0].set_label("each rank alone")
+    axes.set(xlabel="step", ylabel="test accuracy", xlim=(0, steps[-1]), ylim=(0, 1.02))
+    axes.set_title(f"Digits split by label over {bf.size()} ranks")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="center right")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=150)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=1000, help="batches for each rank")
+    parser.add_argument("--seed", type=int, default=0, help="for the split, model and batches")
+    parser.add_argument("--plot", type=Path, help="where to save the learning curves")
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+
+    bf.init()
+    torch.set_num_threads(1)  # More would only wait for each other, on so small a model.
+    torch.manual_seed(options.seed)
+    own, test = load_data()
+    history = train(own, test, options.steps)
+    seen = bf.allgather_object(own.labels.unique().tolist())
+    if bf.rank() == 0:
+        print(f"Accuracy on {len(test.labels)} held-out images")
+        for rank, (digits, alone) in enumerate(zip(seen, history[-1].alone, strict=True)):
+            print(f"{alone:8.1%}  rank {rank} alone, on digits {digits}")
+        print(f"{history[-1].averaged:8.1%}  gossip, the averaged model")
+        if options.plot:
+            plot(history, options.plot)
+            print(f"Saved {options.plot}")
+
+
+if __name__ == "__main__":
+    main()

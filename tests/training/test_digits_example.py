@@ -1,0 +1,23 @@
+"""The program of `make demo`, cut short."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from standing_job import BFRUN
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
+
+
+def test_gossip_learns_the_digits_that_a_rank_alone_cannot(tmp_path):
+    plot = tmp_path / "new" / "digits.png"
+    command = [BFRUN, "-np", "3", sys.executable, EXAMPLE, "--steps", "150", "--plot", plot]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    *alone, averaged = map(float, re.findall(r"([\d.]+)%", run.stdout))
+    assert len(alone) == 3
+    assert 20 < min(alone) <= max(alone) < 50
+    assert averaged > 90
+    assert "150/150" in run.stderr
+    assert plot.read_bytes().startswith(b"\x89PNG")
