@@ -52,7 +52,7 @@ $(UV):
 		$$pip -m pip install --quiet --target .venv/installer 'uv>=0.13,<0.14'
 
 .venv/synced: requirements.lock | $(UV)
-	$(UV) pip install --python .venv/bin/python --requirements requirements.lock
+	$(UV) pip install --python .venv/bin/python --compile-bytecode --requirements requirements.lock
 	@touch $@
 
 .venv/built: .venv/synced $(SOURCES)

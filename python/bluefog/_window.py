@@ -19,6 +19,12 @@ class Window:
         #: How many blocks hold each mutex, by whether it is of an own slot, and by neighbour.
         self.held: Counter[tuple[bool, int]] = Counter()
 
+    def move_to(self, view: _native.View, job: _native.Job) -> None:
+        """Register other memory of the same dtype and shape."""
+        if view is not self.view:
+            job.run(self.native.move_to(view), None)
+            self.view = view
+
     def edges(self, side: Side | None, argument: str, incoming: bool) -> Edges:
         """Some of the neighbours on one side; by default all, at weight 1."""
         topology = self.topology

@@ -38,9 +38,7 @@ def find(session: Session, name: str) -> Window:
         raise ValueError(f"there is no window {name!r}; the windows are {sorted(session.windows)}")
     # Assigning to a tensor's `.data` moves it.
     if window.tensor is not None and not window.view.coincides(_registered(window.tensor, False)):
-        view = _registered(window.tensor, True)
-        session.job.run(window.native.move_to(view), None)
-        window.view = view
+        window.move_to(_registered(window.tensor, True), session.job)
     return window
 
 

@@ -14,6 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from bluefog.torch._activities import Activities
 from bluefog.torch._buckets import Buckets
 from bluefog.torch._hooks import Hooks, is_claimed, silenced
 from bluefog.torch._overlap import Overlap
@@ -136,6 +137,7 @@ class GossipOptimizer(Routing, Optimizer):
         self._overlap = Overlap()
         self._step_function: StepFunction | None = None
         self._current = Step(self)
+        self._activities = Activities(self._name, models)
         self._hooks = Hooks(_Passes(self), models)
         self._attach()
         self._algorithm.begin(self._current)
@@ -167,6 +169,7 @@ class GossipOptimizer(Routing, Optimizer):
         """Take the inner optimizer's step and exchange, in the algorithm's order."""
         step = self._current
         step.begin(closure, arguments)
+        self._activities.end()
         try:
             with silenced():
                 self._attach()
@@ -214,6 +217,18 @@ class GossipOptimizer(Routing, Optimizer):
     def register_step_function(self, step_function: StepFunction) -> None:
         """Replace the inner step by `step_function(optimizer, parameter, gradient, group)`."""
         self._step_function = step_function
+
+    def unregister_window(self) -> None:
+        """Free the windows of an asynchronous algorithm. All ranks call it."""
+        self._algorithm.end(self._current)
+
+    def turn_on_timeline(self) -> None:
+        """Add the model's forward and backward passes to the timeline, if one is being written."""
+        self._activities.turn_on()
+
+    def turn_off_timeline(self) -> None:
+        """Stop that."""
+        self._activities.turn_off()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from bluefog import _native
 from bluefog._legacy import MACHINE_SPELLINGS, RANK_SPELLINGS, warn_once
 from bluefog._native import Operation
-from bluefog._neighbourhood import Side, WeightMap
+from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._session import Session, current
 from bluefog.topology import Schedule, one_peer_exponential
 from bluefog.torch._buckets import Route
@@ -41,6 +41,8 @@ class Routing:
     dst_machine_weights: Side | None = None
     #: Has no effect, since edges are always checked.
     enable_topo_check: bool = False
+    #: Makes the ranks of an asynchronous algorithm keep in step. All must choose the same.
+    force_barrier: bool = False
 
     def _set_topology(self, topology: Schedule | nx.Graph | None) -> None:
         size = current().size
@@ -53,6 +55,15 @@ class Routing:
         self._schedule = topology
         #: For a program that has set no topology anywhere. None means the default static graph.
         self._fallback: Schedule | None = one_peer_exponential(size)
+
+    def _static_topology(self) -> Neighbourhood:
+        """For algorithms whose neighbours cannot change."""
+        session = current()
+        if self._schedule is None:
+            return session.topology
+        if self._schedule.period != 1:
+            raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
+        return Neighbourhood(self._schedule._rounds.round(0), session.rank, "rank", True)
 
     def _weights(self, session: Session, round: int) -> _native.Weights:
         assigned = self.self_weight, self.src_weights, self.dst_weights

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from bluefog.torch._optimizer import GossipOptimizer, Models
 from bluefog.torch._routing import CommunicationType, not_a_communication_type
-from bluefog.torch.algorithms import Algorithm
+from bluefog.torch.algorithms import Algorithm, WinPut
 
 __all__ = [
     "CommunicationType",
@@ -18,6 +18,9 @@ __all__ = [
     "DistributedGradientAllreduceOptimizer",
     "DistributedHierarchicalNeighborAllreduceOptimizer",
     "DistributedNeighborAllreduceOptimizer",
+    "DistributedPullGetOptimizer",
+    "DistributedPushSumOptimizer",
+    "DistributedWinPutOptimizer",
     "GossipOptimizer",
 ]
 
@@ -99,3 +102,27 @@ def DistributedGradientAllreduceOptimizer(
 ) -> GossipOptimizer:
     """The mean of the gradients, overlapped with backward; then the inner step."""
     return _wrap(optimizer, model, "gradient_allreduce", num_steps_per_communication)
+
+
+def DistributedWinPutOptimizer(
+    optimizer: Optimizer,
+    model: Models,
+    num_steps_per_communication: int = 1,
+    window_prefix: str | None = None,
+) -> GossipOptimizer:
+    """Put x; mix with whatever has arrived; then the inner step. It waits for no one."""
+    return _wrap(optimizer, model, WinPut(window_prefix), num_steps_per_communication)
+
+
+def DistributedPullGetOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """Get the neighbours' x; mix; then the inner step. It waits for no one."""
+    return _wrap(optimizer, model, "pull_get", num_steps_per_communication)
+
+
+def DistributedPushSumOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> GossipOptimizer:
+    """One round of push-sum on x; then the inner step. It waits for no one."""
+    return _wrap(optimizer, model, "push_sum", num_steps_per_communication)

@@ -1,0 +1,64 @@
+"""A window on each of an optimizer's buckets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from bluefog import _native
+from bluefog._api.windows import open_window, win_free
+from bluefog._neighbourhood import Neighbourhood
+from bluefog._session import current
+from bluefog._window import Window
+from bluefog.torch._buckets import Buckets, wait_for_all
+
+
+class BucketWindows:
+    """The slots start empty, since scripts load or broadcast parameters after wrapping."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._buckets: Buckets | None = None
+        self._windows: list[Window] = []
+
+    def _open(self) -> list[Window]:
+        return [w for w in self._windows if current().windows.get(w.name) is w]
+
+    def follow(self, buckets: Buckets, topology: Neighbourhood) -> None:
+        """Put the windows on `buckets`. Collective, unless those are the same or have only moved."""
+        if self._windows and self._open() == self._windows:
+            with suppress(ValueError):
+                for window, bucket in zip(self._windows, buckets, strict=True):
+                    window.move_to(bucket.view, current().job)
+                self._buckets = buckets
+                return
+        self.free()
+        for bucket in buckets:
+            bucket.load()
+            window = Window(self._prefix + bucket.name, bucket.view, topology)
+            open_window(window, zero_init=True)
+            self._windows.append(window)
+        self._buckets = buckets
+
+    def free(self) -> None:
+        """Collective."""
+        for window in self._open():
+            win_free(window.name)
+        self._windows, self._buckets = [], None
+
+    def __iter__(self) -> Iterator[Window]:
+        return iter(self._windows)
+
+    def load(self) -> None:
+        """Bring what neighbours can see up to date."""
+        for bucket in self._buckets or ():
+            bucket.load()
+
+    def transfer(self, operation: Callable[[Window], _native.Operation]) -> None:
+        """Run a put, get or accumulate on all the windows at once."""
+        job = current().job
+        wait_for_all([job.start(operation(window), None) for window in self])
+
+    def update(self, operation: Callable[[Window], _native.Operation]) -> None:
+        """Run an update on each window, and bring the parameters up to date."""
+        for window, bucket in zip(self, self._buckets or (), strict=True):
+            current().job.run(operation(window), None)
+            bucket.store()

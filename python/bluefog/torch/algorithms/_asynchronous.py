@@ -1,0 +1,115 @@
+"""Algorithms on windows, in which no rank waits for another.
+
+Each moves parameters to or from the neighbours of a static graph, mixes with whatever has arrived,
+and then takes the inner step. With `optimizer.force_barrier = True` the ranks keep in step instead,
+which makes a run repeatable.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from bluefog import _native
+from bluefog._native import Operation
+from bluefog._neighbourhood import as_weight
+from bluefog._session import current
+from bluefog._window import Window
+from bluefog.torch._bucket_windows import BucketWindows
+from bluefog.torch._routing import Routing
+from bluefog.torch._step import Step
+from bluefog.torch.algorithms._base import Algorithm
+
+OFF, DIVIDED = _native.PushSum.OFF, _native.PushSum.DIVIDED
+
+
+class _OnWindows(Algorithm):
+    def __init__(self, window_prefix: str | None = None) -> None:
+        """`window_prefix` begins the windows' names."""
+        self._windows = BucketWindows(f"{window_prefix}." if window_prefix else "")
+
+    @abstractmethod
+    def _transfer(self, routing: Routing, window: Window) -> Operation: ...
+
+    def _update(self, window: Window) -> Operation:
+        """The graph's mix, with the rank's own value in place of neighbours not yet heard from."""
+        own, sources = window.topology.own_weight, window.topology.sources
+        heard = [edge for edge in sources if window.native.has_heard_from(edge[0])]
+        own += sum(weight for rank, weight in sources if (rank, weight) not in heard)
+        return window.native.update(None, own, heard, False, False, OFF)
+
+    def begin(self, step: Step) -> None:
+        self._windows.follow(step.buckets(), step.optimizer._static_topology())
+
+    def end(self, step: Step) -> None:
+        self._windows.free()
+
+    def _meet(self, step: Step) -> None:
+        if step.optimizer.force_barrier:
+            current().job.run(Operation.barrier(), step.name)
+
+    def step(self, step: Step) -> None:
+        step.evaluate()
+        if step.is_due:
+            step.has_combined = True
+            self.begin(step)
+            self._windows.load()
+            self._meet(step)
+            self._windows.transfer(partial(self._transfer, step.optimizer))
+            self._meet(step)
+            self._windows.update(self._update)
+        step.adapt()
+
+
+class WinPut(_OnWindows):
+    """Put x at the out-neighbours, or those of `optimizer.dst_weights`; x <- adapt(W x), with the
+    latest x that has come from each in-neighbour."""
+
+    def _transfer(self, routing: Routing, window: Window) -> Operation:
+        destinations = window.edges(routing.dst_weights, "dst_weights", incoming=False)
+        return window.native.write(window.view, False, 1.0, destinations, False, OFF)
+
+
+class PullGet(_OnWindows):
+    """Get x from the in-neighbours, or those of `optimizer.src_weights`; x <- adapt(W x). A
+    neighbour in mid-step gives some elements from before that step and some from after."""
+
+    def _transfer(self, routing: Routing, window: Window) -> Operation:
+        sources = window.edges(routing.src_weights, "src_weights", incoming=True)
+        return window.native.get(sources, False, False)
+
+
+class PushSum(_OnWindows):
+    """Each rank has a weight p. It gives shares of (p x, p) to its out-neighbours, adds those that
+    have come, and goes on from the ratio: x <- adapt(sum(p x) / sum(p)). Any strongly connected
+    graph will do. The shares are `optimizer.self_weight` and `dst_weights`; by default equal."""
+
+    #: A rank with less than this keeps it until more comes, so that p x never underflows.
+    LEAST_P = 2**-10
+
+    def _transfer(self, routing: Routing, window: Window) -> Operation:
+        shares = window.edges(routing.dst_weights, "dst_weights", incoming=False)
+        own = None if routing.self_weight is None else as_weight(routing.self_weight, "self_weight")
+        if not isinstance(routing.dst_weights, Mapping):
+            rest = len(shares) / (len(shares) + 1) if own is None else 1 - own
+            shares = [(rank, rest / len(shares)) for rank, _ in shares]
+        if own is None:
+            own = 1 - sum(share for _, share in shares)
+        if min([own, *(share for _, share in shares)]) < -1e-9:
+            raise ValueError(
+                f"push-sum needs shares of 0 or more, but keeps {own} and gives {dict(shares)}"
+            )
+        if window.native.p < self.LEAST_P:
+            own, shares = 1.0, []
+        return window.native.write(window.view, True, own, shares, False, DIVIDED)
+
+    def _update(self, window: Window) -> Operation:
+        slots = window.edges(None, "", incoming=True)
+        return window.native.update(None, 1.0, slots, True, False, DIVIDED)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"p": [window.native.p for window in self._windows]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for window, p in zip(self._windows, state.get("p", ()), strict=False):
+            window.native.p = p

@@ -1,0 +1,44 @@
+"""What `GossipOptimizer` asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from bluefog.torch._step import Step
+
+
+class Algorithm(ABC):
+    """A recipe, for one optimizer. `step` must give the result whether or not a hook has run."""
+
+    _is_taken = False
+
+    @abstractmethod
+    def step(self, step: Step) -> None:
+        """The body of `optimizer.step()`."""
+
+    def begin(self, step: Step) -> None:
+        """The optimizer has been made."""
+
+    def end(self, step: Step) -> None:
+        """`optimizer.unregister_window()` has been called, on all ranks."""
+
+    def before_forward(self, step: Step) -> None:
+        """A forward pass that leads to an exchange is about to run."""
+
+    def after_gradient(self, step: Step, parameter: Tensor) -> None:
+        """Such a pass has added to a gradient. Called only if `after_backward` is overridden."""
+
+    def after_backward(self, step: Step) -> None:
+        """Such a pass has ended."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to add to the optimizer's state."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take that back. The state may come from another algorithm."""
+
+    def overrides(self, hook: str) -> bool:
+        """Hooks cost time, so only those in use are installed."""
+        return getattr(type(self), hook) is not getattr(Algorithm, hook)

@@ -1,0 +1,61 @@
+"""Synchronous data parallelism."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from bluefog.torch._gradients import GradientMean, mean_loss
+from bluefog.torch._hooks import at_end_of_backward
+from bluefog.torch._step import Step
+from bluefog.torch.algorithms._base import Algorithm
+
+
+class GradientAllreduce(Algorithm):
+    """adapt(x) with the mean of all ranks' gradients, as under DDP. The mean is there when
+    backward returns, so clipping and `GradScaler` see it. A closure's loss is averaged too."""
+
+    def __init__(self) -> None:
+        self._mean: GradientMean | None = None
+        self._is_checked = False
+        self._averaged: Step | None = None
+
+    def _current_mean(self, step: Step) -> GradientMean:
+        if self._mean is None or not (
+            self._is_checked or self._mean.buckets.hold(step.parameters())
+        ):
+            self._mean = GradientMean(step.name, step.parameters())
+        self._is_checked = True
+        return self._mean
+
+    def after_gradient(self, step: Step, parameter: Tensor) -> None:
+        self._current_mean(step).note(parameter)
+
+    def _send(self, step: Step) -> Callable[[], None]:
+        mean = self._current_mean(step)
+        self._is_checked, self._averaged = False, step
+        return partial(mean.finish, *mean.send_rest())
+
+    def after_backward(self, step: Step) -> None:
+        # All optimizers send before any waits, since the ranks may reach them in different orders.
+        at_end_of_backward(self._send(step))
+
+    def _ensure_mean(self, step: Step) -> None:
+        """For a rank on which backward has not run, or has reached none of the parameters."""
+        if step.is_due and self._averaged is not step:
+            self._send(step)()
+
+    def _evaluate(self, step: Step, closure: Callable[[], Any]) -> Any:
+        """LBFGS must see one loss on all ranks, to call the closure equally often on each."""
+        self._averaged = None
+        loss = closure()
+        self._ensure_mean(step)
+        return mean_loss(loss, step.name) if step.is_due else loss
+
+    def step(self, step: Step) -> None:
+        if step.closure:
+            step.closure = partial(self._evaluate, step, step.closure)
+        else:
+            self._ensure_mean(step)
+        step.adapt()
