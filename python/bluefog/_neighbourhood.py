@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex, TypeAlias
 
+import numpy as np
+
 from bluefog import _native
 from bluefog.topology import Schedule
 from bluefog.topology._networkx import from_networkx, to_networkx
@@ -31,11 +33,32 @@ def as_index(value: Any, count: int, role: str) -> int:
     return index
 
 
+def as_ranks(values: Any, count: int, argument: str) -> list[int]:
+    """Ranks, given as any sequence of integers."""
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{argument} must be a list of ranks, not {values!r}")
+    role = f"in {argument}, rank"
+    return [as_index(value, count, role) for value in values]
+
+
 def as_weight(value: Any, role: str) -> float:
     """A weight, given as any kind of real number."""
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{role} must be a number, not {value!r}")
+    # numpy's complex numbers convert too, by dropping a part.
+    if not hasattr(value, "__float__") or isinstance(value, np.complexfloating):
+        raise TypeError(f"{role} must be a real number, not {value!r}")
     return float(value)
+
+
+def _ordered_copy(graph: nx.Graph) -> nx.DiGraph:
+    """A directed copy whose nodes and edges ascend, so that its matrix is in order of rank."""
+    import networkx as nx
+
+    copy = nx.DiGraph()
+    copy.graph.update(graph.graph)
+    copy.add_nodes_from((node, graph.nodes[node]) for node in range(len(graph)))
+    for node in range(len(graph)):
+        copy.add_edges_from((node, int(end), graph[node][end]) for end in sorted(graph[node]))
+    return copy
 
 
 class Neighbourhood:
@@ -64,7 +87,7 @@ class Neighbourhood:
         if native.size != count:
             raise TypeError(f"the graph has {native.size} nodes, but the job has {count} {noun}s")
         neighbourhood = cls(native, own, noun, weighted)
-        neighbourhood._graph = graph if graph.is_directed() else graph.to_directed()
+        neighbourhood._graph = _ordered_copy(graph)
         return neighbourhood
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 from bluefog._calls import Mode, Plan, blocking, nonblocking
 from bluefog._legacy import MACHINE_SPELLINGS, RANK_SPELLINGS, respell
 from bluefog._native import Operation
-from bluefog._neighbourhood import Side, WeightMap, as_index, as_weight
+from bluefog._neighbourhood import Side, WeightMap, as_index, as_ranks, as_weight
 from bluefog._session import current
 
 __all__ = [
@@ -136,8 +136,8 @@ def _neighbor_allgather(
     elif src_ranks is None or dst_ranks is None:
         raise ValueError("src_ranks and dst_ranks go together: give both or neither")
     else:
-        sources = [as_index(rank, session.size, "in src_ranks, rank") for rank in src_ranks]
-        destinations = [as_index(rank, session.size, "in dst_ranks, rank") for rank in dst_ranks]
+        sources = as_ranks(src_ranks, session.size, "src_ranks")
+        destinations = as_ranks(dst_ranks, session.size, "dst_ranks")
     view, finish = mode.gathered(tensor)
     per_edge = session.per_edge and dst_ranks is not None
     return Operation.neighbor_allgather(view, sources, destinations, per_edge), name, finish

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bluefog._api.collectives import allgather, broadcast_
-from bluefog._neighbourhood import as_index
+from bluefog._neighbourhood import as_index, as_ranks
 from bluefog._session import current
+from bluefog.errors import MismatchError
 
 __all__ = [
     "InferDestinationFromSourceRanks",
@@ -59,17 +60,27 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
 
 def _infer(ranks: Iterable[SupportsIndex], are_destinations: bool, with_matrix: bool) -> Inferred:
     session = current()
+    if are_destinations:
+        operation, argument = "InferSourceFromDestinationRanks", "dst_ranks"
+    else:
+        operation, argument = "InferDestinationFromSourceRanks", "src_ranks"
     with preparing():
-        listed = [as_index(rank, session.size, "rank") for rank in ranks]
+        listed = as_ranks(ranks, session.size, argument)
         if len(set(listed)) != len(listed):
-            raise ValueError(f"a rank is listed twice in {listed}")
-    pairs = allgather(np.array([(session.rank, rank) for rank in listed], np.int64).reshape(-1, 2))
-    listers, named = pairs.T
-    inferred: list[int] = listers[named == session.rank].tolist()
+            raise ValueError(f"in {argument}, a rank is listed twice: {listed}")
+    calls = allgather_object((operation, listed))
+    for rank, (called, _) in enumerate(calls):
+        if called != calls[0][0]:
+            raise MismatchError(
+                f"{operation} on rank {session.rank}: "
+                f"rank 0 called {calls[0][0]}, but rank {rank} called {called}"
+            )
+    inferred = [rank for rank, (_, named) in enumerate(calls) if session.rank in named]
     if not with_matrix:
         return inferred
     matrix = np.eye(session.size)
-    matrix[(listers, named) if are_destinations else (named, listers)] = 1
+    for rank, (_, named) in enumerate(calls):
+        matrix[(rank, named) if are_destinations else (named, rank)] = 1
     return inferred, matrix / matrix.sum(axis=0)
 
 
