@@ -31,8 +31,8 @@ class Adapter(Protocol[T]):
     def is_float(self, tensor: T) -> bool:
         """Whether its elements can be averaged."""
 
-    def as_int64(self, tensor: T) -> T:
-        """A copy in a type in which sums do not overflow."""
+    def widened(self, tensor: T) -> T:
+        """A copy of integers or booleans in a 64-bit type that holds them all."""
 
 
 _adapters: dict[type, Adapter[Any]] = {}

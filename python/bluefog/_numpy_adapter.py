@@ -54,8 +54,8 @@ class NumpyAdapter:
     def is_float(self, tensor: Array) -> bool:
         return tensor.dtype.kind not in "biu"
 
-    def as_int64(self, tensor: Array) -> Array:
-        return tensor.astype(np.int64)
+    def widened(self, tensor: Array) -> Array:
+        return np.array(tensor, np.uint64 if tensor.dtype.kind == "u" else np.int64)
 
 
 register(np.ndarray, NumpyAdapter())

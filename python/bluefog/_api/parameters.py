@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from bluefog._adapter import adapter_for
-from bluefog._api.collectives import allgather, allreduce_, broadcast_
+from bluefog._api.collectives import allgather, allreduce, allreduce_, broadcast_
 from bluefog._api.objects import allgather_object, preparing
 from bluefog._neighbourhood import as_index
 from bluefog._session import current
@@ -20,28 +20,30 @@ __all__ = ["allreduce_parameters", "broadcast_parameters"]
 Parameters: TypeAlias = Mapping[str, Any] | Iterable[Any]
 
 
-def agreed_tensors(operation: str, params: Parameters) -> list[Any]:
-    """The tensors of `params`, once all ranks are known to hold the same dtypes and shapes."""
+def agreed_tensors(operation: str, params: Parameters, writable: bool = False) -> list[Any]:
+    """The tensors of `params` by name, once all ranks are known to hold the same ones.
+
+    Tensors without names are numbered. With `writable`, those that are read-only are refused.
+    """
     with preparing():
-        if isinstance(params, Mapping):
-            params = sorted(params.items(), key=lambda item: str(item[0]))
-        named = [
-            item if isinstance(item, tuple) else (index, item) for index, item in enumerate(params)
-        ]
+        items = params.items() if isinstance(params, Mapping) else params
+        pairs = (item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items))
+        named = [(str(name), tensor) for name, tensor in pairs]
         # A module's extra state can be any object, and is left alone.
-        named = [item for item in named if not str(item[0]).endswith("_extra_state")]
+        named = [item for item in named if not item[0].endswith("_extra_state")]
+        named.sort(key=lambda item: (len(item[0]), item[0]))
         for _, tensor in named:
-            adapter_for(tensor).dense(tensor, False)
-    forms = [(str(name), f"{tensor.dtype} of shape {list(tensor.shape)}") for name, tensor in named]
-    digest = hashlib.sha256(repr((operation, [form for _, form in forms])).encode()).digest()
+            adapter_for(tensor).dense(tensor, writable)
+    forms = [f"the call is {operation}"]
+    forms += [f"{name} is {tensor.dtype} of shape {list(tensor.shape)}" for name, tensor in named]
+    digest = hashlib.sha256(repr(forms).encode()).digest()
     digests = allgather(np.frombuffer(digest, np.int64)[:1])
     if odd := int(np.argmax(digests != digests[0])):
-        tables = allgather_object([("the call", operation), *forms])
-        pairs = zip_longest(tables[0], tables[odd], fillvalue=("its next entry", "missing"))
-        ours, theirs = next(pair for pair in pairs if pair[0][1] != pair[1][1])
+        tables = allgather_object(forms)
+        rows = zip_longest(tables[0], tables[odd], fillvalue="the next entry is missing")
+        ours, theirs = next(row for row in rows if row[0] != row[1])
         raise MismatchError(
-            f"{operation} on rank {current().rank}: on rank 0 {ours[0]} is {ours[1]}, "
-            f"but on rank {odd} {theirs[0]} is {theirs[1]}"
+            f"{operation} on rank {current().rank}: on rank 0 {ours}, but on rank {odd} {theirs}"
         )
     return [tensor for _, tensor in named]
 
@@ -51,24 +53,30 @@ def average_(tensor: Any) -> None:
     adapter = adapter_for(tensor)
     if adapter.is_float(tensor):
         allreduce_(tensor)
-    else:
-        total = allreduce_(adapter.as_int64(tensor), average=False)
-        adapter.commit(tensor, total // current().size)
+        return
+    wide, size = adapter.widened(tensor), current().size
+    values = np.asarray(wide)
+    # Dividing first keeps the sums in range.
+    quotient, remainder = allreduce(np.stack(np.divmod(values, size)), average=False)
+    np.add(quotient, remainder // size, out=values)
+    adapter.commit(tensor, wide)
 
 
 def broadcast_parameters(params: Parameters, root_rank: SupportsIndex) -> None:
     """Overwrite every rank's tensors with those of `root_rank`.
 
     Args:
-        params: A `state_dict()`, `named_parameters()`, `parameters()` or the like.
+        params: A `state_dict()`, `named_parameters()`, `parameters()` or the like. Tensors
+            match by name if they have names, and otherwise by position.
         root_rank: The rank whose values all get.
 
     Raises:
-        MismatchError: If the ranks' tensors differ in number, dtype or shape. None is changed.
+        MismatchError: If the ranks' tensors differ in number, name, dtype or shape. None is
+            changed.
     """
     with preparing():
         root = as_index(root_rank, current().size, "root_rank")
-    for tensor in agreed_tensors("broadcast_parameters", params):
+    for tensor in agreed_tensors("broadcast_parameters", params, writable=True):
         broadcast_(tensor, root)
 
 
@@ -77,5 +85,5 @@ def allreduce_parameters(params: Parameters) -> None:
 
     The mean of integers, such as a batch norm's count of batches, is rounded down.
     """
-    for tensor in agreed_tensors("allreduce_parameters", params):
+    for tensor in agreed_tensors("allreduce_parameters", params, writable=True):
         average_(tensor)

@@ -15,14 +15,25 @@ def native_dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
+def _bytes_needed(tensor: Tensor) -> int:
+    """How far into its storage a tensor reaches."""
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum((extent - 1) * stride for extent, stride in steps)
+    return span and (int(tensor.storage_offset()) + span) * tensor.element_size()
+
+
 def check(tensor: Tensor) -> None:
     """Refuse a tensor whose elements are not plain values in host memory."""
     if not tensor.is_cpu:
         raise TypeError(f"cannot send a tensor on {tensor.device}; only CPU tensors are supported")
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"cannot send a sparse tensor ({tensor.layout}); call to_dense() first")
     if tensor.is_quantized or tensor.is_nested:
         raise TypeError("cannot send a quantized or nested tensor")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"cannot send a sparse tensor ({tensor.layout}); call to_dense() first")
+    if _bytes_needed(tensor) > tensor.untyped_storage().nbytes():
+        raise ValueError("cannot send a tensor whose storage has been freed or cut short")
 
 
 def pinned(tensor: Tensor) -> object:
@@ -35,7 +46,8 @@ def pinned(tensor: Tensor) -> object:
 
 
 def _on_memory(memory: _native.Memory, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.frombuffer(np.asarray(memory), dtype=dtype).view(shape)
+    # Detached, since autograd would otherwise treat it as a view.
+    return torch.frombuffer(np.asarray(memory), dtype=dtype).view(shape).detach()
 
 
 class TorchAdapter:
@@ -78,8 +90,8 @@ class TorchAdapter:
     def is_float(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() or tensor.is_complex()
 
-    def as_int64(self, tensor: Tensor) -> Tensor:
-        return tensor.to(torch.int64, copy=True)
+    def widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(torch.int64 if tensor.dtype.is_signed else torch.uint64, copy=True)
 
 
 register(Tensor, TorchAdapter())
