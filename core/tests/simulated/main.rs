@@ -2,7 +2,10 @@
 
 mod collectives;
 mod faults;
+mod gathers;
 mod gossip;
+mod machines;
+mod pairs;
 
 use bluefog_core::ops::{Operands, Weights};
 use bluefog_core::simulation::Simulation;
@@ -35,6 +38,11 @@ fn values<T: bluefog_core::Element>(sim: &mut Simulation, handle: Handle) -> Vec
 
 fn error(sim: &mut Simulation, handle: Handle) -> Error {
     sim.wait(handle).expect("the job hangs").unwrap_err()
+}
+
+fn assert_close(got: &[f64], want: &[f64]) {
+    assert_eq!(got.len(), want.len());
+    assert!(got.iter().zip(want).all(|(a, b)| (a - b).abs() <= 1e-14), "{got:?} != {want:?}");
 }
 
 fn assert_nothing_is_left(sim: &mut Simulation) {
