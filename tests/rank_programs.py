@@ -1,0 +1,31 @@
+"""One-off jobs whose ranks use `bluefog.numpy`."""
+
+import sys
+import textwrap
+
+import bfrun_harness
+import pytest
+
+IMPORTS = "import numpy as np\nimport bluefog.numpy as bf\n"
+
+each_transport = pytest.mark.parametrize(
+    "env", [{"BLUEFOG_TRANSPORT": name} for name in ("auto", "mpi")], ids=["auto", "mpi"]
+)
+
+
+def program(ranks, code):
+    """bfrun's arguments for a program that has `np`, `bf` and the harness's names."""
+    return bfrun_harness.python(ranks, IMPORTS + textwrap.dedent(code))
+
+
+def run(folder, ranks, code, env=None):
+    """The exit code, the sorted lines of stdout, and stderr. The job must leave nothing behind."""
+    status, output, errors = bfrun_harness.run(folder, program(ranks, code), env=env)
+    return status, sorted(output.splitlines()), errors
+
+
+def run_plain(folder, code):
+    """As `run`, under plain `python` and with no imports made."""
+    arguments = ["-c", textwrap.dedent(code)]
+    status, output, errors = bfrun_harness.run(folder, arguments, launcher=[sys.executable])
+    return status, output.splitlines(), errors
