@@ -1,12 +1,11 @@
 //! Who drives the engine, and when they sleep.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread;
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::pace::{BACKGROUND_PATIENCE, CALLER_PATIENCE, TICK, WINDING_DOWN, nap};
+use super::pace::{BACKGROUND_PATIENCE, Crowding, TICK, WINDING_DOWN, nap};
 use crate::Pool;
 use crate::engine::Engine;
 use crate::link::Bells;
@@ -18,6 +17,7 @@ pub(super) struct Driver {
     /// How many threads have a [`Turn`]. The progress thread stands back while any has.
     callers: AtomicUsize,
     stopping: AtomicBool,
+    crowding: Crowding,
 }
 
 impl Driver {
@@ -28,6 +28,7 @@ impl Driver {
             pool,
             callers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
+            crowding: Crowding::default(),
         }
     }
 
@@ -142,8 +143,7 @@ impl Turn<'_> {
                 continue;
             }
             let idle = now - *last_news.get_or_insert(now);
-            if idle < CALLER_PATIENCE {
-                MutexGuard::unlocked(&mut self.engine, thread::yield_now);
+            if MutexGuard::unlocked(&mut self.engine, || self.driver.crowding.pause(now, idle)) {
                 continue;
             }
             let traffic = self.driver.bells().traffic.arm();

@@ -1,12 +1,15 @@
 //! How a thread waits: it yields for a while, then sleeps. Busy polling would cost milliseconds an
 //! exchange once ranks outnumber cores.
 
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::atomic::AtomicCell;
 
 /// The longest sleep, which is also how often a waiting caller checks for Ctrl-C.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 /// How long a waiting caller yields. Waking from sleep costs tens of microseconds.
-pub(super) const CALLER_PATIENCE: Duration = Duration::from_micros(300);
+const CALLER_PATIENCE: Duration = Duration::from_micros(300);
 /// The progress thread competes with the computation, so it gives up sooner.
 pub(super) const BACKGROUND_PATIENCE: Duration = Duration::from_micros(20);
 /// How long a caller whose own call has ended goes on serving its neighbours' requests.
@@ -19,5 +22,35 @@ pub(super) fn nap(idle: Duration, rings_bell: bool) -> Duration {
         TICK
     } else {
         (idle / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
+    }
+}
+
+/// Notices when the cores are shared with programs that never yield. A yield then gives away a
+/// whole time slice, whereas a sleeper that is woken runs at once.
+#[derive(Default)]
+pub(super) struct Crowding {
+    until: AtomicCell<Option<Instant>>,
+}
+
+impl Crowding {
+    /// A yield that takes this long has met such a program.
+    const SLICE: Duration = Duration::from_micros(700);
+    /// How long to remember that.
+    const MEMORY: Duration = Duration::from_millis(50);
+    /// How long to spin meanwhile, before sleeping.
+    const SPIN: Duration = Duration::from_micros(5);
+
+    /// Passes a moment, `idle` after the last news. Returns false if it is time to sleep instead.
+    pub fn pause(&self, now: Instant, idle: Duration) -> bool {
+        if self.until.load().is_some_and(|until| now < until) {
+            return idle < Self::SPIN;
+        }
+        if idle < CALLER_PATIENCE {
+            thread::yield_now();
+            if now.elapsed() > Self::SLICE {
+                self.until.store(Some(Instant::now() + Self::MEMORY));
+            }
+        }
+        idle < CALLER_PATIENCE
     }
 }
