@@ -86,10 +86,12 @@ class SimulatedOptimizer:
         else:
             self.inner.step(self.closure)
 
-    def combine(self):
+    def combine(self, matrix=None):
         """x <- W x, if this step exchanges."""
         if self.is_due:
-            weights = self.job.algorithm.matrix(self.job.size, self.round)[self.job.rank]
+            if matrix is None:
+                matrix = self.job.algorithm.matrix(self.job.size, self.round)
+            weights = matrix[self.job.rank]
             everyone = self.job.gather([p.detach().clone() for p in self.parameters()])
             for parameter, *values in zip(self.parameters(), *everyone, strict=True):
                 parameter.detach().copy_(weighted_sum(weights, values))

@@ -77,7 +77,48 @@ def named(algorithm):
     return partial(bf.GossipOptimizer, algorithm=algorithm)
 
 
+def in_step(wrapper):
+    """An asynchronous optimizer, made deterministic."""
+
+    def wrap(optimizer, model, **options):
+        bf.set_topology(nx.DiGraph(uneven_graph(bf.size()).T))
+        optimizer = wrapper(optimizer, model, **options)
+        optimizer.force_barrier = True
+        return optimizer
+
+    return wrap
+
+
+def uneven_graph(size):
+    """A directed ring with one more edge, so that degrees differ. The row is the receiver."""
+    edges = np.eye(size) + np.roll(np.eye(size), 1, axis=0)
+    edges[-1, 0] = 1
+    return (edges > 0) * 1.0
+
+
+def plain_means(size, round):
+    edges = uneven_graph(size)
+    return edges / edges.sum(axis=1, keepdims=True)
+
+
+def push_sum(simulated):
+    """Push-sum is gossip with weights that follow p, which starts again with other parameters."""
+    simulated.evaluate()
+    if simulated.is_due:
+        edges, held = uneven_graph(simulated.job.size), [id(p) for p in simulated.parameters()]
+        if getattr(simulated, "mixed", held) != held:
+            simulated.first_round = simulated.round
+        simulated.mixed, shares = held, edges / edges.sum(axis=0)
+        rounds = simulated.round - getattr(simulated, "first_round", 0)
+        p = np.linalg.matrix_power(shares, rounds).sum(axis=1)
+        simulated.combine(shares * p / (shares @ p)[:, None])
+    simulated.adapt()
+
+
 RECIPES = {
+    "win_put": Recipe(in_step(bf.DistributedWinPutOptimizer), adapt_with_combine, plain_means),
+    "pull_get": Recipe(in_step(bf.DistributedPullGetOptimizer), adapt_with_combine, plain_means),
+    "push_sum": Recipe(in_step(bf.DistributedPushSumOptimizer), push_sum),
     "adapt_then_combine": Recipe(named("adapt_then_combine"), adapt_then_combine, one_peer),
     "adapt_with_combine": Recipe(named("adapt_with_combine"), adapt_with_combine, one_peer),
     "gradient_allreduce": Recipe(

@@ -23,7 +23,7 @@ class BucketWindows:
         return [w for w in self._windows if current().windows.get(w.name) is w]
 
     def follow(self, buckets: Buckets, topology: Neighbourhood) -> None:
-        """Put the windows on `buckets`. Collective, unless those are the same or have only moved."""
+        """Put the windows on `buckets`. Collective, unless they are the same or have only moved."""
         if self._windows and self._open() == self._windows:
             with suppress(ValueError):
                 for window, bucket in zip(self._windows, buckets, strict=True):
