@@ -23,10 +23,11 @@ pub enum DType {
     UInt32,
     UInt64,
     Bool,
-    /// A type that can be moved but not added. The tag tells such types apart.
+    /// A type that can be moved but not added. The label is the start of its name, and the tag a hash of it.
     Opaque {
         size: u32,
         tag: u32,
+        label: [u8; 16],
     },
 }
 
@@ -53,8 +54,9 @@ impl DType {
     /// The type that numpy and torch call `name`. An unknown name gives an opaque type.
     pub fn named(name: &str, size: u32) -> Self {
         let tag = xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32;
+        let label = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
         let known = NAMED.iter().find(|entry| entry.1 == name);
-        known.map_or(Self::Opaque { size, tag }, |entry| entry.0)
+        known.map_or(Self::Opaque { size, tag, label }, |entry| entry.0)
     }
 
     fn entry(self) -> Option<&'static (Self, &'static str, usize)> {
@@ -83,9 +85,11 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.entry() {
-            Some(entry) => f.write_str(entry.1),
-            None => write!(f, "an uncommon {}-byte dtype", self.size()),
+        match self {
+            Self::Opaque { label, .. } => {
+                f.write_str(String::from_utf8_lossy(label).trim_end_matches('\0'))
+            }
+            _ => f.write_str(self.entry().map_or("", |entry| entry.1)),
         }
     }
 }

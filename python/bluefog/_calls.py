@@ -5,11 +5,11 @@ A *planner* takes a `Mode` and the user's arguments, and returns a `Plan`.
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from bluefog import _native
 from bluefog._adapter import adapter_for
+from bluefog._refusal import arguments_of, refuse
 from bluefog._session import Session, current
 
 T = TypeVar("T")
@@ -78,21 +78,6 @@ def wait(handle: Handle[T]) -> T:
 Planner: TypeAlias = Callable[Concatenate[Mode, P], Plan[T]]
 
 
-def _refuse(
-    session: Session, planner: Callable[..., Any], args: Any, kwargs: Any, error: Exception
-) -> None:
-    """A refused call still counts, so that its peers hear of it and the next call matches."""
-    arguments = kwargs
-    with suppress(TypeError):
-        arguments = inspect.signature(planner).bind(None, *args, **kwargs).arguments
-    is_dynamic = any(arguments.get(side) is not None for side in ("dst_weights", "dst_ranks"))
-    if "target_rank" in arguments or (session.per_edge and is_dynamic):
-        return  # Such calls count on their edges, which are not known.
-    name = arguments.get("name")
-    if name is None or isinstance(name, str):
-        session.job.refuse(str(error), name)
-
-
 def _describe(form: Callable[P, T], planner: Callable[..., Any], mode: Mode) -> Callable[P, T]:
     """Give a form the name, signature and documentation that `help` should show."""
     base = planner.__name__.lstrip("_")
@@ -119,7 +104,7 @@ def _form(planner: Planner[P, T], mode: Mode, one_sided: bool) -> Callable[P, An
             operation, name, finish = planner(mode, *args, **kwargs)
         except Exception as error:
             if not one_sided:
-                _refuse(session, planner, args, kwargs, error)
+                refuse(session, error, arguments_of(planner, args, kwargs))
             raise
         if mode.background:
             return Handle(session.job.start(operation, name), finish)

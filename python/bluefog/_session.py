@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from typing import SupportsFloat
 
 from bluefog import _native
@@ -81,13 +82,18 @@ def _join(settings: Settings) -> _native.Job:
     global _job
     if _job is None:
         _job = _native.Job(force_mpi=settings.transport == "mpi")
-        atexit.register(_at_exit, os.getpid())
+        atexit.register(_flush_timelines)
+        # Before the interpreter waits for other threads, which `atexit` would come after.
+        threading._register_atexit(_announce_failure, os.getpid())  # type: ignore[attr-defined]
     return _job
 
 
-def _at_exit(pid: int) -> None:
+def _flush_timelines() -> None:
     for timeline in _timelines.values():
         timeline.flush()
+
+
+def _announce_failure(pid: int) -> None:
     # The interpreter sets last_value when it prints an uncaught exception, but so do prompts.
     is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules
     if pid == os.getpid() and hasattr(sys, "last_value") and not is_interactive:

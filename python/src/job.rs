@@ -120,9 +120,21 @@ impl Job {
     }
 
     /// Takes the place of a call whose arguments were refused, and tells the peers why.
-    fn refuse(&self, py: Python<'_>, reason: String, name: Option<&str>) {
+    /// `edges` are the sources and destinations of a call that counts on those.
+    #[pyo3(signature = (reason, name, edges=None))]
+    fn refuse(
+        &self,
+        py: Python<'_>,
+        reason: String,
+        name: Option<&str>,
+        edges: Option<(Vec<Rank>, Vec<Rank>)>,
+    ) {
+        let operation = match edges {
+            Some((sources, destinations)) => ops::refused_on_edges(reason, &sources, &destinations),
+            None => ops::refused(reason),
+        };
         if let Ok(communicator) = communicator(&self.job) {
-            py.detach(|| communicator.start(ops::refused(reason).named(name)));
+            py.detach(|| communicator.start(operation.named(name)));
         }
     }
 

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::{Exchange, Place};
 use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME, MAX_REASON};
@@ -121,6 +122,8 @@ pub struct Operation {
     pub(super) signature: Signature,
     pub(super) name: Option<Box<str>>,
     pub(super) counting: Counting,
+    /// The ranks that it receives from, and those that it sends to.
+    pub(super) edges: [SmallVec<[Rank; 2]>; 2],
     /// Dropped when the operation ends.
     witness: Option<Box<dyn Send>>,
     call: Call,
@@ -146,6 +149,7 @@ impl Operation {
             signature,
             name: None,
             counting: Counting::PerRank,
+            edges: Default::default(),
             witness: None,
             call: Call(shared),
             body,
@@ -161,6 +165,11 @@ impl Operation {
     /// edge. An edge that only one end lists is no longer an error, but a wait.
     pub fn per_edge(self) -> Self {
         Self { counting: Counting::PerEdge, ..self }
+    }
+
+    /// Declares the edges on which it counts under `per_edge`, even if it is then refused.
+    pub(crate) fn on_edges(self, edges: [SmallVec<[Rank; 2]>; 2]) -> Self {
+        Self { edges, ..self }
     }
 
     pub(crate) fn one_sided(self) -> Self {

@@ -60,7 +60,15 @@ impl Task {
         match counting {
             Counting::PerRank => drop(hold_key(&mut task.keys, desk, id, lane)),
             Counting::Serving(key) => task.move_to(desk, key),
-            Counting::PerEdge | Counting::OneSided => {}
+            Counting::PerEdge => {
+                let ([sources, destinations], rank) = (&task.operation.edges, desk.rank);
+                let edges = sources.iter().map(|&peer| (peer, rank));
+                for (sender, receiver) in edges.chain(destinations.iter().map(|&peer| (rank, peer)))
+                {
+                    hold_key(&mut task.keys, desk, id, edge_lane(lane, sender, receiver));
+                }
+            }
+            Counting::OneSided => {}
         }
         let handle = task.operation.begin(Start { place, id, key: task.keys.first().copied() });
         (task, handle)

@@ -67,6 +67,7 @@ pub fn neighbor_allgather(
     sources: Vec<Rank>,
     destinations: Vec<Rank>,
 ) -> Operation {
+    let edges = [sources[..].into(), destinations[..].into()];
     Operation::new(Signature::new(Kind::NeighborAllgather, Some(&tensor)), |call| async move {
         let unit = |ranks: &[Rank]| ranks.iter().map(|&rank| (rank, 1.0)).collect();
         let edges = Weights {
@@ -104,4 +105,5 @@ pub fn neighbor_allgather(
         let sent = call.exchange(second).await;
         layout.and_then(|(output, _)| sent.map(|()| Some(output)))
     })
+    .on_edges(edges)
 }

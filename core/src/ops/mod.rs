@@ -18,7 +18,7 @@ pub use roll_call::barrier;
 pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use crate::engine::Call;
-use crate::{Fault, Kind, Operation, Signature, Tensor};
+use crate::{Fault, Kind, Operation, Rank, Signature, Tensor};
 
 /// An operation's input, and the tensor that receives its result.
 pub struct Operands {
@@ -47,6 +47,11 @@ impl Operands {
 /// call's key, so that the peers get an error and the next call matches.
 pub fn refused(reason: String) -> Operation {
     Operation::new(Signature::new(Kind::ANY, None), |call| async move { Err(call.refuse(reason)) })
+}
+
+/// The same for a call that counts on its edges, as far as they are known.
+pub fn refused_on_edges(reason: String, sources: &[Rank], destinations: &[Rank]) -> Operation {
+    refused(reason).on_edges([sources.into(), destinations.into()]).per_edge()
 }
 
 const FLOAT_HINT: &str = "convert it to a floating-point dtype";

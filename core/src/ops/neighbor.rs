@@ -115,6 +115,8 @@ pub fn pair_gossip(operands: Operands, peer: Rank, own: f64, weight: f64) -> Ope
 }
 
 fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
+    let edges = [&weights.sources, &weights.destinations]
+        .map(|side| side.iter().map(|edge| edge.0).collect());
     Operation::new(operands.signature(kind), |call| async move {
         let Operands { input, output } = operands;
         check_float(&call, &input, FLOAT_HINT)?;
@@ -128,4 +130,5 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         call.exchange(weights.exchange(sum, |peer| (peer != rank).then_some(peer))).await?;
         Ok(Some(output))
     })
+    .on_edges(edges)
 }

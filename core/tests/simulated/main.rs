@@ -4,9 +4,9 @@ mod collectives;
 mod faults;
 mod gathers;
 mod gossip;
-mod windows;
 mod machines;
 mod pairs;
+mod windows;
 
 use bluefog_core::ops::{Operands, Weights};
 use bluefog_core::simulation::Simulation;

@@ -92,7 +92,7 @@ def set_skip_negotiate_stage(flag: bool) -> None:
     """While on, only the ranks on an edge need to make a dynamic neighbour call.
 
     Such calls then match by their order on each edge, so an edge that only one end lists is not an
-    error, but a wait. While off, every rank makes every call.
+    error, but a wait. While off, every rank makes every call, as it always does a hierarchical one.
     """
     current().per_edge = bool(flag)
 

@@ -81,16 +81,13 @@ class Routing:
         graphs = session.topology, session.machine_topology
         return round, self.communication_type, repr((ranks, machines)), graphs
 
-    def _counts_per_edge(self) -> bool:
-        is_gossip = self.communication_type is CommunicationType.neighbor_allreduce
-        return is_gossip and current().per_edge and self.dst_weights is not None
-
     def _route(self, round: int) -> Route | None:
         """None if nothing is to be exchanged."""
         session = current()
         match self.communication_type:
             case CommunicationType.neighbor_allreduce:
-                weights, per_edge = self._weights(session, round), self._counts_per_edge()
+                weights = self._weights(session, round)
+                per_edge = session.per_edge and self.dst_weights is not None
                 return lambda views: Operation.neighbor_allreduce(views, weights, per_edge)
             case CommunicationType.hierarchical_neighbor_allreduce:
                 weights = session.machine_weights(

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from bluefog._refusal import refuse
 from bluefog._session import current
 from bluefog.torch._buckets import Buckets, exchange
+from bluefog.torch._routing import CommunicationType
 
 if TYPE_CHECKING:
     from bluefog.torch._optimizer import GossipOptimizer
@@ -132,9 +134,10 @@ class Step:
         try:
             route = optimizer._route(optimizer._round)
         except Exception as error:
-            # The peers hear why in place of the buckets, unless only the bad edges name them.
-            for bucket in () if optimizer._counts_per_edge() else buckets:
-                current().job.refuse(str(error), bucket.name)
+            is_gossip = optimizer.communication_type is CommunicationType.neighbor_allreduce
+            sides = {"src_weights": optimizer.src_weights, "dst_weights": optimizer.dst_weights}
+            for bucket in buckets:
+                refuse(current(), error, {"name": bucket.name, **(sides if is_gossip else {})})
             raise
         if route:
             exchange(buckets, route)
