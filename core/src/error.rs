@@ -36,6 +36,9 @@ pub enum Fault {
     /// A rank stopped waiting, as after Ctrl-C.
     #[error("rank {rank} was interrupted in this call")]
     Abandoned { rank: Rank },
+    /// A rank's program failed, and aborted the calls of all.
+    #[error("rank {rank} has failed: {reason}")]
+    Aborted { rank: Rank, reason: String },
     /// A rank shut down or ended.
     #[error("rank {rank} has shut down or ended without making this call")]
     Ended { rank: Rank },
@@ -79,9 +82,10 @@ impl Error {
     pub fn cause(&self) -> Cause {
         match self.fault {
             Fault::Refused { rank, .. } if rank == self.rank => Cause::Arguments,
-            Fault::Abandoned { rank } | Fault::Ended { rank } | Fault::Link { rank, .. } => {
-                Cause::PeerLost(rank)
-            }
+            Fault::Abandoned { rank }
+            | Fault::Aborted { rank, .. }
+            | Fault::Ended { rank }
+            | Fault::Link { rank, .. } => Cause::PeerLost(rank),
             _ => Cause::Mismatch,
         }
     }

@@ -38,7 +38,7 @@ mod wire;
 
 pub use communicator::Communicator;
 pub use dtype::{DType, Element};
-pub use engine::{Handle, Operation, Outcome};
+pub use engine::{Abort, Handle, Operation, Outcome};
 pub use error::{Cause, Error, Fault, SetupError};
 pub use job::{Job, Transport};
 pub use machines::Machines;

@@ -61,6 +61,16 @@ impl Simulation {
         self.act(rank, |engine| engine.begin_epoch(engine.epoch() + 1));
     }
 
+    /// As [`Communicator::abort`](crate::Communicator::abort), but without waiting.
+    pub fn abort(&mut self, rank: Rank, reason: &str) {
+        self.act(rank, |engine| engine.abort(reason, ""));
+    }
+
+    /// As [`Communicator::resume`](crate::Communicator::resume).
+    pub fn resume(&mut self, rank: Rank) {
+        self.act(rank, Engine::resume);
+    }
+
     fn act<T>(&mut self, rank: Rank, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engines[rank]);
         self.wake(rank);

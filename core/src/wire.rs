@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Rank, Signature};
+use crate::{Abort, Fault, Rank, Signature};
 
 /// Bounds on what a header can hold, so that it fits every link.
 pub(crate) const MAX_HEADER: usize = 4096;
@@ -11,12 +11,19 @@ pub const MAX_DIMENSIONS: usize = 64;
 /// The longest name that an operation may have, in bytes.
 pub const MAX_NAME: usize = 1024;
 /// Reasons are cut to this many bytes.
-pub(crate) const MAX_REASON: usize = 1024;
+const MAX_REASON: usize = 1024;
+
+/// As much of a reason as a header can hold.
+pub(crate) fn shortened(mut reason: String) -> String {
+    let end = (0..=MAX_REASON).rev().find(|&end| reason.is_char_boundary(end));
+    reason.truncate(end.unwrap_or(0));
+    reason
+}
 
 /// Identifies one call on all its ranks, without their having to agree on anything first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Key {
-    pub epoch: u32,
+    pub epoch: u64,
     /// A hash of the name, and of the edge for calls that are counted per edge.
     #[serde(with = "postcard::fixint::le")]
     pub lane: u64,
@@ -26,7 +33,7 @@ pub(crate) struct Key {
 
 impl Key {
     /// Requests belong to no epoch, since the ranks that serve them may be in any.
-    const NO_EPOCH: u32 = u32::MAX - 1;
+    const NO_EPOCH: u64 = u64::MAX - 1;
 
     /// The key of a rank's request number `count`.
     pub fn of_request(client: Rank, count: u64) -> Self {
@@ -107,6 +114,9 @@ pub(crate) enum Body {
     Data,
     /// The sender may go on up to this offset.
     Credit(usize),
+    /// Aborts the generation of the key's epoch.
+    Abort(Box<Abort>),
+    AbortConfirmed,
 }
 
 /// A header.

@@ -9,17 +9,19 @@ mod pace;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::driver::Driver;
 use crate::engine::{Engine, Place};
 use crate::link::{Bells, Link};
-use crate::{Error, Handle, Operation, Outcome, Pool, Rank, SetupError, ops};
+use crate::{Abort, Error, Handle, Operation, Outcome, Pool, Rank, SetupError, ops};
 
 /// The epoch of ranks that have ended for good.
-const LAST_EPOCH: u32 = u32::MAX;
+const LAST_EPOCH: u64 = u64::MAX;
 /// How long an ending rank waits for its last messages to leave.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long an aborting rank waits for its peers to confirm. Only a frozen one takes that long.
+const CONFIRMATION: Duration = Duration::from_secs(5);
 
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
@@ -134,6 +136,33 @@ impl Communicator {
         self.driver.nudge(|engine| engine.begin_epoch(engine.epoch().saturating_add(1)));
     }
 
+    /// Fails every rank's calls, those in flight and those to come, until that rank
+    /// [resumes](Self::resume). Windows stay, and their mutexes are released. On return the peers
+    /// have heard.
+    pub fn abort(&self, reason: &str, note: &str) {
+        self.driver.nudge(|engine| engine.abort(reason, note));
+        self.drive_at_most(CONFIRMATION, Engine::is_abort_confirmed);
+    }
+
+    /// The aborts since this rank last resumed.
+    pub fn aborts(&self) -> Vec<Abort> {
+        self.driver.nudge(|engine| engine.aborts().to_vec())
+    }
+
+    /// After an abort, lets calls match again, afresh. Returns how often the job has resumed.
+    pub fn resume(&self) -> u64 {
+        self.driver.nudge(|engine| {
+            engine.resume();
+            engine.generation()
+        })
+    }
+
+    fn drive_at_most(&self, limit: Duration, is_done: impl Fn(&Engine) -> bool) {
+        let deadline = Instant::now() + limit;
+        let check = || if Instant::now() < deadline { Ok(()) } else { Err(()) };
+        let _ = self.driver.take_turn().drive(is_done, check);
+    }
+
     /// Tells whoever asks that this rank will make no more calls.
     pub fn retire(&self) {
         self.driver.nudge(|engine| {
@@ -147,10 +176,8 @@ impl Communicator {
     pub fn finish(&self) -> Result<(), Error> {
         self.retire();
         self.run(ops::barrier())?;
-        let deadline = std::time::Instant::now() + LINGER;
-        let check = || if std::time::Instant::now() < deadline { Ok(()) } else { Err(()) };
-        // What is still unsent after that was for a rank that has gone.
-        let _ = self.driver.take_turn().drive(|engine| !engine.is_sending(), check);
+        // What is still unsent after this was for a rank that has gone.
+        self.drive_at_most(LINGER, |engine| !engine.is_sending());
         Ok(())
     }
 

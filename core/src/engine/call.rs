@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Exchange, Place};
-use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME, MAX_REASON};
+use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME, shortened};
 use crate::{Error, Fault, Kind, Rank, Region, Signature, Tensor};
 
 /// What an operation gives back.
@@ -89,10 +89,7 @@ impl Call {
 
     /// The fault for bad arguments.
     pub fn refuse(&self, reason: impl Into<String>) -> Fault {
-        let mut reason = reason.into();
-        let end = (0..=MAX_REASON).rev().find(|&end| reason.is_char_boundary(end));
-        reason.truncate(end.unwrap_or(0));
-        Fault::Refused { rank: self.rank(), reason }
+        Fault::Refused { rank: self.rank(), reason: shortened(reason.into()) }
     }
 
     /// Refuses an index that is not below `count`; `role` says which argument gave it.
@@ -124,6 +121,7 @@ pub struct Operation {
     pub(super) counting: Counting,
     /// The ranks that it receives from, and those that it sends to.
     pub(super) edges: [SmallVec<[Rank; 2]>; 2],
+    pub(super) survives_abort: bool,
     /// Dropped when the operation ends.
     witness: Option<Box<dyn Send>>,
     call: Call,
@@ -150,6 +148,7 @@ impl Operation {
             name: None,
             counting: Counting::PerRank,
             edges: Default::default(),
+            survives_abort: false,
             witness: None,
             call: Call(shared),
             body,
@@ -174,6 +173,11 @@ impl Operation {
 
     pub(crate) fn one_sided(self) -> Self {
         Self { counting: Counting::OneSided, ..self }
+    }
+
+    /// For the release of a lock, which a program makes on its way out of an abort.
+    pub(crate) fn surviving_abort(self, survives_abort: bool) -> Self {
+        Self { survives_abort, ..self }
     }
 
     /// Drops `witness` at the moment when the operation ends.

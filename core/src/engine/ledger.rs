@@ -23,7 +23,7 @@ pub(super) struct Record {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    epoch: u32,
+    epoch: u64,
     counts: FxHashMap<u64, u64>,
     requests: u64,
     records: VecDeque<Record>,
@@ -41,11 +41,11 @@ pub(super) fn edge_lane(lane: u64, sender: Rank, receiver: Rank) -> u64 {
 }
 
 impl Ledger {
-    pub fn epoch(&self) -> u32 {
+    pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    pub fn begin_epoch(&mut self, epoch: u32) {
+    pub fn begin_epoch(&mut self, epoch: u64) {
         self.epoch = epoch;
         self.counts.clear();
     }
@@ -90,7 +90,8 @@ impl Ledger {
         match self.records.iter().rev().find(|record| record.key == key) {
             // This is how a fault spreads through a collective.
             Some(Record { fault: Some(fault), steps, .. })
-                if step >= *steps || matches!(fault, Fault::Abandoned { .. }) =>
+                if step >= *steps
+                    || matches!(fault, Fault::Abandoned { .. } | Fault::Aborted { .. }) =>
             {
                 Err(fault.clone())
             }

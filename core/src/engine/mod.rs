@@ -3,6 +3,7 @@
 //! The engine has no thread, reads no clock and never waits. Its owner calls [`Engine::start`]
 //! and then [`Engine::progress`] until the handle is done. docs/architecture.md gives the rules.
 
+mod abort;
 mod call;
 mod edge;
 mod exchange;
@@ -18,6 +19,8 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub use self::abort::Abort;
+use self::abort::Aborts;
 pub(crate) use self::call::Call;
 use self::call::Counting;
 pub use self::call::{Handle, Operation, Outcome};
@@ -79,6 +82,7 @@ pub(crate) struct Engine {
     desk: Desk,
     tasks: FxHashMap<u64, Box<Task>>,
     next_id: u64,
+    aborts: Aborts,
 }
 
 impl Engine {
@@ -90,7 +94,8 @@ impl Engine {
             holders: FxHashMap::default(),
             early: FxHashMap::default(),
         };
-        Self { place: Arc::new(place), desk, tasks: FxHashMap::default(), next_id: 0 }
+        let (tasks, aborts) = Default::default();
+        Self { place: Arc::new(place), desk, tasks, next_id: 0, aborts }
     }
 
     /// Gives the operation its key and sends its first claims.
@@ -99,8 +104,9 @@ impl Engine {
         self.next_id += 1;
         tracing::trace!("rank {} starts {}", self.desk.rank, operation.signature);
         let (task, handle) = Task::new(id, operation, self.place.clone(), &mut self.desk);
+        let fault = self.abort_fault().filter(|_| task.is_abortable());
         self.tasks.insert(id, Box::new(task));
-        self.with_task(id, Task::begin);
+        self.with_task(id, |task, desk| fault.map(Err).or_else(|| task.begin(desk)));
         handle
     }
 
@@ -111,13 +117,13 @@ impl Engine {
         });
     }
 
-    pub fn epoch(&self) -> u32 {
+    pub fn epoch(&self) -> u64 {
         self.desk.ledger.epoch()
     }
 
     /// Starts counting calls afresh. Operations in flight go on; peers that wait for any other
     /// call of an earlier epoch are told that this rank has ended.
-    pub fn begin_epoch(&mut self, epoch: u32) {
+    pub fn begin_epoch(&mut self, epoch: u64) {
         self.desk.ledger.begin_epoch(epoch);
         for frame in std::mem::take(&mut self.desk.early).into_values().flatten() {
             self.handle(frame);
@@ -177,14 +183,19 @@ impl Engine {
     }
 
     fn handle(&mut self, frame: Frame) {
-        if let Body::Request(request) = frame.message.body {
-            let mut operation = self.place.serve(frame.from, request);
-            operation.counting = Counting::Serving(frame.message.key);
-            return drop(self.start(operation));
-        }
-        match self.desk.holders.get(&frame.message.key) {
-            Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
-            None => self.desk.handle_unheld(frame),
+        let key = frame.message.key;
+        match frame.message.body {
+            Body::Request(request) => {
+                let mut operation = self.place.serve(frame.from, request);
+                operation.counting = Counting::Serving(key);
+                self.start(operation);
+            }
+            Body::Abort(abort) => self.hear_abort(key.epoch, *abort),
+            Body::AbortConfirmed => self.aborts.unconfirmed -= 1,
+            _ => match self.desk.holders.get(&key) {
+                Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
+                None => self.desk.handle_unheld(frame),
+            },
         }
     }
 

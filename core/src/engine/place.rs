@@ -12,6 +12,9 @@ use crate::{Fault, Kind, Pool, Rank, Signature};
 /// Answers peers' requests while this rank's program does something else.
 pub(crate) trait Service: Send + Sync {
     fn serve(self: Arc<Self>, client: Rank, verb: Verb) -> Operation;
+
+    /// Lets go of the locks that programs hold, since those have been aborted.
+    fn release(&self);
 }
 
 /// What operations know of the rank that runs them.

@@ -101,6 +101,10 @@ impl Task {
         )
     }
 
+    pub fn is_abortable(&self) -> bool {
+        !self.operation.survives_abort && !matches!(self.operation.counting, Counting::Serving(_))
+    }
+
     pub fn is_answering(&self) -> bool {
         matches!(self.operation.counting, Counting::Serving(_)) && self.steps > 0
     }

@@ -110,7 +110,7 @@ impl Transfer {
             Body::Claim(claim) => Self::accept(edge, scope, &claim),
             Body::Refusal(_) if edge.is_done() => Ok(()),
             Body::Refusal(fault) => Err(fault),
-            Body::Data | Body::Request(_) => Ok(()),
+            Body::Data | Body::Request(_) | Body::Abort(_) | Body::AbortConfirmed => Ok(()),
             Body::Credit(credit) => {
                 if let Some(out) = &mut edge.outgoing {
                     out.credit = credit;

@@ -1,5 +1,6 @@
 //! The protocol, on the simulated link. A failing property prints its seed and its inputs.
 
+mod aborts;
 mod collectives;
 mod faults;
 mod gathers;

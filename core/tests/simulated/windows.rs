@@ -198,6 +198,25 @@ proptest! {
     }
 
     #[test]
+    fn an_abort_keeps_the_windows_and_frees_their_mutexes(len in len(), culprit in 0..3usize, seed: u64) {
+        let mut job = Job::new(3, len, seed);
+        let put = job.put(0, 2, 7.0, false);
+        job.succeed(put);
+        job.run(0, |window| window.lock_remote(vec![1], true));
+        job.run(2, |window| window.lock_own(vec![1], true));
+        let waiting = [job.start(1, |window| window.lock_own(vec![0], true)), job.put(1, 2, 3.0, true)];
+        job.sim.abort(culprit, "typo");
+        job.sim.settle();
+        assert!(waiting.iter().all(Handle::is_done));
+        job.run(1, |window| window.lock_own(vec![0], false));
+        (0..3).for_each(|rank| job.sim.resume(rank));
+        job.run(1, |window| window.lock_own(vec![0, 2], true));
+        job.run(1, |window| window.lock_remote(vec![0, 2], true));
+        prop_assert_eq!(job.slot(2, 0), 7.0);
+        assert_nothing_is_left(&mut job.sim);
+    }
+
+    #[test]
     fn freeing_drains_the_puts_of_all_ranks(len in len(), seed: u64) {
         let mut job = Job::new(3, len, seed);
         let mut handles: Vec<_> = (0..9).map(|turn| job.put(turn % 3, (turn + 1) % 3, 1.0, false)).collect();

@@ -97,6 +97,7 @@ impl Window {
             }
             Ok(None)
         })
+        .surviving_abort(!locks)
     }
 
     /// Registers other memory of the same dtype and shape, as when a tensor has moved.

@@ -111,5 +111,6 @@ impl Window {
             }
             Ok(None)
         })
+        .surviving_abort(!locks)
     }
 }

@@ -20,6 +20,13 @@ impl Service for Inner {
             self.answer(&call, client, verb).await.map(|()| None)
         })
     }
+
+    fn release(&self) {
+        for slot in &mut self.state.lock().slots {
+            slot.unlock(End::Owner);
+            slot.unlock(End::Neighbour);
+        }
+    }
 }
 
 impl Inner {
