@@ -2,13 +2,20 @@
 
 use std::error::Error as _;
 use std::ffi::OsString;
+use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 
 use signal_hook::consts::{SIGKILL, SIGPIPE};
 
+use crate::checks::Problem;
 use crate::control::Rank;
+use crate::hosts::HostError;
 use crate::process::{Exit, signal_name};
+use crate::words::counted;
+
+/// One fault can show on every host, or between every two.
+const MOST_PROBLEMS: usize = 6;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -16,16 +23,32 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("{0}")]
     Usage(String),
+    #[error("{0} is for bfrun's own use")]
+    Internal(&'static str),
+    #[error(transparent)]
+    Hosts(#[from] HostError),
+    #[error("the checks before launch failed")]
+    Checks(Vec<Problem>),
+    #[error("the doctor's test job failed")]
+    Exchange(String),
     #[error("cannot find mpirun")]
     NoMpirun { tried: Vec<PathBuf> },
     #[error("cannot run `{}`", program.display())]
-    CannotRun { program: OsString, source: io::Error },
+    CannotRun { rank: Rank, program: OsString, source: io::Error },
     #[error("rank {rank} {exit}{}", after(*lost))]
     RankFailed { rank: Rank, exit: Exit, lost: Option<Rank> },
     #[error("rank {rank} raised an exception{} and did not exit", after(*lost))]
     RankStuck { rank: Rank, lost: Option<Rank> },
     #[error("the process that watched rank {0} was killed")]
     KeeperLost(Rank),
+    #[error("{error} (on {host})")]
+    OnHost { host: String, error: Box<Error> },
+    #[error("lost contact with {0}")]
+    HostLost(String),
+    #[error("Open MPI's daemon on {host} {exit} before its ranks started")]
+    DaemonFailed { host: String, exit: Exit },
+    #[error("mpirun asked for something other than one daemon on each host")]
+    StrangeDaemon(OsString),
     /// With mpirun's exit, unless bfrun gave up waiting for it.
     #[error("mpirun ended the job")]
     Mpirun(Option<Exit>),
@@ -52,13 +75,25 @@ impl Error {
     /// Never 0. Follows the shell's conventions where it has one.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Usage(_) => 2,
+            Self::Usage(_) | Self::Internal(_) | Self::Hosts(_) => 2,
             Self::CannotRun { source, .. } if source.kind() == ErrorKind::NotFound => 127,
             Self::CannotRun { .. } => 126,
             Self::RankFailed { exit, .. } | Self::Mpirun(Some(exit)) => exit.code().max(1),
+            Self::OnHost { error, .. } => error.exit_code(),
             Self::Signalled(signal) => Exit::Signal(*signal).code(),
             _ if self.is_closed_pipe() => Exit::Signal(SIGPIPE).code(),
             _ => 1,
+        }
+    }
+
+    /// The rank that the error is about.
+    pub fn rank(&self) -> Option<Rank> {
+        match *self {
+            Self::CannotRun { rank, .. }
+            | Self::RankFailed { rank, .. }
+            | Self::RankStuck { rank, .. }
+            | Self::KeeperLost(rank) => Some(rank),
+            _ => None,
         }
     }
 
@@ -67,21 +102,69 @@ impl Error {
     }
 
     fn render(&self) -> String {
-        if self.is_closed_pipe() {
-            return String::new(); // `bfrun ... | head` is no mistake.
+        match self {
+            _ if self.is_closed_pipe() => String::new(), // `bfrun ... | head` is no mistake.
+            Self::Checks(problems) => render_all(problems),
+            _ => Diagnosis::of(self).to_string(),
         }
-        [("error", Some(self.to_string())), ("cause", self.reason()), ("hint", self.hint())]
-            .into_iter()
-            .filter_map(|(label, text)| Some(format!("{label}: {}\n", text?)))
-            .collect()
     }
+}
 
+/// Gives a hint only after the last of the problems that share it.
+fn render_all(problems: &[Problem]) -> String {
+    let (shown, rest) = problems.split_at(problems.len().min(MOST_PROBLEMS));
+    let mut text = String::new();
+    for (index, problem) in shown.iter().enumerate() {
+        let mut diagnosis = Diagnosis::of(problem);
+        let next = shown.get(index + 1).and_then(Explain::hint);
+        diagnosis.hint.take_if(|hint| next.as_ref() == Some(hint));
+        text += &diagnosis.to_string();
+    }
+    if !rest.is_empty() {
+        text += &format!("`bfrun doctor` lists {} too\n", counted(rest.len(), "other problem"));
+    }
+    text
+}
+
+/// An error that can say more than what failed.
+pub trait Explain: Display {
+    fn reason(&self) -> Option<String>;
+    fn hint(&self) -> Option<String>;
+}
+
+/// An error as it is shown.
+#[derive(serde::Serialize)]
+pub struct Diagnosis {
+    error: String,
+    cause: Option<String>,
+    hint: Option<String>,
+}
+
+impl Diagnosis {
+    pub fn of(error: &impl Explain) -> Self {
+        Self { error: error.to_string(), cause: error.reason(), hint: error.hint() }
+    }
+}
+
+impl Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "error: {}", self.error)?;
+        self.cause.iter().try_for_each(|cause| writeln!(f, "cause: {cause}"))?;
+        self.hint.iter().try_for_each(|hint| writeln!(f, "hint: {hint}"))
+    }
+}
+
+impl Explain for Error {
     fn reason(&self) -> Option<String> {
         match self {
+            Self::Hosts(error) => error.reason(),
+            Self::OnHost { error, .. } => error.reason(),
+            Self::Exchange(reason) => Some(reason.clone()),
             Self::NoMpirun { tried } => {
                 let lines = tried.iter().map(|path| format!("\n  {}", path.display()));
                 Some(format!("tried{}", lines.collect::<String>()))
             }
+            Self::StrangeDaemon(words) => Some(format!("it asked for: {}", words.display())),
             Self::Mpirun(exit) => exit.map(|exit| format!("mpirun {exit}")),
             _ => self.source().map(ToString::to_string),
         }
@@ -89,7 +172,9 @@ impl Error {
 
     fn hint(&self) -> Option<String> {
         Some(match self {
-            Self::Usage(_) => {
+            Self::Hosts(error) => return error.hint(),
+            Self::OnHost { error, .. } => return error.hint(),
+            Self::Usage(_) | Self::Internal(_) => {
                 "a job starts like `bfrun -np 4 python train.py`; see `bfrun --help`".into()
             }
             Self::NoMpirun { .. } => "--prefix or BLUEFOG_MPI_PREFIX names the folder that holds \
@@ -104,7 +189,13 @@ impl Error {
             Self::RankFailed { rank, exit: Exit::Signal(SIGKILL), .. } => {
                 format!("rank {rank} may have run out of memory; `dmesg` would say so")
             }
-            Self::Mpirun(_) => {
+            Self::HostLost(_) => {
+                "the host or its network may be down; `bfrun doctor` checks both".into()
+            }
+            Self::StrangeDaemon(_) => {
+                "give hosts and ssh options to bfrun, rather than in --extra-mpi-flags".into()
+            }
+            Self::Mpirun(_) | Self::DaemonFailed { .. } => {
                 "any message from Open MPI is above; --verbose shows how mpirun is started".into()
             }
             _ => return None,

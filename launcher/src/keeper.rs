@@ -15,15 +15,16 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use crate::control::{Client, Connection, Order, Program, Purpose, Report, Stream, frame};
 use crate::error::{Context, Error, Result};
+use crate::guard::handover;
 use crate::process::{self, Exit, Family};
+use crate::variables::Environment;
 
 /// The argument that makes the executable a keeper.
 pub const MODE: &str = "__keeper";
 
 /// Returns the code that mpirun is to see: the rank's, once released, and otherwise 1.
 pub fn run() -> Result<u8> {
-    let client = Client::from_environment()
-        .ok_or_else(|| Error::Usage(format!("{MODE} is for bfrun's own use")))?;
+    let client = Client::of_rank().ok_or(Error::Internal(MODE))?;
     let control = client.connect(Purpose::Keeper, None);
     let control = control.context("reach bfrun")?;
     let is_start = |order: &Order| matches!(order, Order::Start(_));
@@ -124,12 +125,7 @@ fn start(
     let mut command = Command::new(&program.name);
     command.args(&program.arguments);
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    for (name, value) in &program.environment {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
+    command.env_clear().envs(handover::unpack(&Environment::current()).0);
     process::die_with_parent(process::new_session(&mut command)).spawn()
 }
 

@@ -1,32 +1,44 @@
 //! `bfrun`: starts a job's ranks through Open MPI and supervises them.
 //!
-//! One executable plays three parts:
+//! One executable plays all of bfrun's parts:
 //!
 //! ```text
-//! bfrun                    decides everything; owns the terminal
-//! └─ guard                 outlives bfrun to remove the job's processes and files
-//!    └─ mpirun             gives the ranks their MPI world, and nothing else
-//!       └─ keeper (each)   runs one rank, takes orders from bfrun over a control connection
-//!          └─ the user's command
+//! bfrun                        decides everything; owns the terminal
+//! ├─ guard                     answers the checks; outlives bfrun to remove processes and files
+//! │  └─ mpirun                 gives the ranks their MPI world, and nothing else
+//! │     └─ keeper (each)       runs one rank, takes orders from bfrun over a control connection
+//! │        └─ the user's command
+//! └─ ssh or srun (each other host)
+//!    └─ guard
+//!       └─ Open MPI's daemon
+//!          └─ keeper (each)
 //! ```
 //!
 //! The library inside a rank talks to bfrun through [`notify`].
 
+mod checks;
 mod control;
+mod doctor;
 mod error;
 mod guard;
+mod hosts;
 mod keeper;
 mod launch;
+mod options;
 mod output;
 mod process;
-mod scratch;
 mod supervise;
+mod survey;
 mod variables;
+mod words;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 pub use control::{Notice, notify};
+use launch::daemon;
+use options::Request;
+use survey::gpu;
 
 /// Runs `bfrun` with these arguments, which exclude the program's name.
 ///
@@ -34,9 +46,19 @@ pub use control::{Notice, notify};
 /// and the keepers, so it must be all that a `main` does.
 pub fn run(arguments: Vec<OsString>) -> ExitCode {
     let result = match arguments.split_first() {
-        Some((mode, mpirun)) if mode == guard::MODE => guard::run(mpirun),
+        Some((mode, _)) if mode == guard::MODE => guard::run().map(|()| 0),
         Some((mode, _)) if mode == keeper::MODE => keeper::run(),
-        _ => launch::run(arguments).map(|()| 0),
+        Some((mode, words)) if mode == daemon::MODE => daemon::run(words).map(|()| 0),
+        Some((mode, _)) if mode == gpu::MODE => gpu::print().map(|()| 0),
+        _ => options::parse(arguments).and_then(obey),
     };
     ExitCode::from(result.unwrap_or_else(|error| error.report()))
+}
+
+fn obey(request: Request) -> error::Result<u8> {
+    match request {
+        Request::Launch(options) => launch::run(&options).map(|()| 0),
+        Request::Doctor(options) => doctor::run(&options),
+        Request::Print(text) => output::print_text(text).map(|()| 0),
+    }
 }

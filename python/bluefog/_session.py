@@ -6,6 +6,7 @@ import sys
 from typing import SupportsFloat
 
 from bluefog import _native
+from bluefog._foreign_launchers import refuse_foreign_launcher
 from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._settings import Settings, read_settings
 
@@ -58,6 +59,7 @@ def _join(settings: Settings) -> _native.Job:
     """MPI starts once in a process, so the job outlives `shutdown`."""
     global _job
     if _job is None:
+        refuse_foreign_launcher(os.environ)
         _job = _native.Job(force_mpi=settings.transport == "mpi")
         atexit.register(_at_exit, os.getpid())
     return _job

@@ -56,6 +56,9 @@ class Settings:
         str,
         "Where a cluster's own Open MPI is installed. Read by builds, `bfrun` and `import`.",
     )
+    launcher_address: str = _variable(
+        "", str, "Set by `bfrun`: the address at which every rank reaches the launching host."
+    )
     nodes_per_machine: int | None = _variable(
         None, _whole_number(1), "Makes every so many consecutive ranks count as one machine."
     )
@@ -90,7 +93,7 @@ IGNORED = (
     "NUM_FINALIZER_THREADS",
 )
 #: What bfrun passes to its ranks.
-INTERNAL = ("CONTROL", "SECRET", "SCRATCH")
+INTERNAL = ("CONTROL", "SECRET")
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:

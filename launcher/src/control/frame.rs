@@ -53,7 +53,7 @@ mod tests {
     fn messages_keep_their_bytes_and_boundaries() {
         let start = Order::Start(Program {
             arguments: vec![OsString::from_vec(vec![0xff]), OsString::new()],
-            ..Program::default()
+            name: "python".into(),
         });
         let orders = [start, Order::Kill];
         let mut wire = Vec::new();

@@ -1,4 +1,4 @@
-//! The connections from keepers and ranks to bfrun, and the messages on them.
+//! The connections from guards, keepers and ranks to bfrun, and the messages on them.
 //!
 //! A connection opens with a `Hello`, which bfrun answers with an empty frame. What follows
 //! depends on its [`Purpose`]. Input and output have connections of their own, so a slow reader
@@ -27,6 +27,10 @@ pub enum Purpose {
     Input,
     /// Nothing follows.
     Notice(Notice),
+    /// From a guard. Nothing follows, and the connection's end means that bfrun is gone.
+    Lifeline,
+    /// From mpirun's ssh. One frame follows, with its arguments.
+    Daemon,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,8 +56,6 @@ pub enum Order {
 pub struct Program {
     pub name: OsString,
     pub arguments: Vec<OsString>,
-    /// Changes to the keeper's environment; `None` unsets a variable.
-    pub environment: Vec<(OsString, Option<OsString>)>,
 }
 
 /// From a keeper to bfrun: one of the first three, and then `Cleared`.
@@ -91,7 +93,7 @@ pub enum Notice {
 /// notify(Notice::LostPeer(3));
 /// ```
 pub fn notify(notice: Notice) {
-    if let Some(client) = Client::from_environment() {
+    if let Some(client) = Client::of_rank() {
         let _ = client.connect(Purpose::Notice(notice), Some(Duration::from_millis(500)));
     }
 }

@@ -1,23 +1,29 @@
-//! Opening a control connection. Only this file knows that it is an abstract Unix socket, which
-//! needs neither a file nor a port.
+//! Opening a control connection. Only this file knows what it is: on one host an abstract Unix
+//! socket, which needs neither a file nor a port, and across hosts TCP on the chosen network.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
-use std::{env, fs::File};
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::{Purpose, Rank, frame};
-use crate::variables;
+use crate::variables::{self, Environment};
 
-pub type Connection = UnixStream;
+pub type Connection = Socket;
 
 const HELLO_LIMIT: u64 = 256;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
+/// The kernel answers these, so a suspended process stays connected and a silent host, after 30 s,
+/// does not.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(5))
+    .with_interval(Duration::from_secs(5))
+    .with_retries(5);
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -35,34 +41,38 @@ pub fn random_token() -> io::Result<String> {
 
 /// bfrun's end.
 pub struct Server {
-    listener: UnixListener,
+    listener: Socket,
     address: String,
     secret: String,
     ranks: usize,
 }
 
 impl Server {
-    pub fn bind(ranks: usize) -> io::Result<Self> {
-        let address = format!("bfrun-{}", random_token()?);
-        Ok(Self {
-            listener: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&address)?)?,
-            secret: random_token()?,
-            address,
-            ranks,
-        })
+    /// `network` is this host's address, if there are others.
+    pub fn bind(ranks: usize, network: Option<IpAddr>) -> io::Result<Self> {
+        let address = match network {
+            Some(address) => SocketAddr::new(address, 0).to_string(),
+            None => format!("bfrun-{}", random_token()?),
+        };
+        let (listener, place) = socket_for(&address)?;
+        listener.bind(&place)?;
+        listener.listen(i32::MAX)?;
+        let address = listener.local_addr()?.as_socket().map_or(address, |it| it.to_string());
+        Ok(Self { listener, address, secret: random_token()?, ranks })
     }
 
-    /// What [`Client::from_environment`] needs, apart from the rank.
+    /// What a [`Client`] needs, apart from the rank.
     pub fn environment(&self) -> [(&str, &str); 2] {
         [(variables::CONTROL, &self.address), (variables::SECRET, &self.secret)]
     }
 
-    /// The next connection from this user.
+    /// The next connection that may be the job's.
     pub fn accept(&self) -> io::Result<Connection> {
         loop {
-            let (connection, _) = self.listener.accept()?;
-            if check_user(&connection).is_ok() {
-                return Ok(connection);
+            match self.listener.accept() {
+                Ok((connection, _)) if prepare(&connection).is_ok() => return Ok(connection),
+                Err(error) if error.kind() != ErrorKind::ConnectionAborted => return Err(error),
+                _ => {}
             }
         }
     }
@@ -83,7 +93,7 @@ impl Server {
     }
 }
 
-/// A keeper's or a rank's end.
+/// The other end.
 pub struct Client {
     address: String,
     secret: String,
@@ -91,18 +101,26 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn from_environment() -> Option<Self> {
-        Some(Self {
-            address: env::var(variables::CONTROL).ok()?,
-            secret: env::var(variables::SECRET).ok()?,
-            rank: env::var(variables::RANK).ok()?.parse().ok()?,
-        })
+    /// For a purpose that concerns no rank in particular.
+    pub fn new(environment: &Environment) -> Option<Self> {
+        let [address, secret] =
+            [variables::CONTROL, variables::SECRET].map(|it| environment.text(it));
+        Some(Self { address: address?, secret: secret?, rank: 0 })
+    }
+
+    /// For a keeper or its rank.
+    pub fn of_rank() -> Option<Self> {
+        let environment = Environment::current();
+        let rank = environment.text(variables::RANK)?.parse().ok()?;
+        Some(Self { rank, ..Self::new(&environment)? })
     }
 
     /// Returns once bfrun has welcomed the connection.
     pub fn connect(&self, purpose: Purpose, timeout: Option<Duration>) -> io::Result<Connection> {
-        let connection = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.address)?)?;
-        check_user(&connection)?;
+        let (connection, place) = socket_for(&self.address)?;
+        connection.set_write_timeout(timeout)?; // On Linux, this limits `connect` too.
+        connection.connect(&place)?;
+        prepare(&connection)?;
         connection.set_read_timeout(timeout)?;
         let hello = Hello { secret: self.secret.clone(), rank: self.rank, purpose };
         frame::send(&connection, &hello)?;
@@ -111,8 +129,20 @@ impl Client {
     }
 }
 
-/// An abstract socket has no permissions, and anyone may take its name once bfrun is gone.
-fn check_user(connection: &Connection) -> io::Result<()> {
+fn socket_for(address: &str) -> io::Result<(Socket, SockAddr)> {
+    let place = match address.parse::<SocketAddr>() {
+        Ok(address) => address.into(),
+        Err(_) => SockAddr::unix(format!("\0{address}"))?,
+    };
+    Ok((Socket::new(place.domain(), Type::STREAM, None)?, place))
+}
+
+fn prepare(connection: &Connection) -> io::Result<()> {
+    if !connection.local_addr()?.is_unix() {
+        connection.set_tcp_nodelay(true)?;
+        return connection.set_tcp_keepalive(&KEEPALIVE);
+    }
+    // An abstract socket has no permissions, and anyone may take its name once bfrun is gone.
     if socket_peercred(connection)?.uid != geteuid() {
         return Err(ErrorKind::PermissionDenied.into());
     }
@@ -129,23 +159,29 @@ mod tests {
     use super::*;
 
     /// What a server of two ranks makes of a client that it never answers.
-    fn greet(rank: Rank, secret: Option<&str>) -> io::Result<(Rank, Purpose)> {
-        let server = Server::bind(2).unwrap();
+    fn greet(
+        network: Option<IpAddr>,
+        rank: Rank,
+        secret: Option<&str>,
+    ) -> io::Result<(Rank, Purpose)> {
+        let server = Server::bind(2, network).unwrap();
         let client = Client {
             address: server.address.clone(),
             secret: secret.unwrap_or(&server.secret).into(),
             rank,
         };
-        let unanswered = client.connect(Purpose::Input, Some(Duration::from_millis(1)));
+        let unanswered = client.connect(Purpose::Input, Some(Duration::from_millis(50)));
         assert_eq!(unanswered.unwrap_err().kind(), ErrorKind::WouldBlock);
         server.identify(&server.accept().unwrap())
     }
 
     #[test]
     fn only_a_rank_of_the_job_with_its_secret_is_identified() {
-        assert_eq!(greet(1, None).unwrap(), (1, Purpose::Input));
-        assert!(greet(2, None).is_err());
-        assert!(greet(1, Some("")).is_err());
-        assert!(greet(1, Some(&random_token().unwrap())).is_err());
+        for network in [None, Some([127, 0, 0, 1].into())] {
+            assert_eq!(greet(network, 1, None).unwrap(), (1, Purpose::Input));
+            assert!(greet(network, 2, None).is_err());
+            assert!(greet(network, 1, Some("")).is_err());
+            assert!(greet(network, 1, Some(&random_token().unwrap())).is_err());
+        }
     }
 }

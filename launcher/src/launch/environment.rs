@@ -1,89 +1,143 @@
-//! What bfrun adds to the ranks' environment.
+//! What bfrun adds to the environment of the ranks, and of Open MPI's own processes.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 
 use super::mpirun::Installation;
-use super::options::Options;
-use crate::variables;
+use crate::checks::Link;
+use crate::options::{Backend, Options};
+use crate::variables::{self, Environment};
 
-/// The facts about this host that a plan depends on.
-#[derive(Default)]
-pub struct Host {
-    pub cores: usize,
-    pub variables: HashMap<OsString, OsString>,
-    /// Columns and lines, if stderr is a terminal.
-    pub terminal: Option<(u16, u16)>,
+/// How the user may have chosen the network for the ranks, and for Open MPI's daemons.
+const RANKS_NETWORK: [&str; 2] = ["btl_tcp_if_include", "btl_tcp_if_exclude"];
+const DAEMONS_NETWORK: [&str; 4] =
+    ["oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude"];
+
+pub type Setting = (&'static str, OsString);
+
+/// Chooses settings. A default gives way to the user's environment; what a flag asks for does not.
+pub struct Chooser<'a> {
+    pub options: &'a Options,
+    pub users: &'a Environment,
+    /// Whether the job has more than one host, counting the launching one.
+    pub is_spread: bool,
 }
 
-impl Host {
-    /// An empty variable counts as unset.
-    pub fn get(&self, name: &str) -> Option<&OsString> {
-        let value = self.variables.get(OsStr::new(name));
-        value.filter(|value| !value.is_empty())
+impl Chooser<'_> {
+    /// For the ranks of every host. `terminal` is the size of bfrun's, in columns and lines.
+    pub fn for_job(&self, mpi: &Installation, terminal: Option<(u16, u16)>) -> Vec<Setting> {
+        let cluster = &self.options.cluster;
+        let mut settings = vec![("PYTHONUNBUFFERED", "1".into())];
+        if !cluster.use_infiniband {
+            settings.push(("OMPI_MCA_pml", "ob1".into()));
+        }
+        // Without TCP no rank opens a port. Open MPI 5 accepts `vader` for its `sm`.
+        let uses_tcp = self.is_spread && !cluster.use_infiniband;
+        let links = if uses_tcp { "self,vader,tcp" } else { "self,vader" };
+        settings.push(("OMPI_MCA_btl", links.into()));
+        if let Some((columns @ 1.., lines @ 1..)) = terminal {
+            // The ranks write to pipes, so this is how a progress bar learns its width.
+            settings.push(("COLUMNS", columns.to_string().into()));
+            settings.push(("LINES", lines.to_string().into()));
+        }
+        settings.extend(mpi.library.clone().map(|library| ("MPI4PY_LIBMPI", library.into())));
+        let mut settings = self.defaults(settings);
+
+        let asked = [
+            (variables::MPI_PREFIX, mpi.prefix.clone().map(Into::into)),
+            (variables::TIMELINE, self.options.timeline_filename.clone()),
+            (variables::OPS_ON_CPU, (cluster.backend == Backend::Mpi).then(|| "1".into())),
+            ("OMPI_MCA_pml", cluster.use_infiniband.then(|| "ucx".into())),
+        ];
+        settings.extend(asked.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        settings
+    }
+
+    /// For the ranks of one host.
+    pub fn for_cores(&self, cores: usize, ranks: usize) -> Vec<Setting> {
+        let threads = (cores / ranks.max(1)).max(1);
+        let mut settings = vec![("OMP_NUM_THREADS", threads.to_string().into())];
+        if ranks > cores {
+            settings.push(("OMPI_MCA_mpi_yield_when_idle", "1".into()));
+        }
+        self.defaults(settings)
+    }
+
+    /// For the ranks of the host that has this link.
+    pub fn for_link(&self, link: &Link) -> Vec<Setting> {
+        let mut settings = Vec::new();
+        if self.may_choose(&RANKS_NETWORK) {
+            let other_family = if link.address.is_ipv4() { "6" } else { "4" };
+            settings.push(("OMPI_MCA_btl_tcp_if_include", link.interface.clone().into()));
+            settings.extend(
+                self.defaults(vec![("OMPI_MCA_btl_tcp_disable_family", other_family.into())]),
+            );
+        }
+        if self.has_network_flag() || self.users.get("NCCL_SOCKET_IFNAME").is_none() {
+            // Without the `=`, NCCL takes eth1 to mean eth10 too.
+            settings.push(("NCCL_SOCKET_IFNAME", format!("={}", link.interface).into()));
+        }
+        settings
+    }
+
+    /// For mpirun or its daemon on that host, under the names of Open MPI 5 and 4.
+    pub fn for_daemon(&self, link: &Link) -> Vec<Setting> {
+        let names = ["PRTE_MCA_prte_if_include", "OMPI_MCA_oob_tcp_if_include"];
+        let names = names.into_iter().filter(|_| self.may_choose(&DAEMONS_NETWORK));
+        names.map(|name| (name, link.interface.clone().into())).collect()
+    }
+
+    /// The user's variables that would contradict `--network-interface`.
+    pub fn overruled(&self) -> Vec<OsString> {
+        let parameters = RANKS_NETWORK.iter().chain(&DAEMONS_NETWORK).copied();
+        let parameters = parameters.filter(|_| self.is_spread && self.has_network_flag());
+        parameters.flat_map(spellings).map(Into::into).collect()
+    }
+
+    fn has_network_flag(&self) -> bool {
+        !self.options.cluster.network_interface.is_empty()
+    }
+
+    /// Open MPI refuses to both include and exclude, so any choice by the user replaces ours.
+    fn may_choose(&self, parameters: &[&str]) -> bool {
+        let flags = self.options.extra_mpi_flags.as_deref().unwrap_or_default();
+        let is_set = |parameter: &&str| {
+            flags.iter().any(|word| word == parameter)
+                || spellings(parameter).iter().any(|name| self.users.get(name).is_some())
+        };
+        self.has_network_flag() || !parameters.iter().any(is_set)
+    }
+
+    fn defaults(&self, mut settings: Vec<Setting>) -> Vec<Setting> {
+        settings.retain(|(name, _)| self.users.get(name).is_none());
+        settings
     }
 }
 
-/// Defaults give way to the user's environment; what a flag asks for does not.
-pub fn settings(
-    options: &Options,
-    installation: &Installation,
-    host: &Host,
-) -> Vec<(&'static str, OsString)> {
-    let threads = (host.cores / options.ranks).max(1);
-    let mut settings = vec![
-        ("OMP_NUM_THREADS", threads.to_string().into()),
-        ("PYTHONUNBUFFERED", "1".into()),
-        // Shared memory only, so no rank opens a port. Open MPI 5 accepts `vader` for its `sm`.
-        ("OMPI_MCA_pml", "ob1".into()),
-        ("OMPI_MCA_btl", "self,vader".into()),
-    ];
-    if options.ranks > host.cores {
-        settings.push(("OMPI_MCA_mpi_yield_when_idle", "1".into()));
-    }
-    if let Some((columns @ 1.., lines @ 1..)) = host.terminal {
-        // The ranks write to pipes, so this is how a progress bar learns its width.
-        settings.push(("COLUMNS", columns.to_string().into()));
-        settings.push(("LINES", lines.to_string().into()));
-    }
-    if let Some(library) = &installation.library {
-        settings.push(("MPI4PY_LIBMPI", library.into()));
-    }
-    settings.retain(|(name, _)| host.get(name).is_none());
-
-    if let Some(prefix) = &installation.prefix {
-        settings.push((variables::MPI_PREFIX, prefix.into()));
-    }
-    if let Some(timeline) = &options.timeline_filename {
-        settings.push((variables::TIMELINE, timeline.clone()));
-    }
-    settings
-}
-
-/// The user's values of what is changed on the way to a rank. The guard points `TMPDIR` at the
-/// job's folder, and mpirun may put its own folder first on `PATH`, ahead of the user's `python`.
-pub fn restored(host: &Host) -> Vec<(OsString, Option<OsString>)> {
-    let original = |name: &str| (name.into(), host.variables.get(OsStr::new(name)).cloned());
-    ["PATH", "TMPDIR"].map(original).into()
+fn spellings(parameter: &str) -> [String; 2] {
+    ["OMPI", "PRTE"].map(|project| format!("{project}_MCA_{parameter}"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::options::tests::options;
     use super::*;
+    use crate::options::tests::options;
 
-    fn setting(name: &str, line: &str, host: &Host) -> Option<String> {
-        let settings = settings(&options(line), &Installation::default(), host);
-        let (_, value) = settings.into_iter().find(|setting| setting.0 == name)?;
-        value.into_string().ok()
+    /// For four ranks on a host with eth0 and that many cores.
+    fn setting(name: &str, flags: &str, users: &[(&str, &str)], cores: usize) -> Option<String> {
+        let (options, users) = (options(&format!("-np 4 {flags} true")), Environment::of(users));
+        let chooser = Chooser { options: &options, users: &users, is_spread: true };
+        let link = Link { interface: "eth0".into(), address: [10, 0, 0, 1].into() };
+        let job = chooser.for_job(&Installation::default(), None);
+        let all = [job, chooser.for_cores(cores, 4), chooser.for_link(&link)].concat();
+        all.into_iter().find(|setting| setting.0 == name)?.1.into_string().ok()
     }
 
     #[test]
     fn cores_are_divided_and_mpi_yields_once_they_run_out() {
-        let host = Host { cores: 8, ..Host::default() };
-        for (ranks, threads, yields) in [(1, 8, false), (3, 2, false), (8, 1, false), (9, 1, true)]
+        for (cores, threads, yields) in
+            [(32, 8, false), (11, 2, false), (4, 1, false), (3, 1, true)]
         {
-            let get = |name| setting(name, &format!("-np {ranks} true"), &host);
+            let get = |name| setting(name, "", &[], cores);
             assert_eq!(get("OMP_NUM_THREADS"), Some(threads.to_string()));
             assert_eq!(get("OMPI_MCA_mpi_yield_when_idle").is_some(), yields);
         }
@@ -91,12 +145,19 @@ mod tests {
 
     #[test]
     fn a_flag_beats_the_environment_which_beats_a_default() {
-        let names = ["OMPI_MCA_btl", variables::TIMELINE];
-        let host = Host {
-            variables: names.map(|name| (name.into(), "mine".into())).into(),
-            ..Host::default()
-        };
-        let get = |name| setting(name, "-np 1 --timeline-filename flag true", &host);
-        assert_eq!(names.map(get), [None, Some("flag".into())]);
+        let names = ["OMPI_MCA_btl", variables::TIMELINE, "OMPI_MCA_pml"];
+        let users = names.map(|name| (name, "mine"));
+        let get = |name| setting(name, "--timeline-filename flag --use-infiniband", &users, 1);
+        assert_eq!(names.map(get), [None, Some("flag".into()), Some("ucx".into())]);
+    }
+
+    #[test]
+    fn the_users_own_network_for_mpi_gives_way_only_to_the_flag() {
+        let get = |flags, users| setting("OMPI_MCA_btl_tcp_if_include", flags, users, 1);
+        let users = [("OMPI_MCA_btl_tcp_if_exclude", "lo")];
+        assert_eq!(get("", &[]), Some("eth0".into()));
+        assert_eq!(get("", &users), None);
+        assert_eq!(get("--extra-mpi-flags '--mca btl_tcp_if_exclude lo'", &[]), None);
+        assert_eq!(get("--network-interface eth0", &users), Some("eth0".into()));
     }
 }

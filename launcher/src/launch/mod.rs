@@ -1,104 +1,69 @@
-//! From the command line to a plan for the job.
+//! From the command line to a plan, through the checks, to a running job.
 
+pub mod daemon;
 mod environment;
 mod mpirun;
-mod options;
+mod plan;
 
-use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::{env, thread};
 
-use crate::control::Program;
-use crate::error::{Context, Error, Result};
+use crate::checks::{self, Findings, Link, Subject};
+use crate::error::{Error, Result};
+use crate::guard::{self, Duty, Guard};
+use crate::options::Options;
+use crate::output::{Copies, print_text};
 use crate::supervise;
-use environment::Host;
-use mpirun::Installation;
-use options::{Options, Request};
+use crate::variables::Environment;
+pub use mpirun::Installation;
+pub use plan::Plan;
 
-/// Everything that is decided before a process starts.
-pub struct Plan {
-    pub ranks: usize,
-    pub verbose: bool,
-    pub program: Program,
-    /// Added to the environment of mpirun, and so of the ranks.
-    pub settings: Vec<(&'static str, OsString)>,
-    /// The path of bfrun itself.
-    pub executable: OsString,
-    /// mpirun and its arguments.
-    pub mpirun: Vec<OsString>,
+/// A host that has passed the checks.
+pub struct Post {
+    pub guard: Guard,
+    pub link: Option<Link>,
+    /// Still without a command and a token.
+    pub duty: Duty,
 }
 
-pub fn run(arguments: Vec<OsString>) -> Result<()> {
-    let options = match options::parse(arguments)? {
-        Request::Print(text) => return print(text.as_bytes()),
-        Request::Launch(options) => options,
-    };
-    let plan = Plan::new(&options)?;
+pub fn run(options: &Options) -> Result<()> {
+    let environment = Environment::current();
+    let plan = Plan::new(options, &environment)?;
     if options.dry_run {
-        return print(&plan.describe());
+        return print_text(plan.describe());
     }
     if options.verbose {
-        let written = io::stderr().write_all(&plan.describe());
-        written.map_err(Error::Output)?;
+        tell(&plan.describe())?;
     }
-    supervise::run(&plan)
-}
-
-fn print(text: &[u8]) -> Result<()> {
-    io::stdout().write_all(text).map_err(Error::Output)
-}
-
-impl Plan {
-    fn new(options: &Options) -> Result<Self> {
-        let executable = env::current_exe().context("find the bfrun executable")?;
-        let host = Host {
-            // This honours both the affinity mask and a cgroup's quota.
-            cores: thread::available_parallelism().map_or(1, usize::from),
-            variables: env::vars_os().collect(),
-            terminal: rustix::termios::tcgetwinsize(io::stderr())
-                .ok()
-                .map(|size| (size.ws_col, size.ws_row)),
-        };
-        let installation = Installation::find(options.prefix.as_deref(), &executable, &host)?;
-        Ok(Self {
-            ranks: options.ranks,
-            verbose: options.verbose,
-            program: Program {
-                name: options.command[0].clone(),
-                arguments: options.command[1..].to_vec(),
-                environment: environment::restored(&host),
-            },
-            settings: environment::settings(options, &installation, &host),
-            mpirun: installation.command_line(options, &executable),
-            executable: executable.into(),
-        })
+    let Findings { guards, facts, links, problems, notices } = checks::run(&Subject {
+        hosts: &plan.hosts,
+        options: &options.cluster,
+        environment: &environment,
+        executable: &plan.executable,
+        mpirun: Some(&plan.installation.mpirun),
+        is_thorough: false,
+    });
+    let guards = guards.into_iter().flatten();
+    if !problems.is_empty() {
+        guard::dismiss(guards);
+        return Err(Error::Checks(problems));
     }
-
-    /// The ranks, their command and settings, and last the mpirun command.
-    fn describe(&self) -> Vec<u8> {
-        let ranks = match self.ranks {
-            1 => "localhost: rank 0".into(),
-            ranks => format!("localhost: ranks 0-{}", ranks - 1),
-        };
-        let command = [&self.program.name].into_iter();
-        let command = quote_all(command.chain(&self.program.arguments));
-        let mut lines = vec![ranks.into_bytes(), [b"command: ", &command[..]].concat()];
-        for (name, value) in &self.settings {
-            lines.push([b"setting: ", name.as_bytes(), b"=", &quote(value)].concat());
+    for notice in notices {
+        tell(format!("notice: {notice}\n").as_bytes())?;
+    }
+    let launcher = links[plan.local()].clone();
+    let mut posts = Vec::new();
+    for (host, ((guard, facts), link)) in plan.hosts.iter().zip(guards.zip(facts).zip(links)) {
+        if let Some(link) = link.as_ref().filter(|_| options.verbose) {
+            tell(format!("network: {} uses {link}\n", host.name).as_bytes())?;
         }
-        lines.extend([quote_all(&self.mpirun), Vec::new()]);
-        lines.join(&b'\n')
+        let cores = facts.map_or(1, |facts| facts.cores);
+        let duty = plan.duty(host, cores, link.as_ref(), launcher.as_ref());
+        posts.push(Post { guard, link, duty });
     }
+    let copies = Copies::new(options.tag_output, options.output_dir.as_deref(), options.ranks)?;
+    supervise::run(&plan, posts, copies).map_err(|error| plan.locate(error))
 }
 
-fn quote(word: &OsStr) -> Vec<u8> {
-    // Quoting fails only for a NUL, which no argument or variable can hold.
-    let quoted = shlex::bytes::try_quote(word.as_bytes());
-    quoted.unwrap_or_default().into_owned()
-}
-
-fn quote_all<'a>(words: impl IntoIterator<Item = &'a OsString>) -> Vec<u8> {
-    let words: Vec<_> = words.into_iter().map(|word| quote(word)).collect();
-    words.join(&b' ')
+fn tell(text: &[u8]) -> Result<()> {
+    io::stderr().write_all(text).map_err(Error::Output)
 }

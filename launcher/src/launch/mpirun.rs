@@ -6,10 +6,11 @@ use std::{env, fs};
 
 use rustix::fs::{Access, access};
 
-use super::environment::Host;
-use super::options::Options;
 use crate::error::{Context, Error, Result};
-use crate::{keeper, variables};
+use crate::hosts::Host;
+use crate::keeper;
+use crate::options::Options;
+use crate::variables::{self, Environment};
 
 #[derive(Default)]
 pub struct Installation {
@@ -22,14 +23,20 @@ pub struct Installation {
 
 impl Installation {
     /// A chosen prefix has no fallback: the ranks would load one MPI under another's mpirun.
-    pub fn find(prefix: Option<&Path>, executable: &Path, host: &Host) -> Result<Self> {
-        let prefix = prefix.or(host.get(variables::MPI_PREFIX).map(Path::new));
+    pub fn find(prefix: Option<&Path>, executable: &Path, users: &Environment) -> Result<Self> {
+        let prefix = prefix.or(users.get(variables::MPI_PREFIX).map(Path::new));
         let prefix = prefix.map(path::absolute).transpose();
-        let prefix = prefix.context("resolve the prefix of Open MPI")?;
+        let mut prefix = prefix.context("resolve the prefix of Open MPI")?;
+        // Bluefog takes the folder that mpirun itself is in.
+        if let Some(bin) =
+            prefix.as_mut().filter(|it| it.ends_with("bin") && !it.join("bin").exists())
+        {
+            bin.pop();
+        }
         let folders: Vec<PathBuf> = match &prefix {
             Some(prefix) => vec![prefix.join("bin")],
             None => (executable.parent().map(Path::to_owned).into_iter())
-                .chain(host.get("PATH").into_iter().flat_map(env::split_paths))
+                .chain(users.get("PATH").into_iter().flat_map(env::split_paths))
                 .collect(),
         };
         let tried: Vec<_> = folders.iter().map(|folder| folder.join("mpirun")).collect();
@@ -42,16 +49,28 @@ impl Installation {
         })
     }
 
+    /// Version 5 calls its daemon `prted`.
+    pub fn is_version_4(&self) -> bool {
+        let has = |daemon| self.mpirun.with_file_name(daemon).exists();
+        has("orted") && !has("prted")
+    }
+
     /// Starts a keeper for each rank.
-    pub fn command_line(&self, options: &Options, executable: &Path) -> Vec<OsString> {
+    pub fn command_line(
+        &self,
+        options: &Options,
+        hosts: &[Host],
+        executable: &Path,
+    ) -> Vec<OsString> {
         let extra = options.extra_mpi_flags.as_deref().unwrap_or_default();
         let ranks = options.ranks.to_string();
-        let slots = format!("localhost:{ranks}");
+        let workers = hosts.iter().zip(labels(hosts)).filter(|(host, _)| !host.ranks.is_empty());
+        let slots = workers.map(|(host, label)| format!("{label}:{}", host.ranks.len()));
+        let slots = slots.collect::<Vec<_>>().join(",");
         let defaults: [&[&str]; 4] = [
             &["--allow-run-as-root"],
             &["--oversubscribe"],
             &["--bind-to", "none"],
-            // Or a scheduler's allocation would spread the ranks over its hosts.
             &["--host", &slots],
         ];
         // Open MPI 5 refuses a flag that is given twice, so ours give way.
@@ -64,6 +83,16 @@ impl Installation {
         line.extend([executable.into(), keeper::MODE.into()]);
         line
     }
+}
+
+/// What mpirun is to call each host. It never uses these to connect, and cannot parse IPv6.
+pub fn labels(hosts: &[Host]) -> Vec<String> {
+    let label = |(index, host): (usize, &Host)| match &host.name {
+        _ if host.is_local() => "localhost".into(),
+        name if name.contains(':') => format!("ipv6-host-{index}"),
+        name => name.clone(),
+    };
+    hosts.iter().enumerate().map(label).collect()
 }
 
 /// mpirun takes a flag with one dash or two, and with or without `=VALUE`.
@@ -84,14 +113,16 @@ fn library_under(prefix: &Path) -> Option<PathBuf> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::options::tests::options;
     use super::*;
+    use crate::hosts::place;
+    use crate::options::tests::options;
 
     #[test]
     fn extra_flags_replace_ours_and_the_command_stays_off_the_line() {
         let installation = Installation { mpirun: "mpirun".into(), ..Installation::default() };
         let options = options("-np 2 --extra-mpi-flags '-bind-to core -x host' python a.py");
-        let line = installation.command_line(&options, Path::new("bfrun"));
+        let hosts = place(&options.cluster, Some(2), &Environment::default(), false).unwrap();
+        let line = installation.command_line(&options, &hosts, Path::new("bfrun"));
         assert_eq!(
             line.join(" ".as_ref()),
             "mpirun -np 2 --allow-run-as-root --oversubscribe --host localhost:2 \

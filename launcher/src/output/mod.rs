@@ -1,5 +1,6 @@
 //! The thread that writes the job's output to bfrun's stdout and stderr.
 
+mod copies;
 mod lines;
 
 use std::io::{self, Read};
@@ -15,6 +16,8 @@ use rustix::fs::fstat;
 use rustix::io::{Errno, retry_on_intr, write};
 
 use crate::control::{Rank, Stream};
+use crate::error::Error;
+pub use copies::Copies;
 use lines::Lines;
 
 /// Chunks in flight. Beyond that a slow reader holds the ranks back instead of filling memory.
@@ -23,7 +26,7 @@ const CHUNK: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source {
-    /// `None` is mpirun.
+    /// `None` is mpirun, its daemons and their logins.
     pub rank: Option<Rank>,
     pub stream: Stream,
 }
@@ -53,15 +56,20 @@ impl Printer {
         (Self { sender, is_mpirun_muted }, errors)
     }
 
-    /// Prints all that `reader` gives, from a thread of its own.
-    pub fn attach(&self, source: Source, mut reader: impl Read + Send + 'static) {
+    /// Prints what `filter` makes of all that `reader` gives, from a thread of its own.
+    pub fn attach(
+        &self,
+        source: Source,
+        mut reader: impl Read + Send + 'static,
+        mut filter: impl FnMut(&[u8]) -> Vec<u8> + Send + 'static,
+    ) {
         self.send(Message::Open);
         let printer = self.clone();
         thread::spawn(move || {
             let mut buffer = vec![0; CHUNK];
             while let Ok(length @ 1..) = reader.read(&mut buffer) {
                 if source.rank.is_some() || !printer.is_mpirun_muted.load(Ordering::SeqCst) {
-                    printer.send(Message::Write(source, buffer[..length].to_vec()));
+                    printer.send(Message::Write(source, filter(&buffer[..length])));
                 }
             }
             printer.send(Message::Close(source));
@@ -86,6 +94,11 @@ impl Printer {
     fn send(&self, message: Message) {
         let _ = self.sender.send(message); // After finishing there is nobody to tell.
     }
+}
+
+/// For bfrun's own text, when there is no job.
+pub fn print_text(text: impl AsRef<[u8]>) -> Result<(), Error> {
+    write_all(io::stdout().as_fd(), text.as_ref()).map_err(Error::Output)
 }
 
 struct Destination<'a> {

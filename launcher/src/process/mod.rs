@@ -1,5 +1,6 @@
 //! Starting, watching and ending processes on Linux.
 
+mod capture;
 mod family;
 mod litter;
 mod spawn;
@@ -9,10 +10,12 @@ use std::process::ExitStatus;
 use std::{fmt, fs, thread};
 
 use crossbeam_channel::{Receiver, unbounded};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use signal_hook::iterator::Signals;
 
 use crate::error::{Context, Result};
+pub use capture::{output_within, quoted_lines};
 pub use family::Family;
 pub use spawn::{die_with_parent, new_session};
 
@@ -62,6 +65,12 @@ pub fn watch_signals(signals: &[i32]) -> Result<Receiver<i32>> {
     let (sender, receiver) = unbounded();
     thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
     Ok(receiver)
+}
+
+/// Lifts a soft limit to the hard one, for this process and those that it starts from now on.
+pub fn raise_limit(resource: Resource) {
+    let maximum = getrlimit(resource).maximum;
+    let _ = setrlimit(resource, Rlimit { current: maximum, maximum }); // The old one may do.
 }
 
 /// Whether this process was told to ignore the signal, as by `nohup`.

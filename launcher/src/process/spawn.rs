@@ -1,4 +1,4 @@
-//! What a child must do between fork and exec. This is the crate's only unsafe code.
+//! What a child must do between fork and exec.
 #![allow(unsafe_code)]
 
 use std::os::unix::process::CommandExt;

@@ -12,10 +12,11 @@ use rustix::io::{read, retry_on_intr};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 
+use super::Message;
 use super::job::Event;
-use crate::control::{Connection, Order, Purpose, Rank, Server, frame};
+use crate::control::{Connection, Order, Purpose, Rank, Server, Stream, frame};
 use crate::error::{Context, Result};
-use crate::output::{Printer, Source};
+use crate::output::{Copies, Printer, Source};
 
 /// A keeper that leaves an order unread for this long is frozen, and must not freeze bfrun.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,22 +24,25 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Connections {
     server: Server,
     keepers: Vec<OnceLock<Connection>>,
-    events: Sender<Event>,
+    messages: Sender<Message>,
     printer: Printer,
+    copies: Copies,
 }
 
 impl Connections {
     pub fn serve(
         server: Server,
         ranks: usize,
-        events: Sender<Event>,
+        messages: Sender<Message>,
         printer: Printer,
+        copies: Copies,
     ) -> Arc<Self> {
         let connections = Arc::new(Self {
             keepers: (0..ranks).map(|_| OnceLock::new()).collect(),
             server,
-            events,
+            messages,
             printer,
+            copies,
         });
         let shared = Arc::clone(&connections);
         thread::spawn(move || {
@@ -88,15 +92,36 @@ impl Connections {
             }
             Purpose::Output(stream) => {
                 // Attached before the welcome, so the printer cannot finish without this output.
-                let (rank, reader) = (Some(rank), connection.try_clone()?);
-                self.printer.attach(Source { rank, stream }, reader);
+                if let Err(error) = self.print(rank, stream, connection.try_clone()?) {
+                    self.tell(Event::Failed(error));
+                }
                 Server::welcome(&connection)
             }
             Purpose::Input => {
                 Server::welcome(&connection)?;
                 self.forward_input(&connection)
             }
+            Purpose::Lifeline => {
+                Server::welcome(&connection)?;
+                io::copy(&mut &connection, &mut io::sink()).map(drop)
+            }
+            Purpose::Daemon => {
+                Server::welcome(&connection)?;
+                let _ = self.messages.send(Message::Daemon(frame::receive(&connection)?));
+                Ok(())
+            }
         }
+    }
+
+    fn print(&self, rank: Rank, stream: Stream, connection: Connection) -> Result<()> {
+        let (mut copy, messages) = (self.copies.open(rank, stream)?, self.messages.clone());
+        self.printer.attach(Source { rank: Some(rank), stream }, connection, move |bytes| {
+            if let Err(error) = copy.save(bytes) {
+                let _ = messages.send(Message::Event(Event::Failed(error)));
+            }
+            copy.tag(bytes)
+        });
+        Ok(())
     }
 
     fn serve_keeper(&self, rank: Rank, connection: Connection) -> io::Result<()> {
@@ -133,6 +158,6 @@ impl Connections {
     }
 
     fn tell(&self, event: Event) {
-        let _ = self.events.send(event); // Once the job is over, nobody listens.
+        let _ = self.messages.send(Message::Event(event)); // After the job, nobody listens.
     }
 }

@@ -1,6 +1,7 @@
 //! The life of a job: events and time in, orders and an outcome out. No I/O and no clock.
 
 use std::io;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
@@ -30,6 +31,12 @@ pub enum Event {
     /// bfrun itself cannot go on.
     Failed(Error),
     MpirunEnded(Exit),
+    /// Open MPI's daemon on another host has ended. Without an exit, the host's guard is lost.
+    HostEnded {
+        host: String,
+        ranks: Range<Rank>,
+        exit: Option<Exit>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -96,6 +103,14 @@ impl Job {
                 }
                 self.give_up_by(now);
             }
+            Event::HostEnded { host, exit: None, .. } => self.stop(now, Error::HostLost(host)),
+            Event::HostEnded { host, ranks, exit: Some(exit) } => {
+                // mpirun would wait for ever for a daemon that never called. It misses any other.
+                let is_early = self.keepers[ranks].iter().all(|&it| it == Keeper::Expected);
+                if is_early && exit != Exit::SUCCESS {
+                    self.stop(now, Error::DaemonFailed { host, exit });
+                }
+            }
         }
     }
 
@@ -139,7 +154,7 @@ impl Job {
             Report::NotStarted { errno } => {
                 let program = self.program.name.clone();
                 let source = io::Error::from_raw_os_error(errno);
-                self.stop(now, Error::CannotRun { program, source });
+                self.stop(now, Error::CannotRun { rank, program, source });
             }
             Report::Aborted => {
                 self.stop(now, Error::Mpirun(None));

@@ -3,51 +3,70 @@
 mod blame;
 mod connections;
 mod job;
+mod posts;
 
-use std::io::{self, PipeWriter};
-use std::process::{Command, Stdio};
-use std::thread::{self, JoinHandle};
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use crossbeam_channel::{Receiver, Sender, after, at, never, select, unbounded};
+use crossbeam_channel::{Receiver, after, at, never, select, unbounded};
+use rustix::process::Resource;
 use signal_hook::consts::{
     SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
 };
 
-use crate::control::{Order, Server, Stream, random_token};
+use crate::control::{Order, Server};
 use crate::error::{Context, Error, Result};
-use crate::launch::Plan;
-use crate::output::{Printer, Source};
+use crate::launch::{Plan, Post};
+use crate::output::{Copies, Printer};
 use crate::process::{self, Exit};
-use crate::scratch::Scratch;
-use crate::{guard, variables};
 use connections::Connections;
 use job::{Event, Job};
+use posts::Posts;
 
 const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 /// How long a signalled bfrun waits for someone to read the rest of its output.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
 
+/// From the other threads.
+enum Message {
+    Event(Event),
+    /// mpirun wants a daemon on another host.
+    Daemon(Vec<OsString>),
+    /// The process that the guard of a host ran has ended, or that guard is lost.
+    PostEnded(usize, Option<Exit>),
+}
+
 /// Returns when nothing is left of the job.
-pub fn run(plan: &Plan) -> Result<()> {
+pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
+    let ranks = plan.options.ranks;
     let mut watched = [&STOPPING[..], &[SIGTSTP, SIGUSR1, SIGUSR2]].concat();
     watched.retain(|&signal| signal != SIGHUP || !process::is_ignored(signal));
     let signals = process::watch_signals(&watched)?;
-    let server = Server::bind(plan.ranks).context("listen for the ranks")?;
-    let (sender, events) = unbounded();
+    process::raise_limit(Resource::Nofile); // Each rank takes three connections.
+    let network = posts[plan.local()].link.as_ref().map(|link| link.address);
+    let server = Server::bind(ranks, network).context("listen for the ranks")?;
+    let (sender, messages) = unbounded();
     let (printer, output_errors) = Printer::start();
-    let guard = Guard::start(plan, &server, &printer, sender.clone());
-    let guard = guard.context("start the job")?;
-    let connections = Connections::serve(server, plan.ranks, sender, printer.clone());
+    let mut posts =
+        Posts::start(plan, posts, &server, &printer, &sender).context("start the job")?;
+    let connections = Connections::serve(server, ranks, sender, printer.clone(), copies);
 
-    let mut job = Job::new(plan.ranks, plan.program.clone());
+    let mut job = Job::new(ranks, plan.program.clone());
     while !job.is_over(Instant::now()) {
         let event = select! {
-            recv(events) -> event => event.ok(),
+            recv(messages) -> message => message.ok().and_then(|message| match message {
+                Message::Event(event) => Some(event),
+                Message::Daemon(words) => posts.start_daemon(&words),
+                Message::PostEnded(index, exit) => Some(posts.interpret(index, exit)),
+            }),
             recv(signals) -> signal => signal.ok().and_then(|it| route_signal(it, &connections)),
             recv(output_errors) -> error => error.ok().map(Error::Output).map(Event::Failed),
             recv(job.poll_deadline().map_or(never(), at)) -> _ => None,
         };
+        if let Some(Event::HostEnded { ranks, exit: None, .. }) = &event {
+            ranks.clone().for_each(|rank| connections.disconnect(rank));
+        }
         let now = Instant::now();
         if let Some(event) = event {
             job.handle(now, event);
@@ -58,17 +77,23 @@ pub fn run(plan: &Plan) -> Result<()> {
     }
     let was_signalled = job.was_signalled();
     let outcome = job.into_outcome();
-    let is_explained = !matches!(outcome, Ok(()) | Err(Error::Mpirun(_)));
-    if is_explained && !plan.verbose {
+    let is_explained =
+        !matches!(outcome, Ok(()) | Err(Error::Mpirun(_) | Error::DaemonFailed { .. }));
+    if is_explained && !plan.options.verbose {
         printer.mute_mpirun(); // All it can add is a complaint about being killed.
     }
-    guard.finish();
-    // Keepers remain only if the guard was killed.
-    (0..plan.ranks).for_each(|rank| connections.disconnect(rank));
+    posts.finish();
+    // Keepers remain only if a guard was killed.
+    (0..ranks).for_each(|rank| connections.disconnect(rank));
 
     let end_line = outcome.is_err();
     thread::spawn(move || printer.finish(end_line));
-    await_output(outcome, was_signalled, &output_errors, &signals)
+    let outcome = await_output(outcome, was_signalled, &output_errors, &signals);
+    // The last of the output may have failed to reach its file.
+    messages.try_iter().fold(outcome, |outcome, message| match message {
+        Message::Event(Event::Failed(error)) => outcome.and(Err(error)),
+        _ => outcome,
+    })
 }
 
 /// Passes on the signals that do not stop the job.
@@ -109,50 +134,5 @@ fn await_output(
                 std::process::exit(outcome.map_or_else(|error| error.exit_code().into(), |()| 0));
             },
         }
-    }
-}
-
-/// bfrun's hold on the [`guard`], and through it on mpirun.
-struct Guard {
-    lifeline: PipeWriter,
-    waiter: JoinHandle<()>,
-    _scratch: Scratch,
-}
-
-impl Guard {
-    fn start(
-        plan: &Plan,
-        server: &Server,
-        printer: &Printer,
-        events: Sender<Event>,
-    ) -> io::Result<Self> {
-        let token = random_token()?;
-        let (stdin, lifeline) = io::pipe()?;
-        let output = |stream| -> io::Result<Stdio> {
-            let (reader, writer) = io::pipe()?;
-            printer.attach(Source { rank: None, stream }, reader);
-            Ok(writer.into())
-        };
-        let mut child = process::new_session(&mut Command::new(&plan.executable))
-            .arg(guard::MODE)
-            .args(&plan.mpirun)
-            .envs(plan.settings.iter().cloned())
-            .envs(server.environment())
-            .env(variables::SCRATCH, &token)
-            .stdin(stdin)
-            .stdout(output(Stream::Stdout)?)
-            .stderr(output(Stream::Stderr)?)
-            .spawn()?;
-        let waiter = thread::spawn(move || {
-            let exit = child.wait().map_or(Exit::Code(1), Exit::from);
-            let _ = events.send(Event::MpirunEnded(exit));
-        });
-        Ok(Self { lifeline, waiter, _scratch: Scratch::new(&token) })
-    }
-
-    /// Has the guard remove what is left, and waits for that.
-    fn finish(self) {
-        drop(self.lifeline);
-        let _ = self.waiter.join();
     }
 }

@@ -107,3 +107,16 @@ fn an_abort_takes_the_code_of_mpirun() {
     script.send(Event::MpirunEnded(Exit::Code(5)));
     assert_eq!(script.exit_code(), Some(5));
 }
+
+#[test]
+fn a_daemon_fails_the_job_only_before_its_ranks_and_a_lost_host_always() {
+    let cause = |ranks, exit| {
+        let mut script = Script::new(3);
+        script.send(Event::HostEnded { host: "b".into(), ranks, exit });
+        script.job.cause.map(|cause| cause.to_string())
+    };
+    let early = "Open MPI's daemon on b exited with code 1 before its ranks started";
+    assert_eq!(cause(2..3, Some(Exit::Code(1))), Some(early.into()));
+    assert_eq!(cause(1..3, Some(Exit::Code(1))), None);
+    assert_eq!(cause(1..3, None), Some("lost contact with b".into()));
+}

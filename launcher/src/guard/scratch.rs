@@ -10,6 +10,7 @@ use std::path::{self, PathBuf};
 use rustix::fs::{Access, access};
 
 use crate::error::{Context, Result};
+use crate::variables::Environment;
 
 /// Dropping this removes the folders. bfrun and the guard each hold one, so either may be killed.
 pub struct Scratch {
@@ -20,9 +21,9 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Chooses the folders without creating them. `token` is unique to the job.
-    pub fn new(token: &str) -> Self {
-        let temporary = path::absolute(std::env::temp_dir()).ok();
+    /// Chooses the folders without creating them. `token` is unique to the job and host.
+    pub fn new(token: &str, environment: &Environment) -> Self {
+        let temporary = environment.get("TMPDIR").and_then(|it| path::absolute(it).ok());
         let temporary = temporary.filter(is_writable).unwrap_or("/tmp".into());
         let memory = Some("/dev/shm".into()).filter(is_writable);
         Self {

@@ -1,0 +1,114 @@
+//! The command that starts a guard on a host, and the variables that follow it there.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::Command;
+
+use super::MODE;
+use crate::hosts::{Access, Host};
+use crate::options::ClusterOptions;
+use crate::variables::{Environment, Variables, matches};
+
+const SSH_SETTINGS: [&str; 6] = [
+    "BatchMode=yes",
+    // A master that we started would outlive the job. One that exists is still used.
+    "ControlMaster=no",
+    // Meant for the user's own logins, and in our way.
+    "ClearAllForwardings=yes",
+    "RemoteCommand=none",
+    // Gives up on a silent host after 30 s.
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=5",
+];
+/// One task that holds all that the job has on its node.
+const SRUN_FLAGS: [&str; 9] = [
+    "--nodes=1",
+    "--ntasks=1",
+    "--ntasks-per-node=1",
+    "--overlap",
+    "--whole",
+    "--cpu-bind=none",
+    "--mpi=none",
+    "--export=ALL",
+    "--quiet",
+];
+/// srun reads these as flags. They would give the guard one task's share, or label its answers.
+const SRUN_INPUTS: [&str; 9] = [
+    "SLURM_CPU_BIND*",
+    "SLURM_CPUS_PER_*",
+    "SLURM_GPU_BIND",
+    "SLURM_GPUS*",
+    "SLURM_LABELIO",
+    "SLURM_NTASKS_PER_*",
+    "SLURM_TRES_*",
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_EXACT",
+];
+/// These describe a login on the launching host, and would be wrong on another.
+const NOT_FORWARDED: [&str; 15] = [
+    "DBUS_SESSION_BUS_ADDRESS",
+    "DISPLAY",
+    "HOME",
+    "HOST",
+    "HOSTNAME",
+    "KRB5CCNAME",
+    "LOGNAME",
+    "MAIL",
+    "SHELL",
+    "SLURM*",
+    "SSH_*",
+    "USER",
+    "XAUTHORITY",
+    "XDG_RUNTIME_DIR",
+    "XDG_SESSION_*",
+];
+
+pub fn command(host: &Host, options: &ClusterOptions, executable: &Path) -> Command {
+    let mut command;
+    match host.access {
+        Access::Local => command = Command::new(executable),
+        Access::Srun => {
+            command = Command::new("srun");
+            command.args(SRUN_FLAGS).arg(format!("--nodelist={}", host.name)).arg(executable);
+            for (name, _) in std::env::vars_os().filter(|(name, _)| matches(name, &SRUN_INPUTS)) {
+                command.env_remove(name);
+            }
+        }
+        Access::Ssh => {
+            command = Command::new("ssh");
+            command
+                .args(["-T", "-x"])
+                .args(SSH_SETTINGS.iter().flat_map(|setting| ["-o", setting]));
+            if let Some(port) = options.ssh_port {
+                command.args(["-p", &port.to_string()]);
+            }
+            if let Some(file) = &options.ssh_identity_file {
+                command.arg("-i").arg(file);
+            }
+            if let Some(user) = host.user.as_ref().or(options.ssh_user.as_ref()) {
+                command.args(["-l", user]);
+            }
+            // This path is all that the remote shell ever reads.
+            command.args(["--", &host.name]).arg(quote(executable.as_os_str()));
+        }
+    }
+    command.arg(MODE);
+    command
+}
+
+/// The user's variables that the guard does not inherit. srun passes them on by itself, and sets
+/// `CUDA_VISIBLE_DEVICES` for each node.
+pub fn forwarded(host: &Host, environment: &Environment) -> Variables {
+    let is_slurms =
+        |name: &OsStr| name == "CUDA_VISIBLE_DEVICES" && environment.get("SLURM_JOB_ID").is_some();
+    let stays = |name: &OsStr| matches(name, &NOT_FORWARDED) || is_slurms(name);
+    let variables = environment.0.clone().into_iter();
+    variables.filter(|(name, _)| host.access == Access::Ssh && !stays(name)).collect()
+}
+
+/// As one word of a POSIX shell.
+pub fn quote(word: &OsStr) -> OsString {
+    // Quoting fails only for a NUL, which no argument or variable can hold.
+    OsString::from_vec(shlex::bytes::try_quote(word.as_bytes()).unwrap_or_default().into_owned())
+}

@@ -1,0 +1,162 @@
+//! Which hosts the job has, and which ranks each one runs.
+
+mod error;
+mod here;
+mod list;
+mod slurm;
+
+use std::fs;
+use std::net::IpAddr;
+use std::ops::Range;
+
+use crate::control::Rank;
+use crate::options::ClusterOptions;
+use crate::variables::Environment;
+pub use error::HostError;
+use here::Here;
+use list::Entry;
+pub use list::parse_user;
+
+type Result<T> = std::result::Result<T, HostError>;
+
+/// How bfrun starts a process on a host.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    Local,
+    Ssh,
+    Srun,
+}
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    pub user: Option<String>,
+    pub ranks: Range<Rank>,
+    pub access: Access,
+    /// What the name resolves to on the launching host.
+    pub resolved: Vec<IpAddr>,
+}
+
+impl Host {
+    pub fn is_local(&self) -> bool {
+        self.access == Access::Local
+    }
+
+    /// Such as `b: ranks 2-3`.
+    pub fn describe(&self) -> String {
+        let Range { start, end } = self.ranks;
+        match end - start {
+            0 => format!("{}: no ranks", self.name),
+            1 => format!("{}: rank {start}", self.name),
+            _ => format!("{}: ranks {start}-{}", self.name, end - 1),
+        }
+    }
+}
+
+/// The hosts in the order of their ranks. Exactly one is local: the last, if it has no ranks.
+///
+/// Without `ranks`, every slot gets one. Without `may_resolve`, no name server is asked, so another
+/// name for this host passes for another host.
+pub fn place(
+    options: &ClusterOptions,
+    ranks: Option<usize>,
+    environment: &Environment,
+    may_resolve: bool,
+) -> Result<Vec<Host>> {
+    let allocation = slurm::allocation(environment);
+    let (mut entries, allocation) = match listed(options)? {
+        // An unreadable allocation is no obstacle to hosts that the user names.
+        Some(listed) => (fill(listed, ranks)?, allocation.unwrap_or_default()),
+        None => {
+            let allocation = allocation?;
+            (unlisted(&allocation, ranks, environment)?, allocation)
+        }
+    };
+    entries.retain(|entry| entry.slots > 0);
+
+    let here = Here::new(environment);
+    let mut resolved = vec![Vec::new(); entries.len()];
+    if may_resolve && entries.iter().any(|entry| !here.is(&entry.name, &[])) {
+        resolved = here::resolve(entries.iter().map(|entry| entry.name.clone()));
+    }
+    let mut hosts = Vec::<Host>::new();
+    for (Entry { name, user, slots }, resolved) in entries.into_iter().zip(resolved) {
+        let is_allocated = allocation.iter().any(|node| node.name == name);
+        let access = match here.is(&name, &resolved) {
+            true => Access::Local,
+            false if is_allocated => Access::Srun,
+            false => Access::Ssh,
+        };
+        match hosts.iter_mut().find(|host| host.is_local() && access == Access::Local) {
+            Some(first) => first.ranks.end += slots,
+            None => hosts.push(Host { name, user, ranks: 0..slots, access, resolved }),
+        }
+    }
+    if !hosts.iter().any(Host::is_local) {
+        let (name, resolved) = (crate::survey::hostname(), Vec::new());
+        hosts.push(Host { name, user: None, ranks: 0..0, access: Access::Local, resolved });
+    }
+    number_ranks(&mut hosts);
+    Ok(hosts)
+}
+
+/// Gives the launching host's ranks the lowest numbers.
+pub fn put_local_first(hosts: &mut [Host]) {
+    hosts.sort_by_key(|host| !host.is_local());
+    number_ranks(hosts);
+}
+
+fn number_ranks(hosts: &mut [Host]) {
+    let mut next = 0;
+    for host in hosts {
+        host.ranks = next..next + host.ranks.len();
+        next = host.ranks.end;
+    }
+}
+
+fn listed(options: &ClusterOptions) -> Result<Option<Vec<Entry>>> {
+    let (entries, source) = match options.hostfile.clone() {
+        Some(path) => {
+            let bytes = fs::read(&path);
+            let bytes =
+                bytes.map_err(|source| HostError::Unreadable { path: path.clone(), source });
+            let source = path.display().to_string();
+            (list::parse_file(&bytes?).map_err(|entry| HostError::Line { path, entry })?, source)
+        }
+        None if options.hosts.is_empty() => return Ok(None),
+        None => (list::parse_list(&options.hosts.join(",")).map_err(HostError::List)?, "-H".into()),
+    };
+    if entries.is_empty() { Err(HostError::Empty(source)) } else { Ok(Some(entries)) }
+}
+
+/// Fills the hosts in order, and leaves each with only the slots that are taken.
+fn fill(mut entries: Vec<Entry>, ranks: Option<usize>) -> Result<Vec<Entry>> {
+    let slots = entries.iter().map(|entry| entry.slots).sum();
+    let mut ranks = ranks.unwrap_or(slots);
+    if ranks > slots {
+        return Err(HostError::TooFewSlots { ranks, slots });
+    }
+    for entry in &mut entries {
+        entry.slots = entry.slots.min(ranks);
+        ranks -= entry.slots;
+    }
+    Ok(entries)
+}
+
+/// Slurm's nodes, or else this host. Neither limits the number of ranks.
+fn unlisted(
+    allocation: &[Entry],
+    ranks: Option<usize>,
+    environment: &Environment,
+) -> Result<Vec<Entry>> {
+    slurm::refuse_copies(environment)?;
+    let mut entries = allocation.to_vec();
+    if entries.is_empty() {
+        entries.push(Entry { name: "localhost".into(), user: None, slots: 1 });
+    }
+    if let Some(ranks) = ranks {
+        slurm::share(&mut entries, ranks);
+    }
+    Ok(entries)
+}

@@ -1,0 +1,122 @@
+//! The hosts of the Slurm allocation that bfrun runs in.
+
+use std::{iter, mem};
+
+use super::list::{Entry, parse_name};
+use super::{HostError, Result};
+use crate::options::parse_count;
+use crate::variables::Environment;
+
+const NODES: &str = "SLURM_JOB_NODELIST";
+const TASKS: &str = "SLURM_TASKS_PER_NODE";
+
+/// The allocation's nodes, each with its tasks as slots. Empty outside an allocation.
+pub fn allocation(environment: &Environment) -> Result<Vec<Entry>> {
+    let Some(nodes) = environment.text(NODES) else { return Ok(Vec::new()) };
+    let unreadable = |variable, value: &str| HostError::Slurm { variable, value: value.into() };
+    let names = expand_nodes(&nodes).ok_or_else(|| unreadable(NODES, &nodes))?;
+    let tasks = match environment.text(TASKS) {
+        Some(tasks) => expand_tasks(&tasks).ok_or_else(|| unreadable(TASKS, &tasks))?,
+        None => Vec::new(),
+    };
+    // Inside a step, the counts cover only that step's nodes.
+    let tasks = if tasks.len() == names.len() { tasks } else { vec![1; names.len()] };
+    Ok(iter::zip(names, tasks).map(|(name, slots)| Entry { name, user: None, slots }).collect())
+}
+
+/// Under `srun -n 4 bfrun ...`, each of the four would fill the whole allocation.
+pub fn refuse_copies(environment: &Environment) -> Result<()> {
+    let copies = environment.text("SLURM_STEP_NUM_TASKS").and_then(|text| text.parse().ok());
+    // With `srun --pty`, only one task has the terminal at which bfrun was typed.
+    match copies.filter(|_| environment.get("SLURM_PTY_PORT").is_none()) {
+        Some(copies @ 2..) => Err(HostError::Copies(copies)),
+        _ => Ok(()),
+    }
+}
+
+/// Shares out the ranks in proportion to the slots: exactly, if there are as many of both.
+pub fn share(entries: &mut [Entry], ranks: usize) {
+    let total: usize = entries.iter().map(|entry| entry.slots).sum();
+    let (mut slots, mut placed) = (0, 0);
+    for entry in entries {
+        slots += entry.slots;
+        entry.slots = (ranks * slots).div_ceil(total) - placed;
+        placed += entry.slots;
+    }
+}
+
+/// `gpu_[08-09],big` is `gpu_08`, `gpu_09` and `big`. The `hostlist-parser` crate refuses the `_`.
+fn expand_nodes(mut nodes: &str) -> Option<Vec<String>> {
+    let (mut names, mut stems) = (Vec::new(), vec![String::new()]);
+    loop {
+        let (text, rest) = nodes.split_at(nodes.find(['[', ',']).unwrap_or(nodes.len()));
+        stems.iter_mut().for_each(|stem| stem.push_str(text));
+        if let Some(rest) = rest.strip_prefix('[') {
+            let ranges;
+            (ranges, nodes) = rest.split_once(']')?;
+            let numbers = ranges.split(',').map(expand_range).collect::<Option<Vec<_>>>()?.concat();
+            let extend = |stem| numbers.iter().map(move |number| format!("{stem}{number}"));
+            stems = stems.iter().flat_map(extend).collect();
+            continue;
+        }
+        names.extend(mem::replace(&mut stems, vec![String::new()]));
+        match rest.strip_prefix(',') {
+            Some(rest) => nodes = rest,
+            None => return names.iter().map(|name| parse_name(name).ok()).collect(),
+        }
+    }
+}
+
+fn expand_range(range: &str) -> Option<Vec<String>> {
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let (width, numbers) = (first.len(), first.parse::<u64>().ok()?..=last.parse().ok()?);
+    let is_plausible = numbers.end().checked_sub(*numbers.start())? <= u16::MAX.into();
+    is_plausible.then(|| numbers.map(|number| format!("{number:0width$}")).collect())
+}
+
+/// `2(x3),1` is 2, 2, 2 and 1.
+fn expand_tasks(tasks: &str) -> Option<Vec<usize>> {
+    let mut counts = Vec::new();
+    for item in tasks.split(',') {
+        let repeated = item.strip_suffix(')').and_then(|item| item.split_once("(x"));
+        let (count, times) = repeated.unwrap_or((item, "1"));
+        counts.extend(iter::repeat_n(parse_count(count).ok()?, parse_count(times).ok()?));
+    }
+    Some(counts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn placed(nodes: &str, tasks: &str, ranks: usize) -> String {
+        let mut entries = allocation(&Environment::of(&[(NODES, nodes), (TASKS, tasks)])).unwrap();
+        share(&mut entries, ranks);
+        let entries: Vec<_> =
+            entries.iter().map(|it| format!("{}*{}", it.name, it.slots)).collect();
+        entries.join(" ")
+    }
+
+    #[test]
+    fn nodes_keep_their_order_padding_and_tasks() {
+        assert_eq!(placed("z[09-10,7],a-b.c", "2(x3),1", 7), "z09*2 z10*2 z7*2 a-b.c*1");
+        assert_eq!(placed("r[1-2]n[9-10]", "1(x4)", 4), "r1n9*1 r1n10*1 r2n9*1 r2n10*1");
+        assert_eq!(placed("gpu_[001-002]", "3,1", 4), "gpu_001*3 gpu_002*1");
+    }
+
+    #[test]
+    fn other_numbers_of_ranks_are_spread() {
+        assert_eq!(placed("n[1-2]", "64(x2)", 8), "n1*4 n2*4");
+        assert_eq!(placed("n[1-2]", "1(x2)", 7), "n1*4 n2*3");
+        assert_eq!(placed("n[1-2]", "4", 1), "n1*1 n2*0");
+    }
+
+    #[test]
+    fn unreadable_variables_are_refused() {
+        for (nodes, tasks) in
+            [("n[1-", "1"), ("n[2-1]", "1"), ("-n", "1"), ("n", "2(x"), ("n", "0")]
+        {
+            assert!(allocation(&Environment::of(&[(NODES, nodes), (TASKS, tasks)])).is_err());
+        }
+    }
+}

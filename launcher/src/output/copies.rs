@@ -1,0 +1,91 @@
+//! `--tag-output` and `--output-dir`: what happens to a rank's output on its way to the printer.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use crate::control::{Rank, Stream};
+use crate::error::{Context, Result};
+
+pub struct Copies {
+    tags: bool,
+    folder: Option<PathBuf>,
+}
+
+impl Copies {
+    /// Creates or empties every file now, so that a bad folder fails before any rank starts.
+    pub fn new(tags: bool, folder: Option<&Path>, ranks: usize) -> Result<Self> {
+        if let Some(folder) = folder {
+            fs::create_dir_all(folder).context(format!("create {}", folder.display()))?;
+        }
+        let copies = Self { tags, folder: folder.map(Into::into) };
+        for rank in 0..ranks {
+            copies.open(rank, Stream::Stdout)?;
+            copies.open(rank, Stream::Stderr)?;
+        }
+        Ok(copies)
+    }
+
+    pub fn open(&self, rank: Rank, stream: Stream) -> Result<Copy> {
+        let create = |folder: &PathBuf| {
+            let path = folder.join(format!("rank{rank}.{stream:?}").to_lowercase());
+            let file = File::create(&path).context(format!("create {}", path.display()));
+            file.map(|file| (file, path))
+        };
+        Ok(Copy {
+            file: self.folder.as_ref().map(create).transpose()?,
+            tag: self.tags.then(|| format!("[{rank}] ")),
+            last: b'\n',
+        })
+    }
+}
+
+/// For one stream of one rank.
+pub struct Copy {
+    file: Option<(File, PathBuf)>,
+    tag: Option<String>,
+    /// The stream's previous byte.
+    last: u8,
+}
+
+impl Copy {
+    /// Writes the bytes to the file, unchanged. After a failure it writes no more.
+    pub fn save(&mut self, bytes: &[u8]) -> Result<()> {
+        if let Some((mut file, path)) = self.file.take() {
+            file.write_all(bytes).context(format!("write {}", path.display()))?;
+            self.file = Some((file, path));
+        }
+        Ok(())
+    }
+
+    /// Tags each line, and each drawing of a progress bar.
+    pub fn tag(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let Some(tag) = &self.tag else { return bytes.to_vec() };
+        let mut tagged = Vec::with_capacity(bytes.len());
+        for &byte in bytes {
+            match (self.last, byte) {
+                (_, b'\r') | (b'\r', b'\n') => {}
+                (b'\n' | b'\r', _) => tagged.extend(tag.as_bytes()),
+                _ => {}
+            }
+            tagged.push(byte);
+            self.last = byte;
+        }
+        tagged
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_follow_lines_and_bars_however_they_are_cut() {
+        let text = b"a\n\nb\r\n\r1%\r2%\nc";
+        for length in 1..=text.len() {
+            let mut copy = Copies::new(true, None, 4).unwrap().open(3, Stream::Stdout).unwrap();
+            let tagged: Vec<_> = text.chunks(length).flat_map(|chunk| copy.tag(chunk)).collect();
+            assert_eq!(tagged, b"[3] a\n[3] \n[3] b\r\n\r[3] 1%\r[3] 2%\n[3] c");
+        }
+    }
+}
