@@ -11,7 +11,7 @@ CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
 	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
 
-.PHONY: demo test lint bench build wheel lock clean
+.PHONY: demo test test-cluster lint bench build wheel lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -19,6 +19,10 @@ demo: build
 test: build
 	$(CARGO) test --locked --workspace --exclude bluefog-python
 	pytest
+
+# Needs root, and the packages that .ci/run installs.
+test-cluster: build
+	pytest tests/cluster
 
 lint: build
 	cargo fmt --check

@@ -20,6 +20,20 @@ def mark(name): Path(name).touch()
 def wait_for(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.01)
 """
+# MPI ranks, each with an orphan in its own session that ignores signals, and a shared segment
+# that only Python's resource tracker will remove.
+UNTIDY = """
+    from multiprocessing import shared_memory
+    from mpi4py import MPI
+    MPI.COMM_WORLD.barrier()
+    subprocess.run("trap '' INT TERM HUP; sleep 600 &", shell=True, start_new_session=True)
+    segment = shared_memory.SharedMemory(create=True, size=1)
+    Path(f"pid{rank}").write_text(str(os.getpid()))
+    mark(f"ready{rank}")
+    wait_for("go")
+    if rank == 1 and os.path.exists("fail"):
+        os._exit(3)
+"""
 
 
 def python(ranks, code):
@@ -41,7 +55,7 @@ class Job:
         self.folder = folder
         self.temporary = folder / "tmp"
         self.temporary.mkdir(exist_ok=True)
-        ours = ("OMP_", "OMPI_", "PYTHONUNBUFFERED")
+        ours = ("OMP_", "OMPI_", "PYTHONUNBUFFERED", "SLURM")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         marks = {"TMPDIR": str(self.temporary), "TEST_JOB": str(folder)}
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -73,6 +87,21 @@ class Job:
     def leftovers(self):
         return self.processes() + list(self.temporary.iterdir())
 
+    def assert_clean(self):
+        leftovers = self.leftovers()
+        assert not leftovers, leftovers
+
+    def wait_until_clean(self, but=()):
+        """`but` names the programs that may stay."""
+
+        def remains(item):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return isinstance(item, Path) or item.name() not in but
+
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not any(map(remains, self.leftovers())))
+        assert list(filter(remains, self.leftovers())) == []
+
     def wait_for(self, *names):
         wait_until(lambda: all((self.folder / name).exists() for name in names))
 
@@ -82,11 +111,26 @@ class Job:
     def finish(self, input=None):
         """Returns the exit code, stdout and stderr."""
         output = self.process.communicate(input, timeout=TIMEOUT)
-        leftovers = self.leftovers()
-        assert not leftovers, leftovers
+        self.assert_clean()
         return self.process.returncode, *(os.fsdecode(stream or b"") for stream in output)
 
 
 def run(folder, arguments, *, input=None, **options):
     with Job(folder, arguments, **options) as job:
         return job.finish(input)
+
+
+def stand_in_driver(folder):
+    """Builds the stand-in for NVIDIA's driver, and returns the variable that selects it."""
+    source = Path(__file__).with_name("stand_in_driver.c")
+    command = ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source]
+    subprocess.run(command, check=True, timeout=TIMEOUT)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+def script(path, text):
+    """Writes a shell script that can be run."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path

@@ -7,24 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from bfrun_harness import BFRUN, TIMEOUT, Job, python, run, wait_until
+from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, Job, python, run, wait_until
 
 PARTS = ["keeper", "mpirun", "guard", "bfrun"]  # A rank's ancestors, nearest first.
-
-# MPI ranks, each with an orphan in its own session that ignores signals, and a shared segment
-# that only Python's resource tracker will remove.
-UNTIDY = """
-    from multiprocessing import shared_memory
-    from mpi4py import MPI
-    MPI.COMM_WORLD.barrier()
-    subprocess.run("trap '' INT TERM HUP; sleep 600 &", shell=True, start_new_session=True)
-    segment = shared_memory.SharedMemory(create=True, size=1)
-    Path(f"pid{rank}").write_text(str(os.getpid()))
-    mark(f"ready{rank}")
-    wait_for("go")
-    if rank == 1 and os.path.exists("fail"):
-        os._exit(3)
-"""
 
 
 def rank_process(job, rank):
@@ -81,7 +66,7 @@ def test_nothing_is_left_after_a_signal_during_start_up(tmp_path, number):
             time.sleep(delay)
             job.process.send_signal(number)
             assert job.process.wait(TIMEOUT) in (-number, 128 + number)
-            wait_until(lambda: not job.leftovers())
+            job.wait_until_clean()
 
 
 def test_ctrl_c_lets_finally_blocks_run(tmp_path):

@@ -129,3 +129,26 @@ def test_a_reader_that_stalls_does_not_block_a_signal(tmp_path):
         job.process.send_signal(signal.SIGTERM)
         assert job.process.wait(TIMEOUT) == 143
         assert job.leftovers() == []
+
+
+def test_output_is_tagged_on_screen_and_plain_in_files(tmp_path):
+    logs = tmp_path / "run: 1" / "$logs"
+    program = python(2, "print(f'a{rank}\\nb'); print('c', file=sys.stderr)")
+    for _ in range(2):
+        code, out, err = run(tmp_path, ["--tag-output", "--output-dir", logs, *program])
+    assert (code, sorted(out.splitlines())) == (0, ["[0] a0", "[0] b", "[1] a1", "[1] b"])
+    assert sorted(err.splitlines()) == ["[0] c", "[1] c"]
+    assert {file.name: file.read_text() for file in logs.iterdir()} == {
+        "rank0.stdout": "a0\nb\n",
+        "rank1.stdout": "a1\nb\n",
+        "rank0.stderr": "c\n",
+        "rank1.stderr": "c\n",
+    }
+
+
+def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
+    (tmp_path / "rank0.stdout").symlink_to("/dev/full")
+    message = "error: cannot write ./rank0.stdout\ncause: No space left on device (os error 28)\n"
+    assert run(tmp_path, ["-np", "1", "--output-dir", ".", "echo"]) == (1, "\n", message)
+    message = "error: cannot create /dev/null/a\ncause: Not a directory (os error 20)\n"
+    assert run(tmp_path, ["-np", "1", "--output-dir", "/dev/null/a", "echo"]) == (1, "", message)

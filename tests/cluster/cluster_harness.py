@@ -1,0 +1,28 @@
+"""Runs bfrun on a host of a cluster, and checks that it leaves nothing on any host."""
+
+import psutil
+
+from launcher.bfrun_harness import BFRUN, Job
+
+
+class ClusterJob(Job):
+    """`wrapper` is a command that runs bfrun, such as `salloc`."""
+
+    def __init__(self, cluster, folder, arguments, *, on=1, wrapper=(), program=BFRUN, **options):
+        self.cluster = cluster
+        launcher = [*cluster[on].enter(folder), *wrapper, program]
+        super().__init__(folder, arguments, launcher=launcher, **options)
+
+    def bfrun(self):
+        """The process to signal, since `self.process` is only `nsenter`."""
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def processes(self):
+        return [it for host in self.cluster.hosts for it in host.processes() - host.services]
+
+    def leftovers(self):
+        return self.cluster.leftovers() + list(self.temporary.iterdir())
+
+    def assert_clean(self):
+        self.wait_until_clean()  # sshd's processes for a login end a moment after its client.

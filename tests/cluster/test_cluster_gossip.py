@@ -1,0 +1,79 @@
+"""The library across hosts: shared memory within each, and MPI between them."""
+
+import pytest
+
+from launcher.bfrun_harness import python
+
+EXCHANGE = """
+    import warnings
+    import numpy as np
+    import bluefog.numpy as bf
+    from bluefog import topology
+    warnings.simplefilter("error")
+    bf.init()
+    size = bf.size()
+    for length in [1, 5_000, 3_000_001]:
+        inputs = np.stack([np.arange(length, dtype=np.float32) % 97 + r for r in range(size)])
+        mine = inputs[rank]
+        for schedule in [topology.exponential(size), topology.one_peer_exponential(size)]:
+            for t in range(schedule.period):
+                mixed = bf.neighbor_allreduce(mine, **schedule.weights(rank, t))
+                assert np.allclose(mixed, schedule.matrix(t)[rank] @ inputs, rtol=1e-5)
+        assert np.allclose(bf.allreduce(mine), inputs.mean(0), rtol=1e-5)
+        assert np.array_equal(bf.broadcast(mine, size - 1), inputs[-1])
+        assert np.array_equal(bf.allgather(mine), inputs.ravel())
+        names = [str(number) for number in range(4)][:: 1 if rank % 2 else -1]
+        pending = {it: bf.allreduce_nonblocking(mine * int(it), name=it) for it in names}
+        for name, handle in pending.items():
+            assert np.allclose(bf.wait(handle), inputs.mean(0) * int(name), rtol=1e-5)
+    places = bf.allgather_object(f"{bf.machine_rank()}.{bf.local_rank()}")
+    rank or print(*places)
+"""
+# Each rank sees only two of the coordinates, so it finds the other weights by gossip alone.
+TRAIN = """
+    import torch
+    import bluefog.torch as bf
+    bf.init()
+    torch.manual_seed(rank)
+    truth = torch.arange(2.0 * bf.size())
+    model = torch.nn.Linear(len(truth), 1, bias=False)
+    optimizer = bf.GossipOptimizer(torch.optim.SGD(model.parameters(), lr=0.2), model)
+    inputs = torch.eye(len(truth))[2 * rank : 2 * rank + 2]
+    for _ in range(300):
+        optimizer.zero_grad()
+        (model(inputs)[:, 0] - inputs @ truth).square().mean().backward()
+        optimizer.step()
+    print(torch.allclose(model.weight[0], truth, atol=1e-2))
+"""
+
+
+@pytest.mark.parametrize(
+    ("hosts", "places", "transport"),
+    [
+        ("node1,node2", "0.0 1.0", "auto"),
+        ("node1:2,node2:2", "0.0 0.1 1.0 1.1", "auto"),
+        ("node2:3,node1,node3:2", "0.0 0.1 0.2 1.0 2.0 2.1", "auto"),
+        ("node1:2,node2", "0.0 0.1 1.0", "mpi"),
+    ],
+)
+def test_exchanges_give_the_right_values(run, hosts, places, transport):
+    arguments = ["-H", hosts, *python(len(places.split()), EXCHANGE)]
+    assert run(arguments, env={"BLUEFOG_TRANSPORT": transport}) == (0, f"{places}\n", "")
+
+
+@pytest.mark.parametrize(("hosts", "ranks"), [("node1,node2", 2), ("node1:2,node2,node3", 4)])
+def test_training_finds_what_no_host_could_alone(run, hosts, ranks):
+    assert run(["-H", hosts, *python(ranks, TRAIN)]) == (0, "True\n" * ranks, "")
+
+
+def test_an_exception_on_another_host_is_named_as_the_cause(run):
+    program = """
+        import numpy as np, bluefog.numpy as bf
+        bf.init()
+        if rank == 2:
+            raise ValueError("bad batch")
+        bf.allreduce(np.ones(1))
+    """
+    code, _, err = run(["-H", "node1:2,node2", *python(3, program)])
+    assert "ValueError: bad batch" in err
+    assert (code, err.splitlines()[-1]) == (1, "error: rank 2 exited with code 1 (on node2)")

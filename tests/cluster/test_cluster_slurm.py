@@ -1,0 +1,83 @@
+"""bfrun, mpirun and srun under a real Slurm, with ssh out of reach."""
+
+import signal
+import sys
+
+import psutil
+import pytest
+
+from cluster.slurm_service import slurm
+from launcher.bfrun_harness import BFRUN, UNTIDY, python
+
+WHERE = """
+    import socket
+    import bluefog.numpy as bf
+    bf.init()
+    places = bf.allgather_object(f"{socket.gethostname()}:{os.getenv('CUDA_VISIBLE_DEVICES')}")
+    rank or print(*places, "SLURM_JOB_ID" in os.environ)
+"""
+SIZE = "import bluefog.numpy as bf; bf.init(); bf.barrier(); bf.rank() or print(bf.size())"
+
+
+@pytest.fixture(scope="module")
+def env(cluster):
+    with slurm(cluster) as variables, cluster[1].covered(cluster.folder / "home/.ssh"):
+        yield variables
+
+
+def salloc(flags):
+    return ["salloc", "--quiet", *flags.split()]
+
+
+def test_a_batch_job_takes_its_hosts_and_each_hosts_gpus(run, env, tmp_path):
+    (tmp_path / "job").write_text('#!/bin/sh\nexec "$@"\n')
+    flags = "--quiet --wait --output=out --nodes=3 --ntasks=4 --gres=gpu:2"
+    assert run(python(4, WHERE), wrapper=["sbatch", *flags.split(), "job"], env=env)[0] == 0
+    assert (tmp_path / "out").read_text() == "node1:0,1 node1:0,1 node2:0,1 node3:0,1 True\n"
+
+
+def test_from_a_login_node_ranks_see_all_the_gpus_of_their_host(run, env):
+    allocation = salloc("--nodelist=node[2-3] --ntasks-per-node=2 --gpus-per-task=1")
+    expected = "node2:0,1 node2:0,1 node3:0,1 node3:0,1 True\n"
+    assert run(python(4, WHERE), wrapper=allocation, env=env) == (0, expected, "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left_while_the_allocation_lasts(start, env, number):
+    stay = ["sh", "-c", '"$@"; until [ -e checked ]; do sleep 0.05; done', "sh"]
+    wrapper = [*salloc("--nodelist=node[2-3] --ntasks=2"), *stay]
+    with start(python(2, UNTIDY), wrapper=wrapper, env=env) as job:
+        job.wait_for("ready0", "ready1")
+        family = psutil.Process(job.process.pid).children(recursive=True)
+        next(it for it in family if it.name() == "bfrun").send_signal(number)
+        job.wait_until_clean(but=("salloc", "sh", "sleep"))
+        job.mark("checked")
+        assert job.finish()[0] == 0
+
+
+def test_srun_makes_one_job_or_is_refused(run, env):
+    # Without bfrun, nothing keeps Open MPI off docker0.
+    env = env | {"OMPI_MCA_btl_tcp_if_include": "10.77.0.0/24", "OMPI_MCA_pml": "ob1"}
+    srun = ["srun", "--nodes=2", "--ntasks=2"]
+    code, out, err = run(["-c", SIZE], wrapper=srun, program=sys.executable, env=env)
+    assert (code, out) == (1, "")
+    assert "RuntimeError: srun without PMIx started 2 processes" in err
+
+    code, _, err = run(["-np", "2", "true"], wrapper=srun, env=env)
+    assert code == 2
+    assert (
+        "error: srun has started 2 copies of bfrun\n"
+        "cause: each would start a job of its own on the whole allocation\n"
+        "hint: run bfrun once, without srun; for a separate job in each task, pass "
+        "`-H localhost:N`\n"
+    ) in err
+
+    pmix = run(["-c", SIZE], wrapper=[*srun, "--mpi=pmix"], program=sys.executable, env=env)
+    assert pmix[:2] == (0, "2\n"), pmix
+    mpirun = ["--allow-run-as-root", sys.executable, "-c", SIZE]
+    wrapper = salloc("--nodes=2 --ntasks=2")
+    assert run(mpirun, wrapper=wrapper, program=BFRUN.with_name("mpirun"), env=env) == (
+        0,
+        "2\n",
+        "",
+    )
