@@ -1,12 +1,11 @@
 //! Who drives the engine, and when they sleep.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread;
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::pace::{BACKGROUND_PATIENCE, CALLER_PATIENCE, TICK, nap};
+use super::pace::{BACKGROUND_PATIENCE, Crowding, TICK, WINDING_DOWN, nap};
 use crate::Pool;
 use crate::engine::Engine;
 use crate::link::Bells;
@@ -18,6 +17,7 @@ pub(super) struct Driver {
     /// How many threads have a [`Turn`]. The progress thread stands back while any has.
     callers: AtomicUsize,
     stopping: AtomicBool,
+    crowding: Crowding,
 }
 
 impl Driver {
@@ -28,6 +28,7 @@ impl Driver {
             pool,
             callers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
+            crowding: Crowding::default(),
         }
     }
 
@@ -49,7 +50,13 @@ impl Driver {
 
     pub fn take_turn(&self) -> Turn<'_> {
         self.callers.fetch_add(1, Ordering::SeqCst);
-        Turn { driver: self, engine: self.engine.lock() }
+        let engine = self.engine.lock();
+        // The caller answers requests meanwhile, so they need not wake the progress thread.
+        let is_standing_in = engine.is_serving();
+        if is_standing_in {
+            self.bells().service.muffle();
+        }
+        Turn { driver: self, engine, is_standing_in }
     }
 
     /// On return the progress thread has made its last pass.
@@ -74,15 +81,17 @@ impl Driver {
                 return;
             }
             let traffic =
-                (engine.is_busy() && idle > BACKGROUND_PATIENCE).then(|| bells.traffic.arm());
+                (needs_driving(&engine) && idle > BACKGROUND_PATIENCE).then(|| bells.traffic.arm());
             let moved = engine.progress();
-            let (busy, limit) = (engine.is_busy(), nap(idle, engine.rings_bell()));
+            let (busy, limit) = (needs_driving(&engine), nap(idle, engine.rings_bell()));
             MutexGuard::unlock_fair(engine);
+            if !moved {
+                self.pool.trim(now);
+            }
             match traffic {
                 _ if moved => last_news = Instant::now(),
                 _ if !busy => {
                     // Only peers that have erred wait on an idle rank, and they can wait a tick.
-                    self.pool.trim(now);
                     service.sleep(TICK);
                     last_news = Instant::now();
                 }
@@ -93,10 +102,16 @@ impl Driver {
     }
 }
 
+/// Requests that ring no bell have to be polled for.
+fn needs_driving(engine: &Engine) -> bool {
+    engine.is_busy() || !engine.rings_bell() && engine.is_serving()
+}
+
 /// A caller's time at the engine.
 pub(super) struct Turn<'a> {
     driver: &'a Driver,
     engine: MutexGuard<'a, Engine>,
+    is_standing_in: bool,
 }
 
 impl Turn<'_> {
@@ -128,8 +143,7 @@ impl Turn<'_> {
                 continue;
             }
             let idle = now - *last_news.get_or_insert(now);
-            if idle < CALLER_PATIENCE {
-                MutexGuard::unlocked(&mut self.engine, thread::yield_now);
+            if MutexGuard::unlocked(&mut self.engine, || self.driver.crowding.pause(now, idle)) {
                 continue;
             }
             let traffic = self.driver.bells().traffic.arm();
@@ -142,12 +156,31 @@ impl Turn<'_> {
         }
         Ok(())
     }
+
+    /// Finishes the requests that are nearly done, since a hand-over would take longer than they
+    /// do. Returns false if work is left.
+    fn wind_down(&mut self) -> bool {
+        let start = Instant::now();
+        while self.engine.progress() || self.engine.is_answering() {
+            if start.elapsed() > WINDING_DOWN {
+                return false;
+            }
+        }
+        true
+    }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        let is_serving = self.is_standing_in || self.engine.is_serving();
+        let mut is_quiet = !is_serving || self.wind_down();
         self.driver.callers.fetch_sub(1, Ordering::SeqCst);
-        if self.engine.is_busy() {
+        if is_serving {
+            // A request that came before the arming has woken no one.
+            self.driver.bells().service.arm();
+            is_quiet = is_quiet && self.wind_down();
+        }
+        if !is_quiet || needs_driving(&self.engine) {
             self.driver.wake_all();
         }
     }

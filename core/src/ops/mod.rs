@@ -7,6 +7,7 @@ mod group;
 mod hierarchical;
 mod neighbor;
 mod roll_call;
+mod window;
 
 pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
@@ -14,9 +15,10 @@ pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
 pub use roll_call::barrier;
+pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use crate::engine::Call;
-use crate::{Fault, Kind, Operation, Signature, Tensor};
+use crate::{Fault, Kind, Operation, Rank, Signature, Tensor};
 
 /// An operation's input, and the tensor that receives its result.
 pub struct Operands {
@@ -45,6 +47,11 @@ impl Operands {
 /// call's key, so that the peers get an error and the next call matches.
 pub fn refused(reason: String) -> Operation {
     Operation::new(Signature::new(Kind::ANY, None), |call| async move { Err(call.refuse(reason)) })
+}
+
+/// The same for a call that counts on its edges, as far as they are known.
+pub fn refused_on_edges(reason: String, sources: &[Rank], destinations: &[Rank]) -> Operation {
+    refused(reason).on_edges([sources.into(), destinations.into()]).per_edge()
 }
 
 const FLOAT_HINT: &str = "convert it to a floating-point dtype";
