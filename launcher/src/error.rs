@@ -39,6 +39,8 @@ pub enum Error {
     RankFailed { rank: Rank, exit: Exit, lost: Option<Rank> },
     #[error("rank {rank} raised an exception{} and did not exit", after(*lost))]
     RankStuck { rank: Rank, lost: Option<Rank> },
+    #[error("rank {rank} exited without calling bf.init()")]
+    NeverJoined { rank: Rank, waiting: Rank },
     #[error("the process that watched rank {0} was killed")]
     KeeperLost(Rank),
     #[error("{error} (on {host})")]
@@ -92,6 +94,7 @@ impl Error {
             Self::CannotRun { rank, .. }
             | Self::RankFailed { rank, .. }
             | Self::RankStuck { rank, .. }
+            | Self::NeverJoined { rank, .. }
             | Self::KeeperLost(rank) => Some(rank),
             _ => None,
         }
@@ -160,6 +163,9 @@ impl Explain for Error {
             Self::Hosts(error) => error.reason(),
             Self::OnHost { error, .. } => error.reason(),
             Self::Exchange(reason) => Some(reason.clone()),
+            Self::NeverJoined { waiting, .. } => {
+                Some(format!("rank {waiting} has called it, and it waits for every rank"))
+            }
             Self::NoMpirun { tried } => {
                 let lines = tried.iter().map(|path| format!("\n  {}", path.display()));
                 Some(format!("tried{}", lines.collect::<String>()))
@@ -189,6 +195,7 @@ impl Explain for Error {
             Self::RankFailed { rank, exit: Exit::Signal(SIGKILL), .. } => {
                 format!("rank {rank} may have run out of memory; `dmesg` would say so")
             }
+            Self::NeverJoined { .. } => "call bf.init() on every rank before any exits".into(),
             Self::HostLost(_) => {
                 "the host or its network may be down; `bfrun doctor` checks both".into()
             }

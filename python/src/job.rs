@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bluefog_core::{Cause, Communicator, Error, Handle, Outcome, Rank, Span, Transport, ops};
+use bluefog_launcher::{Notice, notify};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -61,6 +62,7 @@ impl Job {
     #[new]
     fn new(py: Python<'_>, force_mpi: bool) -> PyResult<Self> {
         let transport = if force_mpi { Transport::Mpi } else { Transport::Auto };
+        py.detach(|| notify(Notice::Joining));
         let job = py.detach(|| bluefog_core::Job::join(transport));
         let job = job.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
         exit::leave_at_exit(job.clone());

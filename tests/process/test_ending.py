@@ -78,7 +78,8 @@ def test_a_rank_that_exits_before_init_ends_the_job(tmp_path, status, order):
     """
     found, lines, errors = run(tmp_path, 2, code)
     assert (found, lines) == (status or 1, []), errors
-    assert "rank 1" in errors
+    reason = f"with code {status}" if status else "without calling bf.init()"
+    assert f"error: rank 1 exited {reason}\n" in errors
 
 
 @each_transport

@@ -74,6 +74,9 @@ pub enum Report {
 /// What the library inside a rank can tell bfrun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
+    /// This rank is about to wait for all others to join. If one has exited, or exits, without
+    /// this notice, bfrun stops the job with code 1.
+    Joining,
     /// This rank got an error because that peer had ended. If this rank then fails, bfrun waits up
     /// to 2 s for a rank that sent no such notice to fail too, and names that one as the cause.
     LostPeer(usize),
@@ -84,8 +87,8 @@ pub enum Notice {
 
 /// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.
 ///
-/// Does nothing in a process that bfrun did not start, and gives up after half a second if bfrun
-/// does not answer.
+/// Does nothing in a process that bfrun did not start. If bfrun does not answer, it gives up after
+/// half a second, except on [`Notice::Joining`], whose loss would fail a sound job.
 ///
 /// ```
 /// use bluefog_launcher::{Notice, notify};
@@ -94,6 +97,7 @@ pub enum Notice {
 /// ```
 pub fn notify(notice: Notice) {
     if let Some(client) = Client::of_rank() {
-        let _ = client.connect(Purpose::Notice(notice), Some(Duration::from_millis(500)));
+        let timeout = (notice != Notice::Joining).then_some(Duration::from_millis(500));
+        let _ = client.connect(Purpose::Notice(notice), timeout);
     }
 }

@@ -10,8 +10,12 @@ use crate::process::Exit;
 /// How long a follower's failure waits for the one behind it, and a failing rank for its exit.
 pub const PATIENCE: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub struct Blame {
     running: HashSet<Rank>,
+    joined: HashSet<Rank>,
+    /// The first rank that exited with 0 and had not joined.
+    absent: Option<(Rank, Instant)>,
     /// The followers, each with the first peer that it lost.
     lost: HashMap<Rank, Rank>,
     /// Oldest first.
@@ -27,7 +31,7 @@ struct Failure {
 
 impl Blame {
     pub fn new(ranks: usize) -> Self {
-        Self { running: (0..ranks).collect(), lost: HashMap::new(), failures: Vec::new() }
+        Self { running: (0..ranks).collect(), ..Self::default() }
     }
 
     pub fn handle_notice(&mut self, now: Instant, rank: Rank, notice: Notice) {
@@ -35,6 +39,7 @@ impl Blame {
             return; // From a process that the rank left behind.
         }
         match notice {
+            Notice::Joining => _ = self.joined.insert(rank),
             Notice::LostPeer(_) if self.failure_of(rank).is_some() => {} // It failed by itself.
             Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert(peer),
             Notice::Failing => self.record(now, rank, None),
@@ -43,14 +48,24 @@ impl Blame {
 
     pub fn handle_exit(&mut self, now: Instant, rank: Rank, exit: Exit) {
         self.running.remove(&rank);
-        match exit {
-            Exit::SUCCESS => self.failures.retain(|failure| failure.rank != rank),
-            _ => self.record(now, rank, Some(exit)),
+        if exit != Exit::SUCCESS {
+            return self.record(now, rank, Some(exit));
+        }
+        self.failures.retain(|failure| failure.rank != rank);
+        if !self.joined.contains(&rank) {
+            self.absent.get_or_insert((rank, now));
         }
     }
 
     /// The first cause, as far as is known, and the time from which it is final.
     pub fn verdict(&self) -> Option<(Error, Instant)> {
+        self.failure().or_else(|| {
+            let ((rank, at), waiting) = self.absent.zip(self.joined.iter().min())?;
+            Some((Error::NeverJoined { rank, waiting: *waiting }, at))
+        })
+    }
+
+    fn failure(&self) -> Option<(Error, Instant)> {
         let is_follower = |rank: &Rank| self.lost.contains_key(rank);
         let origin = self.failures.iter().find(|it| !is_follower(&it.rank));
         let Failure { rank, at, exit } = *origin.or(self.failures.first())?;
@@ -81,6 +96,7 @@ mod tests {
     use Step::*;
 
     enum Step {
+        Joins(Rank),
         Lost(Rank, Rank),
         Raises(Rank),
         Exits(Rank, u8),
@@ -91,6 +107,7 @@ mod tests {
         let (mut blame, now) = (Blame::new(3), Instant::now());
         for step in steps {
             match *step {
+                Joins(rank) => blame.handle_notice(now, rank, Notice::Joining),
                 Lost(rank, peer) => blame.handle_notice(now, rank, Notice::LostPeer(peer)),
                 Raises(rank) => blame.handle_notice(now, rank, Notice::Failing),
                 Exits(rank, code) => blame.handle_exit(now, rank, Exit::Code(code)),
@@ -117,6 +134,15 @@ mod tests {
         for (steps, cause, is_final) in cases {
             assert_eq!(judge(steps), Some((cause.into(), is_final)));
         }
+    }
+
+    #[test]
+    fn either_all_ranks_join_or_none() {
+        let absent = Some(("rank 1 exited without calling bf.init()".into(), true));
+        assert_eq!(judge(&[Exits(1, 0), Exits(2, 0), Joins(0)]), absent);
+        assert_eq!(judge(&[Joins(0), Exits(1, 0)]), absent);
+        assert_eq!(judge(&[Exits(1, 0), Exits(0, 0)]), None);
+        assert_eq!(judge(&[Joins(0), Joins(1), Exits(1, 0)]), None);
     }
 
     #[test]
