@@ -2,7 +2,7 @@
 
 import psutil
 
-from launcher.bfrun_harness import BFRUN, Job
+from bfrun_harness import BFRUN, Job
 
 
 class ClusterJob(Job):

@@ -6,7 +6,7 @@ import os
 import psutil
 
 from cluster.namespace_hosts import program
-from launcher.bfrun_harness import wait_until
+from bfrun_harness import wait_until
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import pytest
 
-from launcher.bfrun_harness import BFRUN, python, script, stand_in_driver
+from bfrun_harness import BFRUN, python, script, stand_in_driver
 
 SSH_HINT = (
     "hint: `ssh HOST true` must work without a prompt; see ssh-copy-id, --ssh-port, --ssh-user "

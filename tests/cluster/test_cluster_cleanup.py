@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from launcher.bfrun_harness import BFRUN, TIMEOUT, UNTIDY, python, script
+from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, python, script
 
 JOB = ["-H", "node1,node2,node3", *python(3, UNTIDY)]
 READY = ["ready0", "ready1", "ready2"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.bfrun_harness import python
+from bfrun_harness import python
 
 EXCHANGE = """
     import warnings

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from launcher.bfrun_harness import BFRUN, python
+from bfrun_harness import BFRUN, python
 
 WHERE = """
     import socket

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from cluster.slurm_service import slurm
-from launcher.bfrun_harness import BFRUN, UNTIDY, python
+from bfrun_harness import BFRUN, UNTIDY, python
 
 WHERE = """
     import socket
