@@ -7,6 +7,7 @@ import threading
 from typing import SupportsFloat
 
 from bluefog import _native
+from bluefog._foreign_launchers import refuse_foreign_launcher
 from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._settings import Settings, read_settings
 from bluefog._window import Window
@@ -81,6 +82,7 @@ def _join(settings: Settings) -> _native.Job:
     """MPI starts once in a process, so the job outlives `shutdown`."""
     global _job
     if _job is None:
+        refuse_foreign_launcher(os.environ)
         _job = _native.Job(force_mpi=settings.transport == "mpi")
         atexit.register(_flush_timelines)
         # Before the interpreter waits for other threads, which `atexit` would come after.

@@ -1,4 +1,4 @@
-//! The connections from keepers and ranks to bfrun, and the messages on them.
+//! The connections from guards, keepers and ranks to bfrun, and the messages on them.
 //!
 //! A connection opens with a `Hello`, which bfrun answers with an empty frame. What follows
 //! depends on its [`Purpose`]. Input and output have connections of their own, so a slow reader
@@ -27,6 +27,10 @@ pub enum Purpose {
     Input,
     /// Nothing follows.
     Notice(Notice),
+    /// From a guard. Nothing follows, and the connection's end means that bfrun is gone.
+    Lifeline,
+    /// From mpirun's ssh. One frame follows, with its arguments.
+    Daemon,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,8 +56,6 @@ pub enum Order {
 pub struct Program {
     pub name: OsString,
     pub arguments: Vec<OsString>,
-    /// Changes to the keeper's environment; `None` unsets a variable.
-    pub environment: Vec<(OsString, Option<OsString>)>,
 }
 
 /// From a keeper to bfrun: one of the first three, and then `Cleared`.
@@ -72,6 +74,9 @@ pub enum Report {
 /// What the library inside a rank can tell bfrun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
+    /// This rank is about to wait for all others to join. If one has exited, or exits, without
+    /// this notice, bfrun stops the job with code 1.
+    Joining,
     /// This rank got an error because that peer had ended. If this rank then fails, bfrun waits up
     /// to 2 s for a rank that sent no such notice to fail too, and names that one as the cause.
     LostPeer(usize),
@@ -82,8 +87,8 @@ pub enum Notice {
 
 /// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.
 ///
-/// Does nothing in a process that bfrun did not start, and gives up after half a second if bfrun
-/// does not answer.
+/// Does nothing in a process that bfrun did not start. If bfrun does not answer, it gives up after
+/// half a second, except on [`Notice::Joining`], whose loss would fail a sound job.
 ///
 /// ```
 /// use bluefog_launcher::{Notice, notify};
@@ -91,7 +96,8 @@ pub enum Notice {
 /// notify(Notice::LostPeer(3));
 /// ```
 pub fn notify(notice: Notice) {
-    if let Some(client) = Client::from_environment() {
-        let _ = client.connect(Purpose::Notice(notice), Some(Duration::from_millis(500)));
+    if let Some(client) = Client::of_rank() {
+        let timeout = (notice != Notice::Joining).then_some(Duration::from_millis(500));
+        let _ = client.connect(Purpose::Notice(notice), timeout);
     }
 }
