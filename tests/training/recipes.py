@@ -102,10 +102,11 @@ def plain_means(size, round):
 
 
 def push_sum(simulated):
-    """Push-sum is gossip with weights that follow p, which starts again with other parameters."""
+    """Gossip with weights that follow p, which starts again with other parameters or layouts."""
     simulated.evaluate()
     if simulated.is_due:
-        edges, held = uneven_graph(simulated.job.size), [id(p) for p in simulated.parameters()]
+        edges = uneven_graph(simulated.job.size)
+        held = [(id(p), p.stride()) for p in simulated.parameters()]
         if getattr(simulated, "mixed", held) != held:
             simulated.first_round = simulated.round
         simulated.mixed, shares = held, edges / edges.sum(axis=0)

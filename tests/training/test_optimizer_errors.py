@@ -89,7 +89,7 @@ def test_ranks_with_different_models(algorithm, difference):
     ("assigned", "error", "message"),
     [
         ({"self_weight": 0.5}, ValueError, "self_weight and src_weights go together"),
-        ({"self_weight": "half", "src_weights": {}}, TypeError, "self_weight must be a number"),
+        ({"self_weight": "half", "src_weights": {}}, TypeError, "must be a real number"),
         ({"self_weight": math.nan, "src_weights": {0: 1}}, ValueError, "must be finite"),
         ({"self_weight": 1, "src_weights": {7: 1}}, ValueError, "rank 7 is out of range"),
         ({"self_weight": 1, "src_weights": {}, "dst_weights": [0, 0]}, ValueError, "listed twice"),

@@ -24,7 +24,10 @@ class BucketWindows:
 
     def follow(self, buckets: Buckets, topology: Neighbourhood) -> None:
         """Put the windows on `buckets`. Collective, unless they are the same or have only moved."""
-        if self._windows and self._open() == self._windows:
+        # Other parameters of the same shapes must not meet what the slots hold.
+        held = self._buckets.tensors if self._buckets else []
+        is_same = list(map(id, held)) == list(map(id, buckets.tensors))
+        if is_same and self._windows and self._open() == self._windows:
             with suppress(ValueError):
                 for window, bucket in zip(self._windows, buckets, strict=True):
                     window.move_to(bucket.view, current().job)
