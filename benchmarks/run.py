@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-#: The script, its ranks, its transport, and its arguments.
+#: The script, its ranks (0 if it starts its own), its transport, and its arguments.
 JOBS: list[tuple[str, int, str, list[str]]] = [
     ("exchange", 2, "auto", []),
     ("exchange", 4, "auto", ["4096"]),
@@ -16,6 +16,7 @@ JOBS: list[tuple[str, int, str, list[str]]] = [
     ("footprint", 4, "auto", []),
     ("footprint", 32, "auto", []),
     ("footprint", 4, "mpi", []),
+    ("engines", 0, "auto", []),
 ]
 TIMEOUT = 600
 
@@ -26,9 +27,10 @@ if __name__ == "__main__":
     for script, ranks, transport, arguments in JOBS:
         if only in (None, script):
             path = Path(__file__).with_name(f"{script}.py")
-            print(f"\n== {path.name}, {ranks} ranks, BLUEFOG_TRANSPORT={transport}", flush=True)
+            launcher = ["bfrun", "-np", str(ranks)] if ranks else []
+            print(f"\n== BLUEFOG_TRANSPORT={transport}", *launcher, path.name, flush=True)
             subprocess.run(
-                ["bfrun", "-np", str(ranks), sys.executable, path, *arguments],
+                [*launcher, sys.executable, path, *arguments],
                 env=os.environ | {"BLUEFOG_TRANSPORT": transport},
                 timeout=TIMEOUT,
                 check=True,

@@ -4,6 +4,8 @@ import atexit
 import os
 import sys
 import threading
+from collections import Counter
+from collections.abc import Callable
 from typing import SupportsFloat
 
 from bluefog import _native
@@ -19,7 +21,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         _native.set_logging(settings.log_level, not settings.log_hide_time)
         self.settings = settings
-        self.job = _join(settings)
+        self.job = join(settings)
         self.rank, hosts = self.job.rank, self.job.hosts
         self.size = len(hosts)
         if per_machine := settings.nodes_per_machine:
@@ -63,6 +65,9 @@ _job: _native.Job | None = None
 _session: Session | None = None
 #: The windows left at `shutdown`. They are served until exit or `init`, for slower ranks.
 _lingering: list[Window] = []
+#: How often the job has resumed after an abort, and what to call each time.
+generation = 0
+on_resuming: list[Callable[[], None]] = []
 #: By path, so that `init` after `shutdown` adds to a trace.
 _timelines: dict[str, _native.Timeline] = {}
 
@@ -78,7 +83,7 @@ def _timeline(prefix: str, rank: int) -> _native.Timeline:
     return _timelines[path]
 
 
-def _join(settings: Settings) -> _native.Job:
+def join(settings: Settings) -> _native.Job:
     """MPI starts once in a process, so the job outlives `shutdown`."""
     global _job
     if _job is None:
@@ -110,6 +115,17 @@ def begin() -> Session:
         while _lingering:
             _lingering.pop().native.close()
     return _session
+
+
+def resume() -> None:
+    """Go on after an abort, forgetting all in which the ranks may have got out of step."""
+    global generation
+    assert _job
+    generation = _job.resume()
+    for window in _session.windows.values() if _session else ():
+        window.held = Counter()
+    for action in on_resuming:
+        action()
 
 
 def is_active() -> bool:

@@ -140,6 +140,25 @@ impl Job {
         }
     }
 
+    /// Fails every rank's calls until it resumes.
+    fn abort(&self, py: Python<'_>, reason: &str, note: &str) -> PyResult<()> {
+        let communicator = communicator(&self.job)?;
+        py.detach(|| communicator.abort(reason, note));
+        Ok(())
+    }
+
+    /// The notes of the aborts since this rank last resumed.
+    fn aborts(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        let communicator = communicator(&self.job)?;
+        Ok(py.detach(|| communicator.aborts()).into_iter().map(|abort| abort.note).collect())
+    }
+
+    /// Returns how often the job has resumed.
+    fn resume(&self, py: Python<'_>) -> PyResult<u64> {
+        let communicator = communicator(&self.job)?;
+        Ok(py.detach(|| communicator.resume()))
+    }
+
     fn next_epoch(&self, py: Python<'_>) {
         if let Ok(communicator) = communicator(&self.job) {
             py.detach(|| communicator.next_epoch());

@@ -124,12 +124,13 @@ def win_mutex(
     session, own = current(), bool(for_self)
     window = find(session, name)
     peers = sorted({rank for rank, _ in window.edges(ranks, "ranks", own)})
-    window.held.update((own, peer) for peer in peers)
+    held = window.held
+    held.update((own, peer) for peer in peers)
     try:
         session.job.run(window.native.lock(peers, own, True), None)
         yield
     finally:
-        window.held.subtract((own, peer) for peer in peers)
+        held.subtract((own, peer) for peer in peers)
         if session.windows.get(name) is window:
             released = [peer for peer in peers if not window.held[own, peer]]
             session.job.run(window.native.lock(released, own, False), None)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,6 +16,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from bluefog import _session
 from bluefog.torch._activities import Activities
 from bluefog.torch._buckets import Buckets
 from bluefog.torch._hooks import Hooks, is_claimed, silenced
@@ -30,7 +33,22 @@ if TYPE_CHECKING:
 Models: TypeAlias = nn.Module | Iterable[nn.Module]
 StepFunction: TypeAlias = Callable[[Optimizer, Tensor, Tensor, dict[str, Any]], object]
 
-_numbers = itertools.count()
+#: By generation, since a failed cell may have made a wrapper on only some ranks.
+_numbers: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+_wrappers: weakref.WeakSet[GossipOptimizer] = weakref.WeakSet()
+
+
+def _new_name() -> str:
+    generation = _session.generation
+    return f"optimizer{next(_numbers[generation])}" + f"g{generation}" * bool(generation)
+
+
+def _rewind_all() -> None:
+    for wrapper in _wrappers:
+        wrapper._rewind()
+
+
+_session.on_resuming.append(_rewind_all)
 
 
 def as_models(model: Models) -> list[nn.Module]:
@@ -108,7 +126,7 @@ class GossipOptimizer(Routing, Optimizer):
 
     def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
         # A refused wrapper takes its number too, so that the next has the same on every rank.
-        name = f"optimizer{next(_numbers)}"
+        name = _new_name()
         if isinstance(as_optimizer(optimizer), GossipOptimizer):
             raise ValueError("this optimizer is wrapped already; wrap a plain one")
         classes: tuple[Any, Any] = cls, type(optimizer)
@@ -131,16 +149,22 @@ class GossipOptimizer(Routing, Optimizer):
         models = as_models(model)
         self._model_parameters = [p for module in models for p in module.parameters()]
         self._algorithm = as_algorithm(algorithm)
-        #: The exchanges so far, and the passes of finished steps since the last.
-        self._round = self._passes = 0
         self._buckets: Buckets | None = None
-        self._overlap = Overlap()
         self._step_function: StepFunction | None = None
-        self._current = Step(self)
+        self._rewind()
         self._activities = Activities(self._name, models)
         self._hooks = Hooks(_Passes(self), models)
         self._attach()
         self._algorithm.begin(self._current)
+        _wrappers.add(self)
+
+    def _rewind(self) -> None:
+        """Go to the start of the schedule: the one place that ranks agree on after an abort."""
+        #: The exchanges so far, and the passes of finished steps since the last.
+        self._round = self._passes = 0
+        self._overlap = Overlap()
+        self._current = Step(self)
+        self._algorithm.forget_step()
 
     def _candidates(self) -> tuple[list[Tensor], list[Tensor]]:
         """The inner optimizer's parameters; then with the model's that no wrapper looks after."""

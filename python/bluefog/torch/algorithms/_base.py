@@ -32,6 +32,9 @@ class Algorithm(ABC):
     def after_backward(self, step: Step) -> None:
         """Such a pass has ended."""
 
+    def forget_step(self) -> None:
+        """A notebook's cell has failed, perhaps in mid-step, and all exchanges are dropped."""
+
     def state_dict(self) -> dict[str, Any]:
         """What to add to the optimizer's state."""
         return {}

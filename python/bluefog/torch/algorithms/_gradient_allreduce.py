@@ -17,6 +17,9 @@ class GradientAllreduce(Algorithm):
     backward returns, so clipping and `GradScaler` see it. A closure's loss is averaged too."""
 
     def __init__(self) -> None:
+        self.forget_step()
+
+    def forget_step(self) -> None:
         self._mean: GradientMean | None = None
         self._is_checked = False
         self._averaged: Step | None = None

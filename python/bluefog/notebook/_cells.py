@@ -1,0 +1,60 @@
+"""When a cell fails on one engine, the calls of all fail until that cell is over.
+
+The other engines may have finished the cell, be in it, or not have begun it, and each got its own
+message for it. So an engine tells from the messages' numbers whether a cell follows a failed one.
+"""
+
+import json
+from typing import NamedTuple
+
+from bluefog import _native, _session
+
+
+class Cell(NamedTuple):
+    """A client's request to one engine."""
+
+    client: str
+    #: A client numbers its messages, and sends those of one cell in order of rank.
+    number: int
+    #: A hash of the code.
+    digest: int
+    rank: int
+
+    def is_twin_of(self, other: "Cell") -> bool:
+        """Whether this may be the same cell as `other`, sent afterwards to a higher rank."""
+        is_near = 0 < self.number - other.number <= self.rank - other.rank
+        return is_near and (self.client, self.digest) == (other.client, other.digest)
+
+    def follows(self, other: "Cell", previous: "Cell | None") -> bool:
+        """`previous` is what this engine ran before."""
+        if self.is_twin_of(other):
+            return previous is not None and previous.is_twin_of(other)
+        return self.client != other.client or self.number > other.number
+
+
+class Cells:
+    """The cells of one engine."""
+
+    def __init__(self, job: _native.Job) -> None:
+        self._job = job
+        self._current: Cell | None = None
+        self._previous: Cell | None = None
+
+    def _catch_up(self) -> bool:
+        """Resume, if all the failures were in earlier cells. Returns whether calls work now."""
+        assert self._current
+        failed = [Cell(*json.loads(note)) for note in self._job.aborts()]
+        if not all(self._current.follows(cell, self._previous) for cell in failed):
+            return False
+        if failed:
+            _session.resume()
+        return True
+
+    def begin(self, cell: Cell) -> None:
+        self._previous, self._current = self._current, cell
+        self._catch_up()
+
+    def fail(self, reason: str) -> None:
+        # If an earlier cell's failure has cut this one short, the culprit has yet to hear of that.
+        if self._catch_up():
+            self._job.abort(reason, json.dumps(self._current))

@@ -1,0 +1,114 @@
+"""ipyparallel's controller, as a supervisor's child.
+
+It prints what engines need to connect, on one line. It then answers each order on stdin with a
+line: `await` once all engines have registered, and `forget` once it has dropped them.
+"""
+
+import json
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ipyparallel.controller.app import IPController
+from traitlets.config import Config
+
+from bluefog.notebook._children import end_with
+
+#: Milliseconds between heartbeats. An engine counts as registered only after its first.
+HEARTBEAT_PERIOD = 200
+#: With heartbeats enabled, the seconds of silence after which either side gives the other up.
+SILENCE = 30
+LOOPBACK = "127.0.0.1"
+
+
+def configuration(address: str, heartbeat: bool) -> Config:
+    config = Config()
+    config.IPController.client_ip = config.IPController.monitor_ip = LOOPBACK
+    config.IPController.engine_ip = address
+    config.IPController.location = LOOPBACK
+    # Signatures alone would let anyone who can connect read the engines' output.
+    config.IPController.enable_curve = True
+    config.Session.key = secrets.token_hex().encode()
+    # The default database keeps all output, and copies a cell's whole text for each new line.
+    config.IPController.db_class = "nodb"
+    config.HeartMonitor.period = HEARTBEAT_PERIOD
+    misses = SILENCE * 1000 // HEARTBEAT_PERIOD if heartbeat else sys.maxsize
+    config.HeartMonitor.max_heartmonitor_misses = misses
+    return config
+
+
+class Controller(IPController):
+    def serve(self, size: int, client_file: Path) -> None:
+        self._size, self._client_file = size, client_file
+        self.loop.add_handler(sys.stdin, self._take_order, self.loop.READ)
+        try:
+            self.start()
+        finally:
+            for child in multiprocessing.active_children():
+                child.kill()
+                child.join()
+
+    def init_hub(self) -> None:
+        self.log.setLevel(self.log_level)  # Its children take their level from the logger.
+        super().init_hub()
+
+    def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
+        if fname == self.client_json_file:
+            self._for_clients = json.dumps(cdict)
+        else:
+            print(json.dumps(cdict), flush=True)
+
+    def cleanup_connection_files(self) -> None:
+        self._client_file.unlink(missing_ok=True)
+
+    def _take_order(self, *_: object) -> None:
+        match sys.stdin.readline():
+            case "await\n":
+                self._await_engines()
+            case "forget\n":
+                self._forget_engines()
+                print(flush=True)
+            case _:
+                self.loop.remove_handler(sys.stdin)
+
+    def _await_engines(self) -> None:
+        if len(self.hub.engines) < self._size:
+            self.loop.call_later(0.02, self._await_engines)
+            return
+        # Only now, so that a client that waits for the file finds every engine.
+        draft = self._client_file.with_suffix(".draft")
+        with open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
+            file.write(self._for_clients)
+        draft.replace(self._client_file)
+        print(flush=True)
+
+    def _forget_engines(self) -> None:
+        """Clients that wait for an engine get an error from this."""
+        for engine in list(self.hub.engines):
+            self.hub.unregister_engine(None, {"content": {"id": engine}})
+
+    def handle_signal(self, sig: int, frame: object) -> None:
+        self.loop.add_callback_from_signal(self._leave)
+
+    def _leave(self) -> None:
+        self._forget_engines()
+        self.loop.call_later(0.1, self.loop.stop)
+
+
+def main(profile: str, client_file: str, address: str, size: int, heartbeat: bool) -> None:
+    multiprocessing.set_start_method("fork")
+    os.register_at_fork(after_in_child=partial(end_with, os.getpid(), signal.SIGKILL))
+    # At any other level it logs errors for messages that are in order.
+    controller = Controller.instance(log_level="CRITICAL")
+    controller.update_config(configuration(address, heartbeat))
+    controller.initialize([f"--profile={profile}"])
+    controller.serve(size, Path(client_file))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Bluefog's path to what is now `bluefog.notebook`."""
