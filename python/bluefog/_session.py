@@ -87,6 +87,7 @@ def _join(settings: Settings) -> _native.Job:
         atexit.register(_flush_timelines)
         # Before the interpreter waits for other threads, which `atexit` would come after.
         threading._register_atexit(_announce_failure, os.getpid())  # type: ignore[attr-defined]
+    refuse_foreign_launcher(os.environ, len(_job.hosts))
     return _job
 
 

@@ -13,6 +13,11 @@ class ClusterJob(Job):
         launcher = [*cluster[on].enter(folder), *wrapper, program]
         super().__init__(folder, arguments, launcher=launcher, **options)
 
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for host in self.cluster.hosts:  # So that one failed test does not fail the rest.
+            host.sh("find /dev/shm -mindepth 1 -delete")
+
     def bfrun(self):
         """The process to signal, since `self.process` is only `nsenter`."""
         (child,) = psutil.Process(self.process.pid).children()

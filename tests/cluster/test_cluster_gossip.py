@@ -45,6 +45,41 @@ TRAIN = """
         optimizer.step()
     print(torch.allclose(model.weight[0], truth, atol=1e-2))
 """
+WINDOWS = """
+    import numpy as np
+    import bluefog.numpy as bf
+    from bluefog.common.topology_util import FullyConnectedGraph
+    bf.init()
+    size, last = bf.size(), bf.size() - 1
+    bf.set_topology(FullyConnectedGraph(size))
+    others = [peer for peer in range(size) if peer != rank]
+
+    # The last rank makes no call until all others have written to it and read from it.
+    x = np.full(300_001, rank + 1.0)
+    bf.win_create(x, "x", zero_init=True)
+    if rank == last:
+        wait_for(*(f"done{peer}" for peer in others))
+    else:
+        bf.win_put(x, "x", dst_weights={last: 1.0})
+        bf.win_accumulate(x, "x", dst_weights={last: 2.0}, require_mutex=True)
+        bf.win_get("x", src_weights={last: 1.0})
+        mark(f"done{rank}")
+    expected = {peer: 3 * (peer + 1) for peer in others} if rank == last else {last: size}
+    for peer, value in expected.items():
+        assert (bf.win_read("x", peer).tensor == value).all()
+    bf.win_free("x")
+
+    # Push-sum, each rank at its own pace, loses no mass.
+    bf.turn_on_win_ops_with_associated_p()
+    y = np.full(5, float(rank))
+    bf.win_create(y, "y", zero_init=True)
+    for steps in [20 * (rank + 1), *[1] * 40]:
+        for _ in range(steps):
+            bf.win_accumulate(y, "y", 1 / size, dict.fromkeys(others, 1 / size))
+            bf.win_update_then_collect("y")
+        bf.barrier()
+    print(np.allclose(y / bf.win_associated_p("y"), last / 2))
+"""
 
 
 @pytest.mark.parametrize(
@@ -62,8 +97,28 @@ def test_exchanges_give_the_right_values(run, hosts, places, transport):
 
 
 @pytest.mark.parametrize(("hosts", "ranks"), [("node1,node2", 2), ("node1:2,node2,node3", 4)])
-def test_training_finds_what_no_host_could_alone(run, hosts, ranks):
-    assert run(["-H", hosts, *python(ranks, TRAIN)]) == (0, "True\n" * ranks, "")
+def test_training_finds_what_no_host_could_alone(run, tmp_path, hosts, ranks):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}  # Or torch leaves it in TMPDIR.
+    assert run(["-H", hosts, *python(ranks, TRAIN)], env=env) == (0, "True\n" * ranks, "")
+
+
+@pytest.mark.parametrize(("hosts", "ranks"), [("node1,node2", 2), ("node1:2,node2,node3", 4)])
+def test_windows_are_served_while_their_rank_is_busy(run, hosts, ranks):
+    assert run(["-H", hosts, *python(ranks, WINDOWS)]) == (0, "True\n" * ranks, "")
+
+
+def test_a_rank_that_never_joins_is_named_with_its_host(run):
+    program = """
+        import bluefog.numpy as bf
+        rank or bf.init()
+    """
+    assert run(["-H", "node1,node2", *python(2, program)]) == (
+        1,
+        "",
+        "error: rank 1 exited without calling bf.init() (on node2)\n"
+        "cause: rank 0 has called it, and it waits for every rank\n"
+        "hint: call bf.init() on every rank before any exits\n",
+    )
 
 
 def test_an_exception_on_another_host_is_named_as_the_cause(run):

@@ -100,7 +100,8 @@ class Job:
 
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not any(map(remains, self.leftovers())))
-        assert list(filter(remains, self.leftovers())) == []
+        leftovers = list(filter(remains, self.leftovers()))
+        assert not leftovers, leftovers
 
     def wait_for(self, *names):
         wait_until(lambda: all((self.folder / name).exists() for name in names))

@@ -6,7 +6,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::process;
+use std::{mem, process};
 
 use super::environment::Setting;
 use crate::control::{Client, Purpose, frame};
@@ -70,24 +70,34 @@ impl Daemon {
         let mut steps = script.split(|&byte| byte == b';').map(<[u8]>::trim_ascii);
 
         let program = OsStr::from_bytes(steps.next_back()?);
-        // The guard must stay its parent.
+        // The guard must stay its parent, and hear its errors. prted forks unless told not to.
+        let attached = program.as_bytes().ends_with(b"prted");
+        let attached = attached.then_some("--leave-session-attached".as_ref());
         let arguments = words.filter(|word| *word != "--daemonize" && *word != ")");
         let arguments = arguments.map(|word| {
             let inside = word.as_bytes().strip_prefix(b"\"").and_then(|it| it.strip_suffix(b"\""));
             inside.map_or(&word[..], OsStr::from_bytes)
         });
-        let command = [program].into_iter().chain(arguments).map(Into::into).collect();
-        Some(Self { host, command, environment: steps.filter_map(prefix_in).collect() })
+        let command = [program].into_iter().chain(attached).chain(arguments);
+        let command = command.map(Into::into).collect();
+        let mut daemon = Self { host, command, environment: steps.filter_map(prefix_in).collect() };
+        // A daemon starts no other, but complains unless mpirun's ssh exists on its host too.
+        daemon.values_of("sh_agent").for_each(|agent| *agent = "/bin/false".into());
+        Some(daemon)
     }
 
     /// mpirun passes on its own interface, whose name may mean nothing on the daemon's host.
     pub fn rename_interface(&mut self, ours: &str, theirs: &str) {
-        for index in 1..self.command.len() {
-            let is_interface = self.command[index - 1].as_bytes().ends_with(b"_if_include");
-            if is_interface && self.command[index] == ours {
-                self.command[index] = theirs.into();
-            }
-        }
+        let values = self.values_of("_if_include").filter(|value| *value == ours);
+        values.for_each(|value| *value = theirs.into());
+    }
+
+    /// The values of the parameters whose names have this ending.
+    fn values_of(&mut self, ending: &str) -> impl Iterator<Item = &mut OsString> {
+        let mut follows_name = false;
+        self.command.iter_mut().filter(move |word| {
+            mem::replace(&mut follows_name, word.as_bytes().ends_with(ending.as_bytes()))
+        })
     }
 }
 
@@ -124,7 +134,8 @@ mod tests {
             let mut daemon = parse(&words).unwrap();
             daemon.rename_interface("eth0", "ens3");
             assert_eq!(daemon.host, 1);
-            assert_eq!(daemon.command, ["/a $b/prted", "-mca", "x_if_include", "ens3", "1;2"]);
+            assert_eq!(daemon.command[..2], ["/a $b/prted", "--leave-session-attached"]);
+            assert_eq!(daemon.command[2..], ["-mca", "x_if_include", "ens3", "1;2"]);
             assert_eq!(daemon.environment, [("A_PREFIX".into(), "/a $b".into())]);
         }
     }
