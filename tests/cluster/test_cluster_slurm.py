@@ -31,13 +31,14 @@ def salloc(flags):
 
 def test_a_batch_job_takes_its_hosts_and_each_hosts_gpus(run, env, tmp_path):
     (tmp_path / "job").write_text('#!/bin/sh\nexec "$@"\n')
-    flags = "--quiet --wait --output=out --nodes=3 --ntasks=4 --gres=gpu:2"
+    flags = "--quiet --wait --output=out --nodes=3 --ntasks=4 --gpus=6"
     assert run(python(4, WHERE), wrapper=["sbatch", *flags.split(), "job"], env=env)[0] == 0
     assert (tmp_path / "out").read_text() == "node1:0,1 node1:0,1 node2:0,1 node3:0,1 True\n"
 
 
-def test_from_a_login_node_ranks_see_all_the_gpus_of_their_host(run, env):
-    allocation = salloc("--nodelist=node[2-3] --ntasks-per-node=2 --gpus-per-task=1")
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=1", "--gpus=4", "--gpus-per-node=2"])
+def test_from_a_login_node_ranks_see_all_the_gpus_of_their_host(run, env, gpus):
+    allocation = salloc(f"--nodelist=node[2-3] --ntasks-per-node=2 {gpus}")
     expected = "node2:0,1 node2:0,1 node3:0,1 node3:0,1 True\n"
     assert run(python(4, WHERE), wrapper=allocation, env=env) == (0, expected, "")
 

@@ -11,6 +11,8 @@ bf.init()
 print(f"{bf.size()} {bf.allreduce(np.ones(1), average=False)[0]}\\n", end="")
 """
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
+MPIRUN = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "0"}
+TORCHRUN = {"WORLD_SIZE": "4", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +46,14 @@ def test_torchrun_is_refused_with_the_right_command(tmp_path):
         ({"PMI_SIZE": "4", "PMI_RANK": "1"}, "the mpiexec of another MPI"),
         (SRUN, "srun without PMIx"),
         (SRUN | {"PMI_SIZE": "4", "PMI_RANK": "0"}, "srun without PMIx"),
+        # Open MPI finds no server behind these variables, and carries on alone.
+        (SRUN | {"PMIX_RANK": "0"}, "srun with an unusable PMIx"),
+        (MPIRUN, "the mpirun of another Open MPI"),
+        (SRUN | TORCHRUN | {"PMIX_RANK": "0"}, "torchrun"),
     ],
 )
 def test_other_launchers_are_known_by_their_variables(tmp_path, env, launcher):
+    env = env | {"TMPDIR": str(tmp_path)}  # Open MPI leaves a folder there after an exception.
     code, out, err = run(tmp_path, ["train.py"], launcher=[sys.executable], env=env)
     assert (code, out) == (1, "")
     assert f"RuntimeError: {launcher} started 4 processes" in err

@@ -70,7 +70,8 @@ pub fn command(host: &Host, options: &ClusterOptions, executable: &Path) -> Comm
         Access::Local => command = Command::new(executable),
         Access::Srun => {
             command = Command::new("srun");
-            command.args(SRUN_FLAGS).arg(format!("--nodelist={}", host.name)).arg(executable);
+            command.args(SRUN_FLAGS).arg(format!("--nodelist={}", host.name));
+            command.args(host.gres.iter().map(|gpus| format!("--gres={gpus}"))).arg(executable);
             for (name, _) in std::env::vars_os().filter(|(name, _)| matches(name, &SRUN_INPUTS)) {
                 command.env_remove(name);
             }

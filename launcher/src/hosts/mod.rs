@@ -5,6 +5,7 @@ mod here;
 mod list;
 mod slurm;
 
+use std::collections::HashMap;
 use std::fs;
 use std::net::IpAddr;
 use std::ops::Range;
@@ -36,6 +37,8 @@ pub struct Host {
     pub access: Access,
     /// What the name resolves to on the launching host.
     pub resolved: Vec<IpAddr>,
+    /// The GPUs that srun must ask for.
+    pub gres: Option<String>,
 }
 
 impl Host {
@@ -56,13 +59,13 @@ impl Host {
 
 /// The hosts in the order of their ranks. Exactly one is local: the last, if it has no ranks.
 ///
-/// Without `ranks`, every slot gets one. Without `may_resolve`, no name server is asked, so another
-/// name for this host passes for another host.
+/// Without `ranks`, every slot gets one. Without `may_ask`, neither Slurm nor a name server is
+/// contacted, so another name for this host passes for another host.
 pub fn place(
     options: &ClusterOptions,
     ranks: Option<usize>,
     environment: &Environment,
-    may_resolve: bool,
+    may_ask: bool,
 ) -> Result<Vec<Host>> {
     let allocation = slurm::allocation(environment);
     let (mut entries, allocation) = match listed(options)? {
@@ -77,8 +80,10 @@ pub fn place(
 
     let here = Here::new(environment);
     let mut resolved = vec![Vec::new(); entries.len()];
-    if may_resolve && entries.iter().any(|entry| !here.is(&entry.name, &[])) {
+    let mut gpus = HashMap::new();
+    if may_ask && entries.iter().any(|entry| !here.is(&entry.name, &[])) {
         resolved = here::resolve(entries.iter().map(|entry| entry.name.clone()));
+        gpus = slurm::gpus(environment, options.check_timeout);
     }
     let mut hosts = Vec::<Host>::new();
     for (Entry { name, user, slots }, resolved) in entries.into_iter().zip(resolved) {
@@ -88,14 +93,15 @@ pub fn place(
             false if is_allocated => Access::Srun,
             false => Access::Ssh,
         };
+        let gres = gpus.remove(&name);
         match hosts.iter_mut().find(|host| host.is_local() && access == Access::Local) {
             Some(first) => first.ranks.end += slots,
-            None => hosts.push(Host { name, user, ranks: 0..slots, access, resolved }),
+            None => hosts.push(Host { name, user, ranks: 0..slots, access, resolved, gres }),
         }
     }
     if !hosts.iter().any(Host::is_local) {
-        let (name, resolved) = (crate::survey::hostname(), Vec::new());
-        hosts.push(Host { name, user: None, ranks: 0..0, access: Access::Local, resolved });
+        let (name, access, resolved) = (crate::survey::hostname(), Access::Local, Vec::new());
+        hosts.push(Host { name, user: None, ranks: 0..0, access, resolved, gres: None });
     }
     number_ranks(&mut hosts);
     Ok(hosts)

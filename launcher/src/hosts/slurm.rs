@@ -1,10 +1,14 @@
 //! The hosts of the Slurm allocation that bfrun runs in.
 
+use std::collections::HashMap;
+use std::process::Command;
+use std::time::Duration;
 use std::{iter, mem};
 
 use super::list::{Entry, parse_name};
 use super::{HostError, Result};
 use crate::options::parse_count;
+use crate::process::output_within;
 use crate::variables::Environment;
 
 const NODES: &str = "SLURM_JOB_NODELIST";
@@ -22,6 +26,29 @@ pub fn allocation(environment: &Environment) -> Result<Vec<Entry>> {
     // Inside a step, the counts cover only that step's nodes.
     let tasks = if tasks.len() == names.len() { tasks } else { vec![1; names.len()] };
     Ok(iter::zip(names, tasks).map(|(name, slots)| Entry { name, user: None, slots }).collect())
+}
+
+/// Each node's GPUs, as `srun --gres` takes them, if a step on that node has to ask for them.
+///
+/// A step inherits the job's request. For one task on one node, `--gpus-per-task` would then give
+/// too few, and `--gpus` be refused. Should Slurm not answer, the checks show either.
+pub fn gpus(environment: &Environment, limit: Duration) -> HashMap<String, String> {
+    let requests = ["SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"];
+    let must_ask = requests.iter().any(|name| environment.get(name).is_some());
+    let details = environment.get("SLURM_JOB_ID").filter(|_| must_ask).and_then(|job| {
+        let mut scontrol = Command::new("scontrol");
+        output_within(scontrol.args(["--details", "show", "job"]).arg(job), limit).ok()
+    });
+    details.unwrap_or_default().lines().filter_map(gpus_in).flatten().collect()
+}
+
+/// A line such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic:1(IDX:0)`.
+fn gpus_in(line: &str) -> Option<impl Iterator<Item = (String, String)> + use<>> {
+    let (nodes, rest) = line.trim_start().strip_prefix("Nodes=")?.split_once(' ')?;
+    let items = rest.split_once("GRES=")?.1.split([',', '(', ' ']);
+    let gpus = items.filter(|item| item.starts_with("gpu:")).collect::<Vec<_>>().join(",");
+    let nodes = expand_nodes(nodes).filter(|_| !gpus.is_empty())?;
+    Some(nodes.into_iter().zip(iter::repeat(gpus)))
 }
 
 /// Under `srun -n 4 bfrun ...`, each of the four would fill the whole allocation.
@@ -109,6 +136,16 @@ mod tests {
         assert_eq!(placed("n[1-2]", "64(x2)", 8), "n1*4 n2*4");
         assert_eq!(placed("n[1-2]", "1(x2)", 7), "n1*4 n2*3");
         assert_eq!(placed("n[1-2]", "4", 1), "n1*1 n2*0");
+    }
+
+    #[test]
+    fn only_gpus_are_taken_from_a_jobs_details() {
+        let read = |line| gpus_in(line).map(|nodes| format!("{:?}", Vec::from_iter(nodes)));
+        let line = "  Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a:2(IDX:0,3),nic:1,gpu:b:1(IDX:1)";
+        let expected = r#"[("n1", "gpu:a:2,gpu:b:1"), ("n2", "gpu:a:2,gpu:b:1")]"#;
+        assert_eq!(read(line), Some(expected.into()));
+        assert_eq!(read("  Nodes=n3 CPU_IDs=0 Mem=0 GRES="), None);
+        assert_eq!(read("  JOB_GRES=gpu:6"), None);
     }
 
     #[test]
