@@ -1,10 +1,12 @@
 """What the operations need of a tensor library, and the choice of adapter for a tensor."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from bluefog import _native
 
 T = TypeVar("T")
+#: An input, and the view for the result or None to work in place.
+Views: TypeAlias = tuple[_native.View, _native.View | None]
 
 #: Results of this many bytes or more use recycled memory: fresh pages cost more than the exchange.
 RECYCLED = 128 << 10
@@ -12,6 +14,11 @@ RECYCLED = 128 << 10
 
 class Adapter(Protocol[T]):
     """A tensor library. Operations work on *dense* tensors: contiguous, and in host memory."""
+
+    def plain_operands(
+        self, tensor: T, in_place: bool, job: _native.Job, /
+    ) -> tuple[Views, T] | None:
+        """A short cut for a blocking call on a dense tensor: its views and its result, or None."""
 
     def dense(self, tensor: T, writable: bool) -> T:
         """`tensor` itself if it is dense, or else a dense copy. Refuses what cannot be sent."""

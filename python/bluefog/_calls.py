@@ -8,14 +8,13 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from bluefog import _native
-from bluefog._adapter import adapter_for
+from bluefog._adapter import Views, adapter_for
 from bluefog._refusal import arguments_of, refuse
 from bluefog._session import Session, current
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-Views: TypeAlias = tuple[_native.View, _native.View | None]
 #: Turns what the engine returns into the result.
 Finish: TypeAlias = Callable[[Any], T]
 #: The operation, the user's name for it, and its result.
@@ -31,13 +30,17 @@ class Mode(NamedTuple):
 
     def operands(self, session: Session, tensor: T) -> tuple[Views, Finish[T]]:
         """For an operation whose result is shaped like its input."""
-        adapter = adapter_for(tensor)
-        dense = adapter.dense(tensor, self.in_place)
-        source = adapter.view(dense, self.background)
-        if self.in_place:
-            return (source, None), lambda _: adapter.commit(tensor, dense)
-        result = adapter.empty_like(dense, session.job)
-        return (source, adapter.view(result, False)), lambda _: result
+        adapter, (in_place, background) = adapter_for(tensor), self
+        if plain := not background and adapter.plain_operands(tensor, in_place, session.job):
+            views, result = plain
+        else:
+            dense = adapter.dense(tensor, in_place)
+            result = dense if in_place else adapter.empty_like(dense, session.job)
+            views = (
+                adapter.view(dense, background),
+                None if in_place else adapter.view(result, False),
+            )
+        return views, (lambda _: adapter.commit(tensor, result)) if in_place else lambda _: result
 
     def gathered(self, tensor: T) -> tuple[_native.View, Finish[T]]:
         """For an operation whose result the engine allocates."""

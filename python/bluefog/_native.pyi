@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, SupportsFloat, SupportsIndex, TypeAlias, final
 
 import numpy as np
@@ -13,6 +13,7 @@ __all__ = [
     "Operation",
     "PeerRounds",
     "Pending",
+    "PlainTensors",
     "PushSum",
     "Reading",
     "Schedule",
@@ -109,6 +110,13 @@ class View:
     def bucket(
         owner: object, spans: Sequence[tuple[int, int]], dtype: DType, layout: int
     ) -> View: ...
+
+@final
+class PlainTensors:
+    def __new__(cls, kind: type, empty_like: Callable[[Any], Any]) -> PlainTensors: ...
+    def operands(
+        self, tensor: Any, in_place: bool, job: Job
+    ) -> tuple[tuple[View, View | None], Any] | None: ...
 
 @final
 class Memory:

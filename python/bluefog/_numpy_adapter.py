@@ -24,6 +24,9 @@ def _dtype(dtype: np.dtype[Any]) -> _native.DType:
 class NumpyAdapter:
     """See `Adapter`."""
 
+    def plain_operands(self, *_: object) -> None:
+        return None
+
     def dense(self, tensor: Array, writable: bool) -> Array:
         if type(tensor) is not np.ndarray and hasattr(tensor, "mask"):
             raise TypeError("a masked array would lose its mask; pass its filled() instead")

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use bluefog_core::{Cause, Communicator, Error, Handle, Outcome, Rank, Span, Transport, ops};
+use bluefog_core::{
+    Cause, Communicator, Error, Handle, Outcome, Rank, Region, Span, Transport, ops,
+};
 use bluefog_launcher::{Notice, notify};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
@@ -22,6 +24,13 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn region(&self, len: usize) -> PyResult<Region> {
+        let region = communicator(&self.job)?.pool().allocate(len);
+        region.map_err(|error| {
+            PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}"))
+        })
+    }
+
     /// The span lasts while the caller is in the call.
     fn prepare(
         &self,
@@ -87,10 +96,7 @@ impl Job {
 
     /// Recycled memory with arbitrary contents.
     fn allocate(&self, len: usize) -> PyResult<Memory> {
-        let region = communicator(&self.job)?.pool().allocate(len);
-        region.map(Memory::of_bytes).map_err(|error| {
-            PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}"))
-        })
+        self.region(len).map(Memory::of_bytes)
     }
 
     /// Ctrl-C abandons the operation.

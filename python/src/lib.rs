@@ -1,11 +1,13 @@
 //! `bluefog._native`: converts between Python and the Rust crates, and does nothing else.
 
+mod dlpack;
 mod errors;
 mod exit;
 mod job;
 mod logging;
 mod memory;
 mod operation;
+mod plain;
 mod timeline;
 mod topology;
 mod window;
@@ -23,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<operation::Machines>()?;
     module.add_class::<operation::Operation>()?;
     module.add_class::<operation::Weights>()?;
+    module.add_class::<plain::PlainTensors>()?;
     module.add_class::<timeline::Span>()?;
     module.add_class::<timeline::Timeline>()?;
     module.add_class::<window::PushSum>()?;

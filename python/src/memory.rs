@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
+use crate::dlpack::Floats;
+
 /// An element type, by the name that numpy and torch give it.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct DType(bluefog_core::DType);
@@ -68,6 +70,12 @@ impl View {
 }
 
 impl View {
+    pub fn of_floats(owner: &Bound<'_, PyAny>, floats: Floats) -> Self {
+        let Floats { address, len, dtype, shape } = floats;
+        let spans = [(address, len)].into();
+        Self { _owner: owner.clone().unbind(), spans, dtype, shape, layout: 0 }
+    }
+
     fn checked(self) -> PyResult<Self> {
         if self.spans.iter().any(|&(address, len)| address == 0 && len > 0) {
             return Err(PyValueError::new_err("the tensor has no memory of its own"));

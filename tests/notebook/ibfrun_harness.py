@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import ipyparallel
 
-from launcher.bfrun_harness import BFRUN, TIMEOUT, Job
+from bfrun_harness import BFRUN, TIMEOUT, Job
 
 IBFRUN = BFRUN.with_name("ibfrun")
 

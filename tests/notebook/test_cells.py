@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from launcher.bfrun_harness import TIMEOUT, wait_until
+from bfrun_harness import TIMEOUT, wait_until
 from notebook.ibfrun_harness import cell, ibfrun, outcomes, private, started, submit
 
 PRELUDE = """

@@ -11,7 +11,7 @@ import ipyparallel
 import psutil
 import pytest
 
-from launcher.bfrun_harness import TIMEOUT, Job, run, wait_until
+from bfrun_harness import TIMEOUT, Job, run, wait_until
 from notebook.ibfrun_harness import IBFRUN, cell, ibfrun, private, security, started, submit
 
 EXCHANGE = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from launcher.bfrun_harness import Job
+from bfrun_harness import Job
 from notebook.ibfrun_harness import private
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"

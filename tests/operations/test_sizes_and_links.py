@@ -17,7 +17,7 @@ from operands import (
 KIB = 1024
 #: Bytes: what fits beside a header, rides with an offer, fills one chunk or a window of either
 #: link, and gets recycled memory.
-BOUNDARIES = [512, *(size * KIB for size in (16, 60, 64, 120, 128, 384, 512, 1920))]
+BOUNDARIES = [512, *(size * KIB for size in (16, 60, 64, 120, 128, 768, 1024, 1920))]
 
 
 @pytest.mark.ranks(2, 3, 5, transports=("auto", "mpi"))

@@ -202,3 +202,26 @@ def test_an_input_may_be_dropped_while_in_flight(lib):
         bf.barrier()
     lib.check(bf.wait(handle), x.mean(0))
     del clutter
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("shape", [(), (3, 1, 2), (5, 1, 7, 3_000)])
+def test_the_short_cut_takes_plain_floats_and_nothing_else(shape):
+    import torch
+
+    from bluefog._session import current
+    from bluefog.torch._adapter import TorchAdapter
+
+    def result_for(tensor):
+        operands = TorchAdapter().plain_operands(tensor, False, current().job)
+        return operands and operands[1]
+
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        x = torch.ones(shape, dtype=dtype, requires_grad=True)
+        result = result_for(x)
+        assert (result.shape, result.dtype, result.requires_grad) == (x.shape, dtype, False)
+        assert result.is_contiguous()
+    x, cut = torch.ones(4, 4), torch.ones(9)[5:]
+    cut.untyped_storage().resize_(20)
+    others = [x.T, x[:0], x.int(), x.cfloat(), x._neg_view(), x.to_sparse(), x.to("meta"), cut]
+    assert [result_for(other) for other in others] == [None] * len(others)

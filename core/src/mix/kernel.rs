@@ -69,6 +69,19 @@ unsafe fn by_dtype<Half: Lanes>(
 
 #[inline(always)]
 unsafe fn pass<T: Lanes>(sources: &[Source], scale: f64, target: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // A known number of sources keeps their addresses and weights in registers.
+        match *sources {
+            [a, b] => blocks::<T>(&[a, b], scale, target, len),
+            [a, b, c] => blocks::<T>(&[a, b, c], scale, target, len),
+            _ => blocks::<T>(sources, scale, target, len),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn blocks<T: Lanes>(sources: &[Source], scale: f64, target: *mut u8, len: usize) {
     let size = size_of::<T>();
     let mut offset = 0;
     // SAFETY: each block ends within `len`.

@@ -53,6 +53,8 @@ def _on_memory(memory: _native.Memory, dtype: torch.dtype, shape: tuple[int, ...
 class TorchAdapter:
     """See `Adapter`."""
 
+    plain_operands = _native.PlainTensors(Tensor, torch.empty_like).operands
+
     def dense(self, tensor: Tensor, writable: bool) -> Tensor:
         check(tensor)
         if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):

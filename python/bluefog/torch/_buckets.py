@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bluefog import _native
-from bluefog._calls import Views
+from bluefog._adapter import Views
 from bluefog._session import current
 from bluefog.torch._adapter import check, native_dtype, pinned
 

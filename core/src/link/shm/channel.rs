@@ -15,7 +15,7 @@ use super::segment::{Mapped, Porch};
 use crate::Region;
 use crate::wire::Message;
 
-pub(super) const SLOT: usize = 64 << 10;
+pub(super) const SLOT: usize = 128 << 10;
 const SLOTS: usize = 8;
 /// A receiver holds this many slots at most, and copies payloads out of the others.
 pub(super) const LEASES: usize = SLOTS - 2;
