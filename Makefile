@@ -11,7 +11,7 @@ CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
 	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
 
-.PHONY: demo test test-cluster lint bench build wheel lock clean
+.PHONY: demo test test-cluster lint bench bench-launch build wheel lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -34,6 +34,10 @@ lint: build
 
 bench: build
 	python benchmarks/run.py
+
+# Needs what test-cluster does.
+bench-launch: build
+	PYTHONPATH=tests python benchmarks/launch.py
 
 build: .venv/built
 

@@ -32,9 +32,7 @@ _SRUN = _Launcher(
 )
 _OTHERS = (
     _Launcher("PMI_SIZE", "PMI_RANK", "the mpiexec of another MPI", "in place of that mpiexec"),
-    _Launcher(
-        "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MVAPICH's launcher", "in place of it"
-    ),
+    _Launcher("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MVAPICH's launcher", "in place of it"),
 )
 
 

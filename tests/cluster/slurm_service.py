@@ -25,6 +25,7 @@ def slurm(cluster):
         SelectTypeParameters=CR_CPU
         SlurmdParameters=config_overrides
         SchedulerParameters=batch_sched_delay=0
+        TmpFS=/run
         GresTypes=gpu
         StateSaveLocation={folder}/state
         SlurmctldLogFile={folder}/controller.log

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from launcher.bfrun_harness import BFRUN
+from bfrun_harness import BFRUN
 
 NOTEBOOK = """
 import os, time, psutil
