@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import psutil
 
@@ -36,16 +37,14 @@ def report(title: str, rounds: int, contenders: Mapping[str, Callable[[], float]
 
 def to_exit(*command: str) -> float:
     start = time.perf_counter()
-    subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=True
-    )
+    subprocess.run(command, stdin=DEVNULL, capture_output=True, timeout=TIMEOUT, check=True)
     return time.perf_counter() - start
 
 
 def to_end_of_checks(*command: str) -> float:
     """With `--verbose`, bfrun names each host's network once all checks have passed."""
     start = time.perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as job:
+    with subprocess.Popen(command, stdin=DEVNULL, stderr=PIPE) as job:
         times = [time.perf_counter() for line in job.stderr or () if line.startswith(b"network:")]
     assert (job.returncode, len(times)) == (0, HOSTS)
     return times[0] - start
@@ -53,8 +52,7 @@ def to_end_of_checks(*command: str) -> float:
 
 def to_clean_hosts(cluster: Cluster, number: int, *command: str) -> float:
     """From a signal to bfrun until no host has a process or a file of the job."""
-    pipes = subprocess.DEVNULL, subprocess.PIPE, subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=pipes[0], stdout=pipes[1], stderr=pipes[2]) as job:
+    with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as job:
         assert job.stdout
         assert all(job.stdout.readline() == b"ready\n" for _ in range(HOSTS))
         (bfrun,) = psutil.Process(job.pid).children()
@@ -87,8 +85,9 @@ def many_hosts(cluster: Cluster) -> None:
     starts = {
         "Logins by ssh alone, all at once": partial(to_exit, *enter, "sh", "-c", logins),
         "bfrun's checks, with its logins": partial(to_end_of_checks, *bfrun, "--verbose", "true"),
-        "mpirun, `true`": partial(to_exit, *mpirun, *hosts, "true"),
-        "bfrun, `true`": partial(to_exit, *bfrun, "true"),
+        # Across hosts, plain mpirun can hang if its ranks exit at once.
+        "mpirun, `sleep 1`": partial(to_exit, *mpirun, *hosts, "sleep", "1"),
+        "bfrun, `sleep 1`": partial(to_exit, *bfrun, "sleep", "1"),
     }
     report(f"{2 * HOSTS} ranks on {HOSTS} hosts", 11, starts)
     job = [*cluster[1].enter(), BFRUN, "-np", str(HOSTS), "-H", ",".join(names), *STUBBORN]

@@ -147,6 +147,8 @@ class Cluster:
                 HostKey {folder}/host_key
                 PidFile none
                 StrictModes no
+                # Hosts share /tmp and repeat process ids, by which plain mpirun names its folders.
+                SetEnv TMPDIR=/run
                 AuthorizedKeysFile {home}/.ssh/id_ed25519.pub
                 Match LocalPort 2222
                     AuthorizedKeysFile {folder}/other.pub
