@@ -19,6 +19,7 @@ from cluster.namespace_hosts import Cluster
 BFRUN, MPIRUN = (str(Path(sys.executable).with_name(name)) for name in ("bfrun", "mpirun"))
 #: What bfrun would choose, so that only the launchers differ.
 FLAGS = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
+SETTINGS = {"OMP_NUM_THREADS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
 INIT = [sys.executable, "-c", "import bluefog.numpy as bf; bf.init()"]
 STUBBORN = ["sh", "-c", "trap '' INT TERM HUP; echo ready; sleep 60"]
 HOSTS = 8
@@ -81,9 +82,7 @@ def many_hosts(cluster: Cluster) -> None:
     enter = ["timeout", str(TIMEOUT), *cluster[1].enter()]
     bfrun = [*enter, BFRUN, *hosts]
     mpirun = [*enter, MPIRUN, *FLAGS.split(), "--prtemca", "prte_if_include", "10.77.0.0/24"]
-    logins = f"echo {' '.join(names[1:])} | xargs -P0 -n1 sh -c 'ssh $0 true'"
     starts = {
-        "Logins by ssh alone, all at once": partial(to_exit, *enter, "sh", "-c", logins),
         "bfrun's checks, with its logins": partial(to_end_of_checks, *bfrun, "--verbose", "true"),
         # Across hosts, plain mpirun can hang if its ranks exit at once.
         "mpirun, `sleep 1`": partial(to_exit, *mpirun, *hosts, "sleep", "1"),
@@ -97,6 +96,7 @@ def many_hosts(cluster: Cluster) -> None:
 
 
 if __name__ == "__main__":
+    os.environ |= SETTINGS
     one_host()
     if os.geteuid() != 0:
         sys.exit(f"error: making {HOSTS} hosts needs root")
