@@ -1,4 +1,4 @@
-"""What bfrun adds to mpirun, and how soon it has cleaned up. The 8 hosts are namespaces: be root."""
+"""What bfrun adds to mpirun, and how soon it has cleaned up. Making the hosts needs root."""
 
 import os
 import signal
@@ -96,7 +96,7 @@ def many_hosts(cluster: Cluster) -> None:
 
 
 if __name__ == "__main__":
-    os.environ |= SETTINGS
+    os.environ.update(SETTINGS)
     one_host()
     if os.geteuid() != 0:
         sys.exit(f"error: making {HOSTS} hosts needs root")

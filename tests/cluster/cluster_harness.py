@@ -1,7 +1,6 @@
 """Runs bfrun on a host of a cluster, and checks that it leaves nothing on any host."""
 
 import psutil
-
 from bfrun_harness import BFRUN, Job
 
 

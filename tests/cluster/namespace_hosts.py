@@ -1,4 +1,4 @@
-"""Hosts made of Linux namespaces, each with a real sshd. It needs root, and changes nothing outside.
+"""Hosts made of Linux namespaces, each with a real sshd. Needs root; changes nothing outside.
 
 Every host has its own network, host name, processes, mounts, /dev/shm and /etc/hosts. They share
 the rest of the file system, as if over NFS. Host N is `nodeN`, and has:
@@ -183,14 +183,15 @@ class Cluster:
             for file in passwd nsswitch.conf; do mount --bind {folder}/$file /etc/$file; done
             ip link add docker0 type bridge
             ip link add container up master docker0 type veth peer name inside
-            for link in lo docker0 inside {host.interface} fast{number}; do ip link set $link up; done
+            for link in lo docker0 inside {host.interface} fast{number}
+            do ip link set $link up; done
             ip address add 172.17.0.1/16 dev docker0
             ip address add {host.address}/24 dev {host.interface}
             ip address add 10.88.0.{number}/24 dev fast{number}
             ip address add fd00:88::{number}/64 dev fast{number} nodad
             mkdir /run/sshd
             env -i {program("sshd")} -f {folder}/sshd_config -E {folder}/sshd{number}.log
-            until ss -Hltn 'sport = 22' | grep -q . && ip link show {host.interface} | grep -q 'state UP'
-            do sleep 0.02; done
+            until ss -Hltn 'sport = 22' | grep -q .; do sleep 0.02; done
+            until ip link show {host.interface} | grep -q 'state UP'; do sleep 0.02; done
         """)
         host.services = host.processes()

@@ -4,14 +4,14 @@ import contextlib
 import os
 
 import psutil
+from bfrun_harness import wait_until
 
 from cluster.namespace_hosts import program
-from bfrun_harness import wait_until
 
 
 @contextlib.contextmanager
 def slurm(cluster):
-    """Yields the variables that Slurm's commands need. Each node has 4 CPUs and 2 pretended GPUs."""
+    """Yields the variables for Slurm's commands. Each node has 4 CPUs and 2 pretended GPUs."""
     folder = cluster.folder / "slurm"
     folder.mkdir()
     nodes = [f"NodeName={host.name} NodeAddr={host.address}" for host in cluster.hosts]

@@ -6,7 +6,6 @@ import re
 from importlib import metadata
 
 import pytest
-
 from bfrun_harness import BFRUN, python, script, stand_in_driver
 
 SSH_HINT = (
@@ -147,9 +146,9 @@ def infiniband(host, state):
 
 def test_infiniband_needs_an_active_port_and_lockable_memory(cluster, refusal):
     limited = ["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"]
-    with infiniband(cluster[1], "4: ACTIVE"), infiniband(cluster[2], "2: INIT"):
-        with cluster[3].covered("/sys/class"):
-            err = refusal("node1,node2,node3", "--use-infiniband", wrapper=limited)
+    no_device = cluster[3].covered("/sys/class")
+    with infiniband(cluster[1], "4: ACTIVE"), infiniband(cluster[2], "2: INIT"), no_device:
+        err = refusal("node1,node2,node3", "--use-infiniband", wrapper=limited)
     assert err == (
         "error: ranks on node1 may lock only 64 KiB of memory\n"
         "cause: InfiniBand locks the memory that it transfers\n"

@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-
 from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, python, script
 
 JOB = ["-H", "node1,node2,node3", *python(3, UNTIDY)]

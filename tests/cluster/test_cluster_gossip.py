@@ -1,7 +1,6 @@
 """The library across hosts: shared memory within each, and MPI between them."""
 
 import pytest
-
 from bfrun_harness import python
 
 EXCHANGE = """

@@ -5,7 +5,6 @@ import os
 import shutil
 
 import pytest
-
 from bfrun_harness import BFRUN, python
 
 WHERE = """

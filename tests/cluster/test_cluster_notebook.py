@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-
 from bfrun_harness import BFRUN
 
 NOTEBOOK = """

@@ -5,9 +5,9 @@ import sys
 
 import psutil
 import pytest
+from bfrun_harness import BFRUN, UNTIDY, python
 
 from cluster.slurm_service import slurm
-from bfrun_harness import BFRUN, UNTIDY, python
 
 WHERE = """
     import socket

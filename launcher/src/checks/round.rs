@@ -45,7 +45,10 @@ impl<'a> Rounds<'a> {
         &mut self,
         request: impl Fn(usize) -> Option<Request>,
     ) -> Vec<Option<T>> {
-        let send = |index: usize| Some(self.guards[index].as_ref()?.send(&request(index)?));
+        let send = |index: usize| {
+            self.guards[index].as_ref()?.send(&request(index)?);
+            Some(())
+        };
         let sent: Vec<_> = (0..self.hosts.len()).map(send).collect();
         let deadline = Instant::now() + self.limit;
         let receive = |(index, sent): (usize, Option<()>)| {
