@@ -37,10 +37,11 @@ if __name__ == "__main__":
     bf.init()
     bf.set_topology(ring(bf.size()))
     worst(0)
-    figures = [f"{growth(100, 1 << 20):,.0f} KiB for buffers at 1 MiB on a ring"]
     growth(1000, 4096)
     operations = OPERATIONS if bf.size() <= 4 else OPERATIONS // 100
-    figures += [f"{growth(operations, 4096):,.0f} KiB more after {operations:,} operations"]
+    figures = [f"{growth(operations, 4096):,.0f} KiB more after {operations:,} operations"]
+    # Only now, since large results go back to the system later, which would hide a leak.
+    figures += [f"{growth(100, 1 << 20):,.0f} KiB for buffers at 1 MiB on a ring"]
     figures += [f"idle {idle_percent():.2f}% of a core"]
     bf.win_create(np.ones(1), "idle")
     figures += [f"{idle_percent():.2f}% with a window"]

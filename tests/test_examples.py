@@ -12,30 +12,36 @@ from standing_job import BFRUN
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def errors(script, ranks):
+def figures(script, ranks, name="error"):
     command = [BFRUN, "-np", str(ranks), sys.executable, EXAMPLES / script]
     job = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert job.returncode == 0, job.stderr
-    return [float(error) for error in re.findall(r"error (\S+)", job.stdout)]
+    return [float(figure) for figure in re.findall(rf"{name} (\S+)", job.stdout)]
 
 
 @pytest.mark.parametrize("ranks", [1, 5])
 def test_average_consensus(ranks):
-    on_ring, with_one_peer = errors("average_consensus.py", ranks)
+    on_ring, with_one_peer = figures("average_consensus.py", ranks)
     assert max(on_ring, with_one_peer) <= 1e-9
 
 
 @pytest.mark.parametrize("ranks", [1, 5])
 def test_push_sum(ranks):
-    [error] = errors("push_sum.py", ranks)
+    [error] = figures("push_sum.py", ranks)
     assert error < 1e-6
 
 
 def test_least_squares():
-    descent, tracking = errors("least_squares.py", 4)
+    descent, tracking = figures("least_squares.py", 4)
     assert tracking < 1e-10 < descent < 0.1
 
 
 def test_parameter_server():
-    [error] = errors("parameter_server.py", 3)
+    [error] = figures("parameter_server.py", 3)
     assert error < 1e-2
+
+
+def test_the_program_in_the_readme(tmp_path):
+    [code] = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S)
+    (tmp_path / "train.py").write_text(code)
+    assert figures(tmp_path / "train.py", 2, "loss") == [0, 0]

@@ -5,7 +5,6 @@ import textwrap
 from contextlib import closing, contextmanager
 
 import ipyparallel
-
 from bfrun_harness import BFRUN, TIMEOUT, Job
 
 IBFRUN = BFRUN.with_name("ibfrun")

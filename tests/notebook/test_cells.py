@@ -3,8 +3,8 @@
 import signal
 
 import pytest
-
 from bfrun_harness import TIMEOUT, wait_until
+
 from notebook.ibfrun_harness import cell, ibfrun, outcomes, private, started, submit
 
 PRELUDE = """

@@ -10,8 +10,8 @@ import sys
 import ipyparallel
 import psutil
 import pytest
-
 from bfrun_harness import TIMEOUT, Job, run, wait_until
+
 from notebook.ibfrun_harness import IBFRUN, cell, ibfrun, private, security, started, submit
 
 EXCHANGE = """

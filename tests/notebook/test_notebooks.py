@@ -6,8 +6,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
-
 from bfrun_harness import Job
+
 from notebook.ibfrun_harness import private
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
