@@ -213,8 +213,19 @@ fn parse_seconds(text: &str) -> std::result::Result<Duration, String> {
     parse_count(text).map(|seconds| Duration::from_secs(seconds as u64))
 }
 
+/// mpirun takes a flag with one dash or two, and with or without `=VALUE`.
+pub fn flag_name(word: &str) -> Option<&str> {
+    let flag = word.strip_prefix('-')?.trim_start_matches('-');
+    flag.split('=').next()
+}
+
 fn split_flags(text: &str) -> std::result::Result<Words, &'static str> {
-    shlex::split(text).ok_or("a quote or an escape is left open")
+    const OURS: [&str; 8] = ["H", "host", "hostfile", "machinefile", "n", "np", "c", "N"];
+    let words = shlex::split(text).ok_or("a quote or an escape is left open")?;
+    if words.iter().filter_map(|word| flag_name(word)).any(|name| OURS.contains(&name)) {
+        return Err("give hosts and the number of ranks to bfrun itself, which checks them");
+    }
+    Ok(words)
 }
 
 #[cfg(test)]
@@ -263,8 +274,8 @@ pub mod tests {
 
     #[test]
     fn a_value_is_neither_a_flag_nor_the_command() {
-        let options = options(r#"--extra-mpi-flags "-np -x 'A=b c'" --prefix here -np 1 true"#);
-        assert_eq!(options.extra_mpi_flags.unwrap(), ["-np", "-x", "A=b c"]);
+        let options = options(r#"--extra-mpi-flags "-p -x 'A=b c'" --prefix here -np 1 true"#);
+        assert_eq!(options.extra_mpi_flags.unwrap(), ["-p", "-x", "A=b c"]);
         assert_eq!(options.command, ["true"]);
     }
 }

@@ -101,7 +101,7 @@ def test_an_interface_that_is_missing_or_in_a_bridge(refusal):
 def test_docker0_leads_nowhere(refusal):
     error = (
         "error: {} cannot reach {} on docker0 (172.17.0.1)\n"
-        "cause: Connection refused (os error 111)\n"
+        "cause: both have that address, so this network does not join them\n"
     )
     expected = error.format("node1", "node2") + error.format("node2", "node1") + FIREWALL_HINT
     assert refusal("node1,node2", "--network-interface", "docker0") == expected

@@ -38,6 +38,11 @@ def environment(folder, flags=(), ranks=1, **options):
             "invalid value '\"a' for '--extra-mpi-flags <FLAGS>': "
             "a quote or an escape is left open",
         ),
+        (
+            ["-np", "1", "--extra-mpi-flags", "--host a", "true"],
+            "invalid value '--host a' for '--extra-mpi-flags <FLAGS>': "
+            "give hosts and the number of ranks to bfrun itself, which checks them",
+        ),
     ],
 )
 def test_usage_errors(tmp_path, arguments, message):

@@ -208,7 +208,10 @@ fn prove(rounds: &mut Rounds, links: &[Option<Link>], limit: Duration) {
     });
     for (from, visits) in visits.into_iter().enumerate() {
         for ((to, _), visit) in targets(from).zip(visits.unwrap_or_default()) {
-            if let (Err(reason), Some(link)) = (visit, links[to].clone()) {
+            if let (Err(mut reason), Some(link)) = (visit, links[to].clone()) {
+                if Link::address_of(links[from].as_ref()) == link.address {
+                    reason = "both have that address, so this network does not join them".into();
+                }
                 let [host, to] = [from, to].map(|index| hosts[index].name.clone());
                 rounds.problems.push(Problem::Unreachable { host, to, link, reason });
             }

@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 use crate::error::{Context, Error, Result};
 use crate::hosts::Host;
 use crate::keeper;
-use crate::options::Options;
+use crate::options::{Options, flag_name};
 use crate::variables::{self, Environment};
 
 #[derive(Default)]
@@ -93,12 +93,6 @@ pub fn labels(hosts: &[Host]) -> Vec<String> {
         name => name.clone(),
     };
     hosts.iter().enumerate().map(label).collect()
-}
-
-/// mpirun takes a flag with one dash or two, and with or without `=VALUE`.
-fn flag_name(word: &str) -> Option<&str> {
-    let flag = word.strip_prefix('-')?.trim_start_matches('-');
-    flag.split('=').next()
 }
 
 /// `PREFIX/lib*/libmpi.so.40`, as the Python package looks for it.

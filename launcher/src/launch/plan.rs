@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::guard::Duty;
 use crate::guard::shell::{self, quote};
 use crate::hosts::{self, Host};
-use crate::options::Options;
+use crate::options::{Options, flag_name};
 use crate::survey;
 use crate::variables::{Environment, LAUNCHER_ADDRESS};
 
@@ -94,8 +94,14 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Adds the host to an error about a rank, if there is more than one.
+    /// Adds the host to an error about a rank, if there is more than one and we know which.
     pub fn locate(&self, error: Error) -> Error {
+        let extra = self.options.extra_mpi_flags.iter().flatten();
+        let mut flags = extra.filter_map(|word| flag_name(word));
+        if flags.any(|flag| ["map-by", "rank-by", "bynode", "npernode", "rankfile"].contains(&flag))
+        {
+            return error;
+        }
         let host =
             error.rank().and_then(|rank| self.hosts.iter().find(|it| it.ranks.contains(&rank)));
         match host.filter(|_| self.hosts.len() > 1) {
