@@ -63,3 +63,12 @@ def test_ibfrun_makes_the_checks_of_bfrun(run, tmp_path):
     assert code
     assert "node2" in complaint
     assert errors == f"ibfrun: the engines cannot be launched:\n{complaint}"
+
+
+def test_ibfrun_refuses_ipv6_in_one_line(run, tmp_path):
+    arguments = ["start", "-np", "2", "-H", "node1,node2", "--network-interface", "fd00:88::/64"]
+    env = {"IPYTHONDIR": str(tmp_path / "ipython")}
+    code, _, errors = run(arguments, program=BFRUN.with_name("ibfrun"), env=env)
+    assert code == 1
+    assert errors.startswith("ibfrun: the hosts' network is IPv6")
+    assert errors.count("\n") == 1

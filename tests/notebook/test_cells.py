@@ -113,6 +113,26 @@ def test_queued_cells_never_exchange_with_a_different_cell(client):
             assert outcome == f"{number}.0" or outcome.startswith("PeerLostError")
 
 
+def test_a_cell_that_the_others_have_finished_does_not_hang_the_late_culprit(cluster, client):
+    code = """
+        if rank == 0:
+            bf.allreduce(x)
+            while not (os.path.exists('mark1') and os.path.exists('mark2')): time.sleep(0.01)
+            1 / 0
+    """
+    failing = submit(client[:], code)
+    queued = submit(client[:], "bf.allreduce(x); Path(f'mark{rank}').touch()")
+    assert outcomes(failing)[0].startswith("ZeroDivisionError")
+    assert "an earlier one had failed" in outcomes(queued)[0]
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"), [("exit()", "SystemExit"), ("raise OSError('\\udcff')", "\\udcff")]
+)
+def test_unusual_failures(client, failure, reason):
+    assert reason in cell(client, f"if rank == 1: {failure}\nbf.barrier()")[0]
+
+
 def test_a_failure_before_the_others_shut_down_and_init(client):
     results = cell(client, "assert rank; bf.shutdown(); bf.init(); bf.barrier()")
     assert [it.split(":")[0] for it in results] == ["AssertionError", *["PeerLostError"] * 2]

@@ -140,6 +140,19 @@ def test_a_dead_controller_ends_the_cluster(tmp_path):
     assert (code, errors) == (1, "ibfrun: the controller has ended with code -9\n")
 
 
+def test_an_engine_that_leaves_alone_ends_the_cluster(tmp_path):
+    with started(tmp_path, 2) as (job, client):
+        client.shutdown(targets=[1], block=True)
+        code, _, errors = job.finish()
+    assert (code, errors) == (1, "ibfrun: an engine has been shut down, or has stopped answering\n")
+
+
+def test_with_heartbeats_a_frozen_engine_ends_the_cluster(tmp_path):
+    with started(tmp_path, 2, "--enable-heartbeat") as (job, client):
+        assert_engines_died(submit(client[1:], "import os; os.kill(os.getpid(), 19)"))
+        assert job.finish()[0] == 1
+
+
 @pytest.mark.parametrize("hub", [False, True])
 def test_a_client_can_shut_the_cluster_down(tmp_path, hub):
     with started(tmp_path, 2) as (job, client):
@@ -205,3 +218,17 @@ cluster.start()
         "[0, 1] True [1, 1]",
         "[]",
     ]
+
+
+def test_a_cell_that_starts_a_cluster_can_be_run_again(tmp_path):
+    code = """
+from IPython import InteractiveShell
+from bluefog.notebook import Cluster
+shell = InteractiveShell.instance()
+for size in (1, 2):
+    client = Cluster(size).start()
+    shell.run_line_magic("pxconfig", "--progress-after -1")
+    shell.run_line_magic("px", f"x = {size}")
+    print(client[:]["x"])
+"""
+    assert run_python(tmp_path, code) == ["[1]", "[2, 2]"]

@@ -40,21 +40,33 @@ class Cells:
         self._current: Cell | None = None
         self._previous: Cell | None = None
 
+    def _failed(self) -> list[Cell]:
+        return [Cell(*json.loads(note)) for note in self._job.aborts()]
+
     def _catch_up(self) -> bool:
         """Resume, if all the failures were in earlier cells. Returns whether calls work now."""
         assert self._current
-        failed = [Cell(*json.loads(note)) for note in self._job.aborts()]
+        failed = self._failed()
         if not all(self._current.follows(cell, self._previous) for cell in failed):
             return False
         if failed:
             _session.resume()
         return True
 
+    def check_the_last(self) -> None:
+        """Between cells. If an earlier one has failed, the culprit would run the last alone."""
+        last = self._current
+        if last and {cell.client for cell in self._failed()} == {last.client}:
+            self.fail("it had run this cell when it heard that an earlier one had failed")
+
     def begin(self, cell: Cell) -> None:
+        self.check_the_last()
         self._previous, self._current = self._current, cell
         self._catch_up()
 
     def fail(self, reason: str) -> None:
         # If an earlier cell's failure has cut this one short, the culprit has yet to hear of that.
         if self._catch_up():
-            self._job.abort(reason, json.dumps(self._current))
+            self._job.abort(
+                reason.encode(errors="backslashreplace").decode(), json.dumps(self._current)
+            )

@@ -9,7 +9,8 @@ import threading
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from bluefog.notebook._profile import DEFAULT_PROFILE, ClusterError, Profile
 from bluefog.notebook._supervisor import START_TIMEOUT, Supervisor
@@ -55,6 +56,8 @@ class Cluster:
         **options: Those of `ibfrun start`, such as `hosts="a:2,b:2"` or `ssh_port=2222`.
     """
 
+    _started: ClassVar[dict[Path, Cluster]] = {}
+
     def __init__(
         self,
         num_proc: int,
@@ -69,10 +72,16 @@ class Cluster:
         self._thread: threading.Thread | None = None
 
     def start(self) -> Client:
-        """Returns once all engines are ready, with a client for which `%%px` is active."""
-        if self._thread and self._thread.is_alive():
-            raise ClusterError("this cluster is running already")
-        self.stop()
+        """Returns once all engines are ready, with a client for which `%%px` is active.
+
+        An earlier cluster that this process has started under the same profile is stopped.
+        """
+        from IPython.core.getipython import get_ipython
+
+        # A cell that is run again has lost the object with which it started the last.
+        if earlier := self._started.pop(self._profile.client_file, None):
+            earlier.stop()
+        self._started[self._profile.client_file] = self
         ready: Future[None] = Future()
 
         def on_ready(_: int) -> None:
@@ -99,6 +108,8 @@ class Cluster:
         except BaseException:
             self.stop()
             raise
+        if get_ipython():
+            self._client.activate()  # Only a kernel's first client does that by itself.
         return self._client
 
     def restart(self) -> Client:

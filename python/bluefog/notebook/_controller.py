@@ -1,7 +1,8 @@
 """ipyparallel's controller, as a supervisor's child.
 
-It prints what engines need to connect, on one line. It then answers each order on stdin with a
-line: `await` once all engines have registered, and `forget` once it has dropped them.
+It prints what engines need to connect, on one line. It then repeats each order on stdin when
+it is done: `await` once all engines have registered, and `forget` once it has dropped them. In
+between it prints `left` if an engine has.
 """
 
 import json
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ipyparallel.controller.app import IPController
+from tornado.ioloop import PeriodicCallback
 from traitlets.config import Config
 
 from bluefog.notebook._children import end_with
@@ -45,6 +47,7 @@ def configuration(address: str, heartbeat: bool) -> Config:
 class Controller(IPController):
     def serve(self, size: int, client_file: Path) -> None:
         self._size, self._client_file = size, client_file
+        self._roll_call = PeriodicCallback(self._count_engines, HEARTBEAT_PERIOD)
         self.loop.add_handler(sys.stdin, self._take_order, self.loop.READ)
         try:
             self.start()
@@ -72,7 +75,7 @@ class Controller(IPController):
                 self._await_engines()
             case "forget\n":
                 self._forget_engines()
-                print(flush=True)
+                print("forget", flush=True)
             case _:
                 self.loop.remove_handler(sys.stdin)
 
@@ -85,10 +88,17 @@ class Controller(IPController):
         with open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
             file.write(self._for_clients)
         draft.replace(self._client_file)
-        print(flush=True)
+        print("await", flush=True)
+        self._roll_call.start()
+
+    def _count_engines(self) -> None:
+        if len(self.hub.engines) < self._size:
+            self._roll_call.stop()
+            print("left", flush=True)
 
     def _forget_engines(self) -> None:
         """Clients that wait for an engine get an error from this."""
+        self._roll_call.stop()
         for engine in list(self.hub.engines):
             self.hub.unregister_engine(None, {"content": {"id": engine}})
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ipyparallel.engine import app
 from ipyparallel.engine.kernel import IPythonParallelKernel
+from tornado.ioloop import PeriodicCallback
 from traitlets.config import Config
 
 from bluefog import _session
@@ -43,14 +44,24 @@ class Kernel(IPythonParallelKernel):
         super().__init__(**settings)
         # IPython 9 would keep all that cells ever print or draw.
         self.shell.history_manager.outputs = _NoHistory()
+        # `exit()` would end one engine and strand the others. This makes it fail the cell.
+        self.shell.ask_exit = sys.exit
+        self._is_in_cell = False
+        PeriodicCallback(self._while_idle, 100).start()
+
+    def _while_idle(self) -> None:
+        if not self._is_in_cell:  # One that awaits lets the loop run.
+            self.cells.check_the_last()
 
     def init_metadata(self, parent: Message) -> Any:
         """Runs before each cell, and each function that is applied."""
+        self._is_in_cell = True
         self.cells.begin(cell_of(parent, self.engine_id))
         return super().init_metadata(parent)
 
     def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
         """Runs before the client hears the outcome, and so before it can send the next cell."""
+        self._is_in_cell = False
         match reply_content:
             case {"status": "error", "ename": kind, "evalue": text}:
                 self.cells.fail(f"{kind}: {text}" if text else kind)

@@ -60,7 +60,7 @@ class Profile:
             if not _try_to_lock(lock.fileno()):
                 raise ClusterError(
                     f"profile {self.name} has a cluster already, on {self._lock.read_text()}; "
-                    "end it with `ibfrun stop`, or choose another profile"
+                    f"end it with `ibfrun stop --ipython-profile {self.name}`, or choose another"
                 )
             try:
                 lock.truncate(0)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from bluefog.notebook._children import Child, running
+from bluefog.notebook._children import GRACE, Child, running
 from bluefog.notebook._launch import bfrun_command
 from bluefog.notebook._profile import ClusterError, Profile
 
@@ -112,6 +112,11 @@ class Supervisor:
         if remarks:
             self._say(remarks)
         addresses = [line.split()[1] for line in lines if line.startswith("launcher ")]
+        if ":" in addresses[0]:
+            raise ClusterError(
+                f"the hosts' network is IPv6 ({addresses[0]}), which ipyparallel does not support; "
+                "choose an IPv4 one with --network-interface"
+            )
         self._size = len(addresses)
         return addresses[0]
 
@@ -127,7 +132,7 @@ class Supervisor:
             self._restart.clear()
             self._ready.set()
             self._on_ready(self._size)
-            await _first(self._hear(controller), ended(), self._restart.wait())
+            await _first(self._miss_engine(controller), ended(), self._restart.wait())
             return self._restart.is_set()
 
     async def _watch(self, engines: Child) -> None:
@@ -136,10 +141,17 @@ class Supervisor:
         if (code := engines.process.returncode) or not self._ready.is_set():
             raise EnginesEnded(f"the engines have ended:\n{words}", code or 1)
 
+    async def _miss_engine(self, controller: Child) -> None:
+        if await self._hear(controller):
+            # If the engine has died, or all are shutting down, bfrun has more to say.
+            await asyncio.sleep(GRACE)
+            raise ClusterError("an engine has been shut down, or has stopped answering")
+
     async def _order(self, controller: Child, order: str) -> None:
         assert controller.process.stdin
         controller.process.stdin.write(f"{order}\n".encode())
-        await self._hear(controller)
+        while await self._hear(controller) == "left\n":
+            pass
 
     async def _hear(self, controller: Child) -> str:
         assert controller.process.stdout
