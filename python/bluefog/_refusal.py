@@ -5,6 +5,7 @@ Its arguments are bad, so all that is read from them here is read with care.
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -34,7 +35,9 @@ def arguments_of(
             later = inspect.signature(planner).parameters.values()
             names += [each.name for each in later if each.kind is each.KEYWORD_ONLY]
     by_keyword = {RANK_SPELLINGS.get(name, name): value for name, value in kwargs.items()}
-    return dict(zip(names, args, strict=False)) | by_keyword
+    arguments = dict(zip(names, args, strict=False)) | by_keyword
+    # It is a call between two ranks even if its target is missing or misspelt.
+    return {"target_rank": None, **arguments} if "target_rank" in names else arguments
 
 
 def refuse(session: Session, error: Exception, arguments: Mapping[str, Any]) -> None:
@@ -42,7 +45,9 @@ def refuse(session: Session, error: Exception, arguments: Mapping[str, Any]) -> 
     sides = [
         arguments.get(f"{end}_weights", arguments.get(f"{end}_ranks")) for end in ("src", "dst")
     ]
-    counts_per_edge = session.per_edge and sides[1] is not None
+    # Any spelling of the destinations, but for those of a hierarchical call: `dst_machine_weights`.
+    given = (name for name, value in arguments.items() if value is not None)
+    counts_per_edge = session.per_edge and any(re.match("dst_(?!m)", name) for name in given)
     if "target_rank" in arguments:
         counts_per_edge, sides = True, [[arguments["target_rank"]]] * 2
     sources, destinations = (_ranks(side, session.size) for side in sides)

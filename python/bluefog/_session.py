@@ -129,6 +129,11 @@ def resume() -> None:
         action()
 
 
+def served_windows() -> list[Window]:
+    """Those whose memory a neighbour may read at any moment."""
+    return [*_lingering, *(_session.windows.values() if _session else ())]
+
+
 def is_active() -> bool:
     return _session is not None
 

@@ -54,6 +54,11 @@ impl View {
         (&self.spans, self.dtype, &self.shape) == (&other.spans, other.dtype, &other.shape)
     }
 
+    /// Whether it views any of `len` bytes at `address`.
+    fn overlaps(&self, address: usize, len: usize) -> bool {
+        self.spans.iter().any(|span| span.0.max(address) < (span.0 + span.1).min(address + len))
+    }
+
     /// Several dense tensors as one flat one. A span is an address and a number of elements.
     #[staticmethod]
     fn bucket(

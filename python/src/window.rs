@@ -104,7 +104,12 @@ impl Window {
     }
 
     fn lock(&self, ranks: Vec<Rank>, own: bool, locks: bool) -> Operation {
-        if own { self.0.lock_own(ranks, locks) } else { self.0.lock_remote(ranks, locks) }.into()
+        match (own, locks) {
+            (true, true) => self.0.lock_own(ranks),
+            (true, false) => self.0.unlock_own(ranks),
+            (false, _) => self.0.lock_remote(ranks, locks),
+        }
+        .into()
     }
 
     fn move_to(&self, view: &Bound<'_, View>) -> PyResult<Operation> {

@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 from operands import assert_the_next_calls_work, each_library, each_link, each_size, samples
@@ -87,3 +88,18 @@ def test_without_negotiation_calls_match_by_their_order_on_each_edge(lib):
         else:
             result = bf.neighbor_allreduce(own, self_weight=0, src_weights={0: 1}, dst_weights=[0])
             lib.check(result, values[0])
+
+
+@pytest.mark.ranks(2)
+def test_a_misspelt_call_on_edges_does_not_count_as_a_collective(lib):
+    bf, x = lib.bf, lib.tensor(np.ones(1))
+    bf.set_skip_negotiate_stage(True)
+    if bf.rank() == 0:
+        for call in (
+            lambda: bf.pair_gossip(x, target=1),
+            lambda: bf.pair_gossip(x),
+            lambda: bf.neighbor_allreduce(x, self_weight=1, src_weights={}, dst_weight=[]),
+        ):
+            with pytest.raises(TypeError):
+                call()
+    assert [bf.allreduce(x * turn)[0] for turn in range(3)] == [0, 1, 2]

@@ -113,7 +113,11 @@ def push_sum(simulated):
         rounds = simulated.round - getattr(simulated, "first_round", 0)
         p = np.linalg.matrix_power(shares, rounds).sum(axis=1)
         simulated.combine(shares * p / (shares @ p)[:, None])
+        simulated.p = dict.fromkeys(simulated.parameters(), (shares @ p)[simulated.job.rank])
+    starts = {x: x.detach().clone() for x in getattr(simulated, "p", ())}
     simulated.adapt()
+    for x, start in starts.items():
+        x.detach().copy_(start.double() + (x.double() - start.double()) / simulated.p[x])
 
 
 RECIPES = {

@@ -107,8 +107,15 @@ def test_bad_input():
     model, inner = one_weight(3)
     optimizer = bf.DistributedPushSumOptimizer(inner, model)
     optimizer.dst_weights = {1 - bf.rank(): 1.5}
-    with pytest.raises(ValueError, match=r"shares of 0 or more, but keeps -0\.5"):
+    with pytest.raises(ValueError, match=r"add up to 1, but keeps -0\.5"):
         optimizer.step()
+    optimizer.self_weight, optimizer.dst_weights = 0.25, {1 - bf.rank(): 0.25}
+    with pytest.raises(ValueError, match=r"add up to 1, but keeps 0\.25"):
+        optimizer.step()
+    state = optimizer.state_dict()
+    state["gossip"]["p"] = [float("nan")]
+    with pytest.raises(ValueError, match="must be finite"):
+        optimizer.load_state_dict(state)
     assert model.weight.item() == 3
 
 
@@ -128,3 +135,78 @@ def test_passes_are_in_the_timeline_while_it_is_turned_on(tmp_path):
     events = json.loads((tmp_path / "t0.json").read_text())
     passes = [(e["ph"], e["name"]) for e in events if e["name"] in ("FORWARD", "GRADIENT COMPT.")]
     assert passes == [(phase, name) for name in ("FORWARD", "GRADIENT COMPT.") for phase in "be"]
+
+
+@pytest.mark.ranks(5)
+def test_push_sum_weighs_all_ranks_data_alike_on_an_irregular_graph():
+    bf.set_topology(bf.StarGraph(5))
+    model, inner = one_weight(0)
+    optimizer = bf.DistributedPushSumOptimizer(inner, model)
+    optimizer.force_barrier = True
+    inner.param_groups[0]["lr"] = 0.003
+    for _ in range(1000):
+        optimizer.zero_grad()
+        (model.weight - 5 * (bf.rank() == 0)).square().sum().backward()
+        optimizer.step()
+    # Weighted by p, the optimum would be 25 / 13.
+    assert model.weight.item() == pytest.approx(1, abs=0.03)
+    bf.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert sum(bf.allgather_object(optimizer.state_dict()["gossip"]["p"][0])) == pytest.approx(5)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("dtype", "value"), [(torch.bfloat16, 1.0), (torch.float16, 40_000.0)])
+def test_push_sum_in_16_bits_keeps_a_value_while_ranks_pause_in_turn(dtype, value):
+    model, inner = one_weight(value)
+    optimizer = bf.DistributedPushSumOptimizer(inner, model.to(dtype))
+    for step in range(240):
+        if step // 40 % 3 != bf.rank():
+            optimizer.step()
+        bf.barrier()
+    assert model.weight.item() == value
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("wrapper", [*WRAPPERS, bf.DistributedGradientAllreduceOptimizer])
+def test_the_empty_type_exchanges_nothing(wrapper):
+    model, inner = one_weight(bf.rank())
+    optimizer = wrapper(inner, model)
+    optimizer.communication_type, optimizer.force_barrier = bf.CommunicationType.empty, True
+    model.weight.square().sum().backward()
+    optimizer.step()
+    assert model.weight.item() == pytest.approx(0.8 * bf.rank())
+
+
+@pytest.mark.ranks(2)
+def test_wrapping_again_frees_the_earlier_windows():
+    (model, inner), (other, its_inner) = one_weight(0), one_weight(0)
+    bf.DistributedWinPutOptimizer(its_inner, other)
+    for wrapper in WRAPPERS:
+        wrapper(inner, model).step()
+    assert len(bf.get_current_created_window_names()) == 2
+
+
+@pytest.mark.ranks(2)
+@each_wrapper
+def test_after_unregistering_nothing_old_is_mixed_in(wrapper):
+    model, inner = one_weight(100)
+    optimizer = wrapper(inner, model)
+    optimizer.step()
+    optimizer.unregister_window()
+    model.weight.data = torch.zeros(1, 1).double()
+    optimizer.step()
+    assert model.weight.item() == 0
+
+
+@pytest.mark.ranks(2)
+def test_memory_that_neighbours_can_get_is_not_moved_into_shared_memory():
+    (model, inner), x, shared = one_weight(1), torch.ones(9), torch.ones(9).share_memory_()
+    bf.DistributedPullGetOptimizer(inner, model)
+    bf.win_create(x, "x")
+    bf.win_create(shared, "shared")
+    for share in (model.share_memory, x[2:].share_memory_):
+        with pytest.raises(RuntimeError, match="cannot move the memory of window"):
+            share()
+    shared.share_memory_()
+    bf.win_free()
+    assert x.share_memory_().is_shared()

@@ -153,3 +153,15 @@ def test_ranks_with_different_graphs_hear_of_it():
         with pytest.raises(bf.MismatchError, match="rank 2 does not receive from rank 0"):
             bf.win_put(np.ones(3), "w")
     bf.barrier()
+
+
+@pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
+def test_leaving_a_block_does_not_wait_for_a_put_that_needs_the_neighbours_mutex():
+    x = np.full(3, float(bf.rank()))
+    bf.win_create(x, "x", zero_init=True)
+    with bf.win_mutex("x", for_self=True):
+        bf.barrier()
+        handle = bf.win_put_nonblocking(x, "x", require_mutex=True)
+    assert bf.win_wait(handle)
+    bf.barrier()
+    assert bf.win_update_then_collect("x")[0] == sum(range(bf.size()))

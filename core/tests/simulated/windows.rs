@@ -161,24 +161,38 @@ proptest! {
     #[test]
     fn a_mutex_holds_back_the_other_end_until_it_is_released(len in len(), seed: u64) {
         let mut job = Job::new(2, len, seed);
-        job.run(1, |window| window.lock_own(vec![0], true));
+        job.run(1, |window| window.lock_own(vec![0]));
         let put = job.put(0, 1, 3.0, true);
         job.sim.settle();
         prop_assert!(!put.is_done());
         prop_assert_eq!(job.slot(1, 0), 0.0);
-        job.run(1, |window| window.lock_own(vec![0], false));
+        job.run(1, |window| window.unlock_own(vec![0]));
         // The put was waiting, so it comes before the next holder.
-        job.run(1, |window| window.lock_own(vec![0], true));
+        job.run(1, |window| window.lock_own(vec![0]));
         prop_assert_eq!(job.slot(1, 0), 3.0);
     }
 
     #[test]
     fn ranks_that_take_many_mutexes_do_not_deadlock(size in 2..6usize, seed: u64, script in prop::collection::vec(any::<(usize, bool)>(), 0..30)) {
         let mut job = Job::new(size, 1, seed);
+        let mut programs = vec![Vec::new(); size];
         for (rank, own) in script {
-            let others = || (0..size).rev().filter(|&other| other != rank % size).collect();
-            for locks in [true, false] {
-                job.start(rank % size, |window| if own { window.lock_own(others(), locks) } else { window.lock_remote(others(), locks) });
+            programs[rank % size].extend([(own, false), (own, true)]);
+        }
+        // Each rank makes blocking calls, from the end of its program.
+        let mut calls: Vec<Option<Handle>> = (0..size).map(|_| None).collect();
+        while programs.iter().any(|program| !program.is_empty()) {
+            job.sim.settle();
+            let is_free = |&rank: &Rank| !programs[rank].is_empty() && calls[rank].as_ref().is_none_or(Handle::is_done);
+            let free: Vec<_> = (0..size).filter(is_free).collect();
+            prop_assert!(!free.is_empty(), "deadlock");
+            for rank in free {
+                let others = (0..size).rev().filter(|&other| other != rank).collect();
+                calls[rank] = Some(job.start(rank, |window| match programs[rank].pop().unwrap() {
+                    (true, true) => window.lock_own(others),
+                    (true, false) => window.unlock_own(others),
+                    (false, locks) => window.lock_remote(others, locks),
+                }));
             }
         }
         assert_nothing_is_left(&mut job.sim);
@@ -192,7 +206,7 @@ proptest! {
         let lock = job.start(0, |window| window.lock_remote(vec![1], true));
         job.sim.abandon(0, &lock);
         job.run(0, |window| window.lock_remote(vec![1], false));
-        job.run(1, |window| window.lock_own(vec![0], true));
+        job.run(1, |window| window.lock_own(vec![0]));
         prop_assert!([0.0, 3.0].contains(&job.slot(1, 0)));
         assert_nothing_is_left(&mut job.sim);
     }
@@ -203,14 +217,14 @@ proptest! {
         let put = job.put(0, 2, 7.0, false);
         job.succeed(put);
         job.run(0, |window| window.lock_remote(vec![1], true));
-        job.run(2, |window| window.lock_own(vec![1], true));
-        let waiting = [job.start(1, |window| window.lock_own(vec![0], true)), job.put(1, 2, 3.0, true)];
+        job.run(2, |window| window.lock_own(vec![1]));
+        let waiting = [job.start(1, |window| window.lock_own(vec![0])), job.put(1, 2, 3.0, true)];
         job.sim.abort(culprit, "typo");
         job.sim.settle();
         assert!(waiting.iter().all(Handle::is_done));
-        job.run(1, |window| window.lock_own(vec![0], false));
+        job.run(1, |window| window.unlock_own(vec![0]));
         (0..3).for_each(|rank| job.sim.resume(rank));
-        job.run(1, |window| window.lock_own(vec![0, 2], true));
+        job.run(1, |window| window.lock_own(vec![0, 2]));
         job.run(1, |window| window.lock_remote(vec![0, 2], true));
         prop_assert_eq!(job.slot(2, 0), 7.0);
         assert_nothing_is_left(&mut job.sim);

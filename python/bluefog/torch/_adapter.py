@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bluefog import _native
 from bluefog._adapter import RECYCLED, register
+from bluefog.torch._sharing import guard_windows
 
 
 @cache
@@ -97,3 +98,4 @@ class TorchAdapter:
 
 
 register(Tensor, TorchAdapter())
+guard_windows()

@@ -285,11 +285,11 @@ class _Passes:
             self._optimizer._algorithm.before_forward(self._optimizer._current)
 
     def after_gradient(self, parameter: Tensor) -> None:
-        if self._is_due():
+        if self._is_due() and self._optimizer._current.communicates:
             self._optimizer._algorithm.after_gradient(self._optimizer._current, parameter)
 
     def after_backward(self) -> None:
         step, is_due = self._optimizer._current, self._is_due()
         step.backward_runs += not step.has_evaluated
-        if is_due:
+        if is_due and step.communicates:
             self._optimizer._algorithm.after_backward(step)

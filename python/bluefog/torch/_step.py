@@ -46,6 +46,11 @@ class Step:
         return self.passes >= self.optimizer._period
 
     @property
+    def communicates(self) -> bool:
+        """False under `CommunicationType.empty`, which `combine` heeds by itself."""
+        return self.optimizer.communication_type is not CommunicationType.empty
+
+    @property
     def name(self) -> str:
         """The optimizer's name, which is the same on every rank."""
         return self.optimizer._name

@@ -49,6 +49,9 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
         is_root = as_index(root_rank, session.size, "root_rank") == session.rank
         parameters = [p for group in as_optimizer(optimizer).param_groups for p in group["params"]]
         state = optimizer.state_dict() if is_root else {}
+    if gossip := state.get("gossip"):
+        # The rest, such as push-sum's weight, is each rank's own.
+        state["gossip"] = {name: gossip[name] for name in ("round", "passes")}
     agreed_tensors("broadcast_optimizer_state", parameters)
     state = broadcast_object(state, root_rank)
     if not is_root:

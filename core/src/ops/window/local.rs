@@ -84,20 +84,31 @@ impl Window {
         })
     }
 
-    /// As [`lock_remote`](Self::lock_remote), for the edges from `sources`.
-    pub fn lock_own(&self, mut sources: Vec<Rank>, locks: bool) -> Operation {
+    /// Takes the mutexes of the edges from `sources`. It does not count, so it can be repeated.
+    pub fn lock_own(&self, mut sources: Vec<Rank>) -> Operation {
         sources.sort_unstable();
         self.call(Kind::WinMutex, move |call, window| async move {
             for source in sources {
                 let index = window.slot_of(&call, source)?;
-                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                let locking = window.state.lock().slots[index].lock(End::Owner, true);
                 let guard = locking.await;
-                let slot = &mut window.state.lock().slots[index];
-                if locks { slot.keep(End::Owner, guard) } else { slot.unlock(End::Owner) }
+                window.state.lock().slots[index].keep(End::Owner, guard);
             }
             Ok(None)
         })
-        .surviving_abort(!locks)
+    }
+
+    /// Releases them, once [`lock_own`](Self::lock_own) has ended. It does not wait for earlier
+    /// calls: a put among those may be waiting for a neighbour that is in the same position.
+    pub fn unlock_own(&self, sources: Vec<Rank>) -> Operation {
+        let window = self.0.clone();
+        let operation = Operation::new(window.signature(Kind::WinMutex), |call| async move {
+            for source in sources {
+                window.state.lock().slots[window.slot_of(&call, source)?].unlock(End::Owner);
+            }
+            Ok(None)
+        });
+        operation.one_sided().surviving_abort(true)
     }
 
     /// Registers other memory of the same dtype and shape, as when a tensor has moved.

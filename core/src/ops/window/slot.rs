@@ -79,13 +79,19 @@ impl Slot {
         scale: f64,
         p: Option<f64>,
     ) {
-        match (self.term(1.0).filter(|_| adds), &self.data, &*staged.0) {
+        // In 16 bits, a sum of push-sum's shares would drift or overflow. Their mean does neither.
+        let keeps_mean = p.is_some() && dtype.size() == 2 && dtype.is_float();
+        let total = if keeps_mean && self.scale * scale > 0.0 { self.scale + scale } else { 1.0 };
+        self.scale = match (self.term(1.0 / total).filter(|_| adds), &self.data, &*staged.0) {
             (Some(old), Some(data), Some(new)) => {
-                sum_into(dtype, [Some(old), term(new, scale)], data)
+                sum_into(dtype, [Some(old), term(new, scale / total)], data);
+                total
             }
-            _ => std::mem::swap(&mut self.data, &mut staged.0),
-        }
-        self.scale = if adds && self.scale != 0.0 { 1.0 } else { scale };
+            _ => {
+                std::mem::swap(&mut self.data, &mut staged.0);
+                scale
+            }
+        };
         if let Some(p) = p {
             self.p = if adds { self.p + p } else { p };
         }

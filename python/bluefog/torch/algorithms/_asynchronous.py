@@ -5,6 +5,7 @@ and then takes the inner step. With `optimizer.force_barrier = True` the ranks k
 which makes a run repeatable.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import partial
@@ -38,8 +39,12 @@ class _OnWindows(Algorithm):
         own += sum(weight for rank, weight in sources if (rank, weight) not in heard)
         return window.native.update(None, own, heard, False, False, OFF)
 
-    def begin(self, step: Step) -> None:
+    def _follow(self, step: Step) -> None:
         self._windows.follow(step.buckets(), step.optimizer._static_topology())
+
+    def begin(self, step: Step) -> None:
+        BucketWindows.free_those_on(step.parameters())
+        self._follow(step)
 
     def end(self, step: Step) -> None:
         self._windows.free()
@@ -50,14 +55,17 @@ class _OnWindows(Algorithm):
 
     def step(self, step: Step) -> None:
         step.evaluate()
-        if step.is_due:
+        if step.is_due and step.communicates:
             step.has_combined = True
-            self.begin(step)
+            self._follow(step)
             self._windows.load()
             self._meet(step)
             self._windows.transfer(partial(self._transfer, step.optimizer))
             self._meet(step)
             self._windows.update(self._update)
+        self._adapt(step)
+
+    def _adapt(self, step: Step) -> None:
         step.adapt()
 
 
@@ -81,11 +89,14 @@ class PullGet(_OnWindows):
 
 class PushSum(_OnWindows):
     """Each rank has a weight p. It gives shares of (p x, p) to its out-neighbours, adds those that
-    have come, and goes on from the ratio: x <- adapt(sum(p x) / sum(p)). Any strongly connected
-    graph will do. The shares are `optimizer.self_weight` and `dst_weights`; by default equal."""
+    have come, and goes on from the ratio: x <- sum(p x) / sum(p). The inner step then moves p x, so
+    that each rank's data counts alike on any strongly connected graph. The shares are
+    `optimizer.self_weight` and `dst_weights`; by default equal."""
 
     #: A rank with less than this keeps it until more comes, so that p x never underflows.
     LEAST_P = 2**-10
+    #: The most by which 1 / p may lengthen a step, since a rank that runs ahead loses its p.
+    MOST_GAIN = 2.0
 
     def _transfer(self, routing: Routing, window: Window) -> Operation:
         shares = window.edges(routing.dst_weights, "dst_weights", incoming=False)
@@ -95,9 +106,11 @@ class PushSum(_OnWindows):
             shares = [(rank, rest / len(shares)) for rank, _ in shares]
         if own is None:
             own = 1 - sum(share for _, share in shares)
-        if min([own, *(share for _, share in shares)]) < -1e-9:
+        parts = [own, *(share for _, share in shares)]
+        if min(parts) < -1e-9 or abs(sum(parts) - 1) > 1e-6:
             raise ValueError(
-                f"push-sum needs shares of 0 or more, but keeps {own} and gives {dict(shares)}"
+                "push-sum needs shares of 0 or more that add up to 1, "
+                f"but keeps {own} and gives {dict(shares)}"
             )
         if window.native.p < self.LEAST_P:
             own, shares = 1.0, []
@@ -107,9 +120,22 @@ class PushSum(_OnWindows):
         slots = window.edges(None, "", incoming=True)
         return window.native.update(None, 1.0, slots, True, False, DIVIDED)
 
+    def _adapt(self, step: Step) -> None:
+        most = 1 / self.LEAST_P if step.optimizer.force_barrier else self.MOST_GAIN
+        starts = []
+        for window, bucket in self._windows.with_buckets():
+            if (gain := 1 / max(window.native.p, 1 / most)) != 1:
+                starts += [(x, x.detach().clone(), gain) for x in bucket.tensors]
+        step.adapt()
+        for x, start, gain in starts:
+            x.detach().lerp_(start, 1 - gain)
+
     def state_dict(self) -> dict[str, Any]:
         return {"p": [window.native.p for window in self._windows]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for window, p in zip(self._windows, state.get("p", ()), strict=False):
+        weights = state.get("p", ())
+        if not all(0 <= p < math.inf for p in weights):
+            raise ValueError(f"push-sum's weights must be finite and not negative, not {weights}")
+        for window, p in zip(self._windows, weights, strict=False):
             window.native.p = p

@@ -57,8 +57,8 @@ class GradientAllreduce(Algorithm):
         return mean_loss(loss, step.name) if step.is_due else loss
 
     def step(self, step: Step) -> None:
-        if step.closure:
+        if step.communicates and step.closure:
             step.closure = partial(self._evaluate, step, step.closure)
-        else:
+        elif step.communicates:
             self._ensure_mean(step)
         step.adapt()
