@@ -56,3 +56,12 @@ def adapter_for(tensor: T) -> Adapter[T]:
     kind = type(tensor)
     hint = "; import bluefog.torch for torch's" if kind.__module__.startswith("torch") else ""
     raise TypeError(f"expected a tensor or an array, not {kind.__name__}{hint}")
+
+
+def viewed(tensor: T, writable: bool, pin: bool, job: _native.Job) -> tuple[T, _native.View]:
+    """`tensor` or its dense copy, and a view of that."""
+    adapter = adapter_for(tensor)
+    if plain := not pin and adapter.plain_operands(tensor, True, job):
+        return tensor, plain[0][0]
+    dense = adapter.dense(tensor, writable)
+    return dense, adapter.view(dense, pin)

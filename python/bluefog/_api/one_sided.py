@@ -5,7 +5,7 @@ A rank's calls on one window take effect in the order in which it starts them.
 
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
-from bluefog._adapter import adapter_for
+from bluefog._adapter import adapter_for, viewed
 from bluefog._api.windows import find
 from bluefog._calls import Handle, Mode, Plan, blocking, nonblocking, poll, wait
 from bluefog._native import PushSum
@@ -45,15 +45,14 @@ def _write(
     locks: bool,
 ) -> Plan[bool]:
     session = current()
-    window, adapter = find(session, name), adapter_for(tensor)
+    window = find(session, name)
     own = 1.0 if self_weight is None else as_weight(self_weight, "self_weight")
     destinations = window.edges(dst_weights, "dst_weights", False)
-    dense = adapter.dense(tensor, own != 1)
-    view = adapter.view(dense, mode.background)
+    dense, view = viewed(tensor, own != 1, mode.background, session.job)
 
     def finish(_: object) -> bool:
         if own != 1:
-            adapter.commit(tensor, dense)
+            adapter_for(tensor).commit(tensor, dense)
         return True
 
     return (

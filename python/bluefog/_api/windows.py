@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 from bluefog import _native
-from bluefog._adapter import adapter_for
+from bluefog._adapter import viewed
 from bluefog._api.objects import preparing
 from bluefog._session import Session, current
 from bluefog._window import Window
@@ -24,12 +24,12 @@ __all__ = [
 
 
 def _registered(tensor: Any, pin: bool) -> _native.View:
-    adapter = adapter_for(tensor)
-    if adapter.dense(tensor, True) is not tensor:
+    dense, view = viewed(tensor, True, pin, current().job)
+    if dense is not tensor:
         raise ValueError(
             "a window shares its tensor's memory, so the tensor must be a plain contiguous one"
         )
-    return adapter.view(tensor, pin)
+    return view
 
 
 def find(session: Session, name: str) -> Window:
