@@ -5,6 +5,7 @@ The body runs between `init` and `shutdown`. Its parameters and fixtures must be
 """
 
 import inspect
+import signal
 
 import pytest
 
@@ -16,6 +17,13 @@ _jobs = StandingJobs()
 @pytest.fixture(autouse=True)
 def job_shape(request):
     return getattr(request, "param", None)
+
+
+def pytest_configure():
+    # A shell's `&` and nohup ignore these, which the jobs that tests signal would inherit.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_generate_tests(metafunc):

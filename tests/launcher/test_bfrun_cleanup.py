@@ -36,8 +36,7 @@ def shared_files(job):
     ],
 )
 def test_nothing_is_left_when_bfrun_returns(tmp_path, ending, code, last_line):
-    default_hangup = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
-    with Job(tmp_path, python(2, UNTIDY), **default_hangup) as job:
+    with Job(tmp_path, python(2, UNTIDY)) as job:
         files = shared_files(job)
         if ending.startswith("SIG"):
             job.process.send_signal(getattr(signal, ending))
