@@ -1,8 +1,8 @@
 """A window on each of an optimizer's buckets."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -13,20 +13,21 @@ from bluefog._session import current
 from bluefog._window import Window
 from bluefog.torch._buckets import Bucket, Buckets, wait_for_all
 
+#: For each window, all the parameters of its optimizer, which it may outlive.
+_parameters: weakref.WeakKeyDictionary[Window, list[weakref.ref[Tensor]]]
+_parameters = weakref.WeakKeyDictionary()
+
+
+def free_windows_on(parameters: Sequence[Tensor]) -> None:
+    """Collective. For a wrapper that takes these parameters over from earlier ones."""
+    taken = set(map(id, parameters))
+    for window in list(current().windows.values()):
+        if any(id(parameter()) in taken for parameter in _parameters.get(window, ())):
+            win_free(window.name)
+
 
 class BucketWindows:
     """The slots start empty, since scripts load or broadcast parameters after wrapping."""
-
-    #: Those that have windows, in order of creation. They outlive their optimizers, as windows do.
-    _in_use: ClassVar[list["BucketWindows"]] = []
-
-    @classmethod
-    def free_those_on(cls, parameters: Sequence[Tensor]) -> None:
-        """Collective. For a wrapper that takes these parameters over from earlier ones."""
-        taken = set(map(id, parameters))
-        for other in list(cls._in_use):
-            if not other._open() or not taken.isdisjoint(other._held()):
-                other.free()
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -36,13 +37,11 @@ class BucketWindows:
     def _open(self) -> list[Window]:
         return [w for w in self._windows if current().windows.get(w.name) is w]
 
-    def _held(self) -> list[int]:
-        return list(map(id, self._buckets.tensors)) if self._buckets else []
-
     def follow(self, buckets: Buckets, topology: Neighbourhood) -> None:
         """Put the windows on `buckets`. Collective, unless they are the same or have only moved."""
         # Other parameters of the same shapes must not meet what the slots hold.
-        is_same = self._held() == list(map(id, buckets.tensors))
+        held = self._buckets.tensors if self._buckets else []
+        is_same = list(map(id, held)) == list(map(id, buckets.tensors))
         if is_same and self._windows and self._open() == self._windows:
             with suppress(ValueError):
                 for window, bucket in zip(self._windows, buckets, strict=True):
@@ -56,15 +55,13 @@ class BucketWindows:
             open_window(window, zero_init=True)
             self._windows.append(window)
         self._buckets = buckets
-        self._in_use.append(self)
+        _parameters.update(dict.fromkeys(self._windows, list(map(weakref.ref, buckets.tensors))))
 
     def free(self) -> None:
         """Collective."""
         for window in self._open():
             win_free(window.name)
         self._windows, self._buckets = [], None
-        with suppress(ValueError):
-            self._in_use.remove(self)
 
     def __iter__(self) -> Iterator[Window]:
         return iter(self._windows)

@@ -16,7 +16,7 @@ from bluefog._native import Operation
 from bluefog._neighbourhood import as_weight
 from bluefog._session import current
 from bluefog._window import Window
-from bluefog.torch._bucket_windows import BucketWindows
+from bluefog.torch._bucket_windows import BucketWindows, free_windows_on
 from bluefog.torch._routing import Routing
 from bluefog.torch._step import Step
 from bluefog.torch.algorithms._base import Algorithm
@@ -43,7 +43,7 @@ class _OnWindows(Algorithm):
         self._windows.follow(step.buckets(), step.optimizer._static_topology())
 
     def begin(self, step: Step) -> None:
-        BucketWindows.free_those_on(step.parameters())
+        free_windows_on(step.parameters())
         self._follow(step)
 
     def end(self, step: Step) -> None:
