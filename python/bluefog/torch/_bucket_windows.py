@@ -54,8 +54,8 @@ class BucketWindows:
             window = Window(self._prefix + bucket.name, bucket.view, topology)
             open_window(window, zero_init=True)
             self._windows.append(window)
+            _parameters[window] = list(map(weakref.ref, buckets.tensors))
         self._buckets = buckets
-        _parameters.update(dict.fromkeys(self._windows, list(map(weakref.ref, buckets.tensors))))
 
     def free(self) -> None:
         """Collective."""
