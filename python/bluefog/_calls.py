@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from bluefog import _native
-from bluefog._adapter import Views, adapter_for
+from bluefog._adapter import Views, adapter_for, viewed
 from bluefog._refusal import arguments_of, refuse
 from bluefog._session import Session, current
 
@@ -42,11 +42,10 @@ class Mode(NamedTuple):
             )
         return views, (lambda _: adapter.commit(tensor, result)) if in_place else lambda _: result
 
-    def gathered(self, tensor: T) -> tuple[_native.View, Finish[T]]:
+    def gathered(self, session: Session, tensor: T) -> tuple[_native.View, Finish[T]]:
         """For an operation whose result the engine allocates."""
-        adapter = adapter_for(tensor)
-        dense = adapter.dense(tensor, False)
-        return adapter.view(dense, self.background), lambda memory: adapter.adopt(memory, dense)
+        dense, view = viewed(tensor, False, self.background, session.job)
+        return view, lambda memory: adapter_for(tensor).adopt(memory, dense)
 
 
 class Handle(Generic[T]):

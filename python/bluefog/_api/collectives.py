@@ -48,7 +48,7 @@ def _allreduce(
 
 def _allgather(mode: Mode, /, tensor: T, name: str | None = None) -> Plan[T]:
     """All ranks' tensors joined on dimension 0, in which they may differ. A scalar is one row."""
-    view, finish = mode.gathered(tensor)
+    view, finish = mode.gathered(current(), tensor)
     return Operation.allgather(view), name, finish
 
 

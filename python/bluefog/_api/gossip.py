@@ -138,7 +138,7 @@ def _neighbor_allgather(
     else:
         sources = as_ranks(src_ranks, session.size, "src_ranks")
         destinations = as_ranks(dst_ranks, session.size, "dst_ranks")
-    view, finish = mode.gathered(tensor)
+    view, finish = mode.gathered(current(), tensor)
     per_edge = session.per_edge and dst_ranks is not None
     return Operation.neighbor_allgather(view, sources, destinations, per_edge), name, finish
 
