@@ -9,14 +9,15 @@ export UV_SYSTEM_CERTS ?= 1
 UV := .venv/installer/bin/uv
 CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
+	core/src/gpu/mix.ptx \
 	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
 
-.PHONY: demo test test-cluster lint bench bench-launch build wheel lock clean
+.PHONY: demo test test-cluster lint bench bench-launch build wheel ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
 
-test: build
+test: build .venv/cuda/synced
 	$(CARGO) test --locked --workspace --exclude bluefog-python
 	pytest
 
@@ -44,6 +45,11 @@ build: .venv/built
 wheel: .venv/synced
 	$(UV) build --python .venv/bin/python --wheel --no-build-isolation
 
+# Run this on x86-64 after changing mix.cu.
+ptx: .venv/cuda/synced
+	python core/src/gpu/compile_ptx.py .venv/cuda/old/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
+		core/src/gpu/mix.cu core/src/gpu/mix.ptx
+
 lock: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.10 --no-annotate \
 		--custom-compile-command 'make lock' --all-extras --group dev pyproject.toml -o requirements.lock
@@ -62,6 +68,16 @@ $(UV):
 .venv/synced: requirements.lock | $(UV)
 	$(UV) pip install --python .venv/bin/python --compile-bytecode --requirements requirements.lock
 	@touch $@
+
+# The first compilers of CUDA 12, whose wheels are for x86-64 only, and an assembler that knows
+# later GPUs. Each has a folder, or they would overwrite each other and a CUDA 12 torch's NVRTC.
+.venv/cuda/synced: Makefile | $(UV)
+	$(UV) pip install --python .venv/bin/python --no-deps --target .venv/cuda/old \
+		'nvidia-cuda-nvrtc-cu12==12.0.76; platform_machine == "x86_64"' \
+		'nvidia-cuda-nvcc-cu12==12.0.76; platform_machine == "x86_64"'
+	$(UV) pip install --python .venv/bin/python --no-deps --target .venv/cuda/new \
+		'nvidia-cuda-nvcc-cu12==12.8.61; platform_machine == "x86_64" or platform_machine == "aarch64"'
+	@mkdir -p $(@D) && touch $@
 
 .venv/built: .venv/synced $(SOURCES)
 	$(UV) pip install --python .venv/bin/python --no-deps --no-build-isolation \
