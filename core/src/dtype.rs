@@ -71,6 +71,15 @@ impl DType {
         }
     }
 
+    /// What divides the address of an element that a GPU can add.
+    pub fn alignment(self) -> usize {
+        match self {
+            Self::Complex64 | Self::Complex128 => self.size() / 2,
+            Self::Opaque { .. } => 1,
+            _ => self.size(),
+        }
+    }
+
     /// Whether elements can be multiplied by a weight.
     pub fn is_float(self) -> bool {
         use DType::*;

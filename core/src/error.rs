@@ -45,6 +45,9 @@ pub enum Fault {
     /// The link to a rank failed.
     #[error("the link to rank {rank} failed: {reason}")]
     Link { rank: Rank, reason: String },
+    /// The CUDA driver or NCCL failed.
+    #[error("the GPU work of rank {rank} failed: {reason}")]
+    Device { rank: Rank, reason: String },
 }
 
 impl Fault {
@@ -64,6 +67,8 @@ pub enum Cause {
     Mismatch,
     /// This peer is no longer in the call.
     PeerLost(Rank),
+    /// The CUDA driver or NCCL, on any rank.
+    Device,
 }
 
 /// A failed operation, as one rank saw it.
@@ -75,6 +80,8 @@ pub struct Error {
     pub rank: Rank,
     /// What went wrong.
     pub fault: Fault,
+    /// After a GPU's failure: this rank's peers, device and NCCL.
+    pub context: Option<Box<str>>,
 }
 
 impl Error {
@@ -86,6 +93,7 @@ impl Error {
             | Fault::Aborted { rank, .. }
             | Fault::Ended { rank }
             | Fault::Link { rank, .. } => Cause::PeerLost(rank),
+            Fault::Device { .. } => Cause::Device,
             _ => Cause::Mismatch,
         }
     }
@@ -95,9 +103,10 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on rank {}: ", self.operation, self.rank)?;
         match &self.fault {
-            Fault::Refused { rank, reason } if *rank == self.rank => f.write_str(reason),
-            fault => fault.fmt(f),
+            Fault::Refused { rank, reason } if *rank == self.rank => f.write_str(reason)?,
+            fault => fault.fmt(f)?,
         }
+        self.context.iter().try_for_each(|context| write!(f, " [{context}]"))
     }
 }
 

@@ -4,6 +4,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::engine::{Engine, Place};
+use crate::gpu::Gpus;
 use crate::link::Limits;
 use crate::link::simulated::Network;
 pub use crate::link::simulated::Traffic;
@@ -34,7 +35,8 @@ impl Simulation {
             (Network::default(), Pool::default(), chunk.max(1).next_multiple_of(32));
         let limits = Limits { ride: chunk / 2, chunk, window: 3 * chunk };
         let engine = |rank| {
-            Engine::new(Place::new(rank, size, pool.clone()), Box::new(network.link(rank, limits)))
+            let place = Place::new(rank, size, pool.clone(), Gpus::new(rank, || {}));
+            Engine::new(place.into(), Box::new(network.link(rank, limits)))
         };
         let engines = (0..size).map(engine).collect();
         Self {

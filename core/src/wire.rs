@@ -40,6 +40,11 @@ impl Key {
         Self { epoch: Self::NO_EPOCH, lane: client as u64, count }
     }
 
+    /// The key under which all ranks make that attempt at a NCCL communicator.
+    pub fn of_connection(attempt: u64) -> Self {
+        Self { epoch: Self::NO_EPOCH - 1, lane: 0, count: attempt }
+    }
+
     pub fn is_request(self) -> bool {
         self.epoch == Self::NO_EPOCH
     }
@@ -89,12 +94,35 @@ pub(crate) enum Want {
     Bytes { len: usize, credit: usize },
 }
 
+/// A rank's promise to launch an edge on NCCL, if the peer's ticket matches.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    /// The communicator.
+    pub attempt: u64,
+    /// A digest of the set of calls that the rank had started, this one included.
+    pub history: u64,
+    /// Digests of the lengths of the runs that it sends, and of those that it receives.
+    pub sends: u64,
+    pub receives: u64,
+}
+
+/// How a rank can move an edge's payload.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Via {
+    /// It is in host memory.
+    Host,
+    /// It is on a GPU, but must pass through host memory.
+    Staging,
+    Nccl(Box<Ticket>),
+}
+
 /// What one rank means to do with one peer in one step. A small payload rides along.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Claim {
     pub signature: Signature,
     pub offer: Option<Offer>,
     pub want: Want,
+    pub via: Via,
 }
 
 impl Claim {
@@ -117,6 +145,11 @@ pub(crate) enum Body {
     /// Aborts the generation of the key's epoch.
     Abort(Box<Abort>),
     AbortConfirmed,
+    /// Asks to take back a claim's ticket. A peer that has answered the claim ignores this.
+    Revoke,
+    Revoked,
+    /// Ends the attempt at a NCCL communicator that the key counts.
+    NcclFailure(Fault),
 }
 
 /// A header.

@@ -13,7 +13,7 @@ RECYCLED = 128 << 10
 
 
 class Adapter(Protocol[T]):
-    """A tensor library. Operations work on *dense* tensors: contiguous, and in host memory."""
+    """A tensor library. Operations work on *dense* tensors: contiguous, plain values."""
 
     def plain_operands(
         self, tensor: T, in_place: bool, job: _native.Job, /
@@ -29,8 +29,8 @@ class Adapter(Protocol[T]):
     def empty_like(self, dense: T, job: _native.Job) -> T:
         """A dense tensor for a result."""
 
-    def adopt(self, memory: _native.Memory, like: T) -> T:
-        """A result that the engine allocated, with the dtype of `like`."""
+    def adopt(self, memory: _native.Memory, like: T, job: _native.Job) -> T:
+        """A result that the engine allocated, with the dtype and device of `like`."""
 
     def commit(self, tensor: T, dense: T) -> T:
         """Complete an in-place operation that has written `dense`, and return `tensor`."""
@@ -39,7 +39,7 @@ class Adapter(Protocol[T]):
         """Whether its elements can be averaged."""
 
     def widened(self, tensor: T) -> T:
-        """A copy of integers or booleans in a 64-bit type that holds them all."""
+        """A copy of integers or booleans on the host, in a 64-bit type that holds them all."""
 
 
 _adapters: dict[type, Adapter[Any]] = {}

@@ -45,7 +45,7 @@ class Mode(NamedTuple):
     def gathered(self, session: Session, tensor: T) -> tuple[_native.View, Finish[T]]:
         """For an operation whose result the engine allocates."""
         dense, view = viewed(tensor, False, self.background, session.job)
-        return view, lambda memory: adapter_for(tensor).adopt(memory, dense)
+        return view, lambda memory: adapter_for(tensor).adopt(memory, dense, session.job)
 
 
 class Handle(Generic[T]):

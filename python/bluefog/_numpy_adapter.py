@@ -46,7 +46,7 @@ class NumpyAdapter:
             return np.empty(dense.shape, dense.dtype)
         return np.ndarray(dense.shape, dense.dtype, np.asarray(job.allocate(dense.nbytes)).data)
 
-    def adopt(self, memory: _native.Memory, like: Array) -> Array:
+    def adopt(self, memory: _native.Memory, like: Array, job: _native.Job) -> Array:
         return np.ndarray(memory.shape, like.dtype, np.asarray(memory).data)
 
     def commit(self, tensor: Array, dense: Array) -> Array:

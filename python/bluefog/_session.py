@@ -14,6 +14,8 @@ from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._settings import Settings, read_settings
 from bluefog._window import Window
 
+GPU_DRAIN_SECONDS = 30
+
 
 class Session:
     """This rank's place in the job, and the choices that its program has made."""
@@ -22,6 +24,9 @@ class Session:
         _native.set_logging(settings.log_level, not settings.log_hide_time)
         self.settings = settings
         self.job = join(settings)
+        self.job.set_gpu_settings(
+            settings.nccl_library or None, settings.operations_by_host(), settings.timeout
+        )
         self.rank, hosts = self.job.rank, self.job.hosts
         self.size = len(hosts)
         if per_machine := settings.nodes_per_machine:
@@ -90,6 +95,7 @@ def join(settings: Settings) -> _native.Job:
         refuse_foreign_launcher(os.environ)
         _job = _native.Job(force_mpi=settings.transport == "mpi")
         atexit.register(_flush_timelines)
+        atexit.register(_drain_gpus, _job)
         # Before the interpreter waits for other threads, which `atexit` would come after.
         threading._register_atexit(_announce_failure, os.getpid())  # type: ignore[attr-defined]
     refuse_foreign_launcher(os.environ, len(_job.hosts))
@@ -101,11 +107,21 @@ def _flush_timelines() -> None:
         timeline.flush()
 
 
-def _announce_failure(pid: int) -> None:
+def _has_failed() -> bool:
     # The interpreter sets last_value when it prints an uncaught exception, but so do prompts.
     is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules
-    if pid == os.getpid() and hasattr(sys, "last_value") and not is_interactive:
+    return hasattr(sys, "last_value") and not is_interactive
+
+
+def _announce_failure(pid: int) -> None:
+    if pid == os.getpid() and _has_failed():
         _native.announce_failure()
+
+
+def _drain_gpus(job: _native.Job) -> None:
+    """Peers may count on the last step's transfers, and CUDA shuts down before we wait for them."""
+    if not _has_failed():
+        job.drain_gpus(GPU_DRAIN_SECONDS)
 
 
 def begin() -> Session:

@@ -1,8 +1,10 @@
 """Every BLUEFOG_ environment variable. They are read at `init`."""
 
 import difflib
+import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -29,6 +31,13 @@ def _whole_number(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if (seconds := float(text)) >= 0:
+            return seconds or math.inf
+    raise ValueError("a number of seconds, or 0 for no limit")
 
 
 _flag = _choice(dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False))
@@ -74,14 +83,32 @@ class Settings:
         "`trace`, `debug`, `info`, `warn` (or `warning`), `error` or `fatal`.",
     )
     log_hide_time: bool = _variable(False, _flag, "Leaves the time out of log lines.")
+    timeout: float = _variable(
+        1800, _seconds, "The seconds for which NCCL may finish nothing. 0 means no limit."
+    )
+    nccl_library: str = _variable(
+        "", str, "The path of a NCCL to use instead of torch's. It is loaded once in a process."
+    )
     ops_on_cpu: bool = _variable(
-        False, _flag, "Keeps tensors off NCCL. All travel by the host's links so far."
+        False, _flag, "Sends CUDA tensors through host memory rather than by NCCL."
     )
     allreduce_by_mpi: bool = _by_mpi("allreduce")
     allgather_by_mpi: bool = _by_mpi("allgather")
     broadcast_by_mpi: bool = _by_mpi("broadcast")
     neighbor_allreduce_by_mpi: bool = _by_mpi("neighbor_allreduce")
     neighbor_allgather_by_mpi: bool = _by_mpi("neighbor_allgather")
+
+    def operations_by_host(self) -> list[str]:
+        """The operations that keep off NCCL."""
+        choices = {
+            "allreduce": self.allreduce_by_mpi,
+            "allgather": self.allgather_by_mpi,
+            "broadcast": self.broadcast_by_mpi,
+            "neighbor_allreduce": self.neighbor_allreduce_by_mpi,
+            "hierarchical_neighbor_allreduce": self.neighbor_allreduce_by_mpi,
+            "neighbor_allgather": self.neighbor_allgather_by_mpi,
+        }
+        return [name for name, by_mpi in choices.items() if by_mpi or self.ops_on_cpu]
 
 
 #: Bluefog's tuning knobs, which have nothing to tune here.

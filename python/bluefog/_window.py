@@ -25,6 +25,11 @@ class Window:
             job.run(self.native.move_to(view), None)
             self.view = view
 
+    def publish(self, job: _native.Job) -> None:
+        """Let neighbours get what the tensor holds now. On the host they always do."""
+        if self.view.device:
+            job.run(self.native.publish(), None)
+
     def edges(self, side: Side | None, argument: str, incoming: bool) -> Edges:
         """Some of the neighbours on one side; by default all, at weight 1."""
         topology = self.topology

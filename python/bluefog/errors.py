@@ -7,3 +7,7 @@ class MismatchError(ValueError):
 
 class PeerLostError(RuntimeError):
     """A rank that this call depends on has ended, been interrupted or been cut off."""
+
+
+class DeviceError(RuntimeError):
+    """NCCL or the CUDA driver has failed, on this rank or another. The next call starts afresh."""

@@ -1,15 +1,18 @@
 //! Running operations. Every call into the engine releases the GIL.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bluefog_core::{
-    Cause, Communicator, Error, Handle, Outcome, Rank, Region, Span, Transport, ops,
+    Cause, Communicator, Error, GpuSettings, Handle, Outcome, Rank, Region, Span, Transport, ops,
 };
 use bluefog_launcher::{Notice, notify};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::device::Device;
 use crate::errors::exception;
 use crate::exit;
 use crate::memory::Memory;
@@ -40,7 +43,9 @@ impl Job {
         let operation = operation.take(name)?;
         Ok(match self.timeline.lock().as_ref() {
             Some(timeline) => {
-                let (operation, span) = timeline.get().trace(operation);
+                let by_nccl = self.job.communicator().would_use_nccl(&operation);
+                let (operation, span) =
+                    timeline.get().trace(operation, if by_nccl { "NCCL" } else { "MPI" });
                 (operation, Some(span))
             }
             None => (operation, None),
@@ -92,6 +97,24 @@ impl Job {
     /// Where later operations are recorded.
     fn set_timeline(&self, timeline: Option<Py<Timeline>>) {
         let _earlier = std::mem::replace(&mut *self.timeline.lock(), timeline);
+    }
+
+    /// `by_host` names the operations that keep off NCCL, and `timeout` is in seconds.
+    fn set_gpu_settings(&self, nccl_library: Option<PathBuf>, by_host: Vec<String>, timeout: f64) {
+        let timeout = Duration::try_from_secs_f64(timeout).ok();
+        self.job.communicator().set_gpu_settings(GpuSettings { nccl_library, by_host, timeout });
+    }
+
+    #[getter]
+    fn has_refused_nccl(&self) -> bool {
+        self.job.communicator().has_refused_nccl()
+    }
+
+    /// Waits, for at most so many seconds, until no GPU has work of ours.
+    fn drain_gpus(&self, py: Python<'_>, limit: u64) {
+        if let Ok(communicator) = communicator(&self.job) {
+            py.detach(|| communicator.drain_gpus(Duration::from_secs(limit)));
+        }
     }
 
     /// Recycled memory with arbitrary contents.
@@ -210,6 +233,17 @@ impl Pending {
                 Err(interruption)
             }
         })
+    }
+
+    /// Waits only until the device's current stream is sure to see the result. Returns true if the
+    /// operation is still running then; otherwise `wait` returns at once.
+    fn hand_over(&self, py: Python<'_>, device: &Device) -> PyResult<bool> {
+        let (communicator, stream) = (communicator(&self.job)?, device.stream(py)?);
+        let handle = self.take()?;
+        let handed = py.detach(|| communicator.hand_over_checking(&handle, stream, check_signals));
+        let is_running = !handle.is_done();
+        *self.handle.lock() = Some(handle);
+        handed.map(|()| is_running)
     }
 
     /// Ends the operation, unless it has been waited for.

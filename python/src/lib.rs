@@ -1,5 +1,6 @@
 //! `bluefog._native`: converts between Python and the Rust crates, and does nothing else.
 
+mod device;
 mod dlpack;
 mod errors;
 mod exit;
@@ -17,6 +18,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<device::Device>()?;
     module.add_class::<job::Job>()?;
     module.add_class::<job::Pending>()?;
     module.add_class::<memory::DType>()?;
@@ -31,6 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<window::PushSum>()?;
     module.add_class::<window::Reading>()?;
     module.add_class::<window::Window>()?;
+    module.add_function(wrap_pyfunction!(device::find_nccl, module)?)?;
     module.add_function(wrap_pyfunction!(exit::announce_failure, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_logging, module)?)?;
     topology::register(module)

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
+use crate::device::Device;
 use crate::dlpack::Floats;
 
 /// An element type, by the name that numpy and torch give it.
@@ -30,23 +31,28 @@ pub struct View {
     dtype: bluefog_core::DType,
     shape: Shape,
     layout: u64,
+    /// `None` for the host.
+    #[pyo3(get)]
+    pub device: Option<Py<Device>>,
 }
 
 #[pymethods]
 impl View {
     /// A contiguous tensor.
     #[new]
+    #[pyo3(signature = (owner, address, dtype, shape, device=None))]
     fn new(
         owner: Py<PyAny>,
         address: usize,
         dtype: &DType,
         shape: &Bound<'_, PyTuple>,
+        device: Option<Py<Device>>,
     ) -> PyResult<Self> {
         let shape: Shape =
             shape.iter_borrowed().map(|extent| extent.extract()).collect::<PyResult<_>>()?;
         let len = shape.iter().fold(dtype.0.size(), |len, &extent| len.saturating_mul(extent));
-        Self { _owner: owner, spans: [(address, len)].into(), dtype: dtype.0, shape, layout: 0 }
-            .checked()
+        let spans = [(address, len)].into();
+        Self { _owner: owner, spans, dtype: dtype.0, shape, layout: 0, device }.checked()
     }
 
     /// Whether both view the same bytes in the same way.
@@ -66,11 +72,12 @@ impl View {
         spans: Vec<(usize, usize)>,
         dtype: &DType,
         layout: u64,
+        device: Option<Py<Device>>,
     ) -> PyResult<Self> {
         let shape = Shape::from_slice(&[spans.iter().map(|span| span.1).sum()]);
         let spans =
             spans.iter().map(|&(address, count)| (address, count * dtype.0.size())).collect();
-        Self { _owner: owner, spans, dtype: dtype.0, shape, layout }.checked()
+        Self { _owner: owner, spans, dtype: dtype.0, shape, layout, device }.checked()
     }
 }
 
@@ -78,23 +85,29 @@ impl View {
     pub fn of_floats(owner: &Bound<'_, PyAny>, floats: Floats) -> Self {
         let Floats { address, len, dtype, shape } = floats;
         let spans = [(address, len)].into();
-        Self { _owner: owner.clone().unbind(), spans, dtype, shape, layout: 0 }
+        Self { _owner: owner.clone().unbind(), spans, dtype, shape, layout: 0, device: None }
     }
 
     fn checked(self) -> PyResult<Self> {
         if self.spans.iter().any(|&(address, len)| address == 0 && len > 0) {
             return Err(PyValueError::new_err("the tensor has no memory of its own"));
         }
+        // A GPU that read such an address would be lost to the process.
+        let alignment = if self.device.is_some() { self.dtype.alignment() } else { 1 };
+        if self.spans.iter().any(|&(address, len)| address % alignment != 0 && len > 0) {
+            return Err(PyValueError::new_err("the tensor's elements are misaligned; clone() it"));
+        }
         Ok(self)
     }
 
     pub fn tensor(view: &Bound<'_, Self>) -> PyResult<Tensor> {
-        let Self { spans, dtype, shape, layout, .. } = view.get();
+        let Self { spans, dtype, shape, layout, device, .. } = view.get();
+        let device = device.as_ref().map(|device| device.get().index);
         let spans = spans.iter().map(|&(address, len)| (address as *mut u8, len));
         // SAFETY: the region holds the view, which holds the owner. A reference dropped without the
         // GIL is released later by a Python thread, so no Rust thread ever takes the GIL. Users are
         // told not to touch a tensor in flight.
-        let region = unsafe { Region::from_raw(spans, view.clone().unbind()) };
+        let region = unsafe { Region::from_raw_on(device, spans, view.clone().unbind()) };
         let tensor = Tensor::new(region, *dtype, shape.clone());
         Ok(tensor
             .ok_or_else(|| PyValueError::new_err("the tensor is too large"))?
@@ -102,7 +115,7 @@ impl View {
     }
 }
 
-/// Bytes that the engine allocated. `numpy.asarray` views them, and keeps them alive.
+/// Bytes that the engine allocated. On the host, `numpy.asarray` views them and keeps them alive.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Memory {
     region: Region,
@@ -128,14 +141,20 @@ impl Memory {
     }
 
     #[getter]
+    fn address(&self) -> usize {
+        if self.region.is_empty() { align_of::<u128>() } else { self.region.run_at(0).0 as usize }
+    }
+
+    #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let empty = (std::ptr::dangling_mut::<u128>().cast(), 0);
-        let (address, len) = if self.region.is_empty() { empty } else { self.region.run_at(0) };
+        if self.region.device().is_some() {
+            return Err(PyValueError::new_err("this memory is on a GPU"));
+        }
         let interface = PyDict::new(py);
         interface.set_item(pyo3::intern!(py, "version"), 3)?;
         interface.set_item(pyo3::intern!(py, "typestr"), pyo3::intern!(py, "|u1"))?;
-        interface.set_item(pyo3::intern!(py, "shape"), (len,))?;
-        interface.set_item(pyo3::intern!(py, "data"), (address as usize, false))?;
+        interface.set_item(pyo3::intern!(py, "shape"), (self.region.len(),))?;
+        interface.set_item(pyo3::intern!(py, "data"), (self.address(), false))?;
         Ok(interface)
     }
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use bluefog_core::Rank;
 use bluefog_core::ops::{self, Operands};
+use bluefog_core::{Rank, Tensor};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::device::following;
 use crate::memory::View;
 
 /// One rank's edges in one round.
@@ -63,11 +64,8 @@ impl Machines {
 /// An input, and the view for the result or `None` to work in place.
 type Views<'py> = (Bound<'py, View>, Option<Bound<'py, View>>);
 
-fn operands((input, output): Views<'_>) -> PyResult<Operands> {
-    let input = View::tensor(&input)?;
-    let Some(output) = output else { return Ok(Operands::in_place(input)) };
-    Operands::new(input, View::tensor(&output)?)
-        .ok_or_else(|| PyValueError::new_err("the output does not fit the input"))
+fn counted(operation: bluefog_core::Operation, per_edge: bool) -> bluefog_core::Operation {
+    if per_edge { operation.per_edge() } else { operation }
 }
 
 /// A call that has not been started. It can be started once.
@@ -86,8 +84,24 @@ impl Operation {
         operation.ok_or_else(|| PyValueError::new_err("the operation has been started already"))
     }
 
-    fn counted(operation: bluefog_core::Operation, per_edge: bool) -> Self {
-        if per_edge { operation.per_edge() } else { operation }.into()
+    fn on_tensor(
+        view: &Bound<'_, View>,
+        build: impl FnOnce(Tensor) -> bluefog_core::Operation,
+    ) -> PyResult<Self> {
+        following(view.py(), build(View::tensor(view)?), &view.get().device).map(Self::from)
+    }
+
+    fn on_operands(
+        (input, output): Views<'_>,
+        build: impl FnOnce(Operands) -> bluefog_core::Operation,
+    ) -> PyResult<Self> {
+        let tensor = View::tensor(&input)?;
+        let operands = match output {
+            None => Operands::in_place(tensor),
+            Some(output) => Operands::new(tensor, View::tensor(&output)?)
+                .ok_or_else(|| PyValueError::new_err("the output does not fit the input"))?,
+        };
+        following(input.py(), build(operands), &input.get().device).map(Self::from)
     }
 }
 
@@ -95,7 +109,9 @@ impl Operation {
 impl Operation {
     #[staticmethod]
     fn neighbor_allreduce(views: Views<'_>, weights: &Weights, per_edge: bool) -> PyResult<Self> {
-        Ok(Self::counted(ops::neighbor_allreduce(operands(views)?, weights.0.clone()), per_edge))
+        Self::on_operands(views, |x| {
+            counted(ops::neighbor_allreduce(x, weights.0.clone()), per_edge)
+        })
     }
 
     #[staticmethod]
@@ -104,12 +120,8 @@ impl Operation {
         weights: &Weights,
         machines: &Machines,
     ) -> PyResult<Self> {
-        Ok(ops::hierarchical_neighbor_allreduce(
-            operands(views)?,
-            weights.0.clone(),
-            machines.0.clone(),
-        )
-        .into())
+        let (weights, machines) = (weights.0.clone(), machines.0.clone());
+        Self::on_operands(views, |x| ops::hierarchical_neighbor_allreduce(x, weights, machines))
     }
 
     #[staticmethod]
@@ -119,35 +131,38 @@ impl Operation {
         destinations: Vec<Rank>,
         per_edge: bool,
     ) -> PyResult<Self> {
-        Ok(Self::counted(
-            ops::neighbor_allgather(View::tensor(view)?, sources, destinations),
-            per_edge,
-        ))
+        Self::on_tensor(view, |x| {
+            counted(ops::neighbor_allgather(x, sources, destinations), per_edge)
+        })
     }
 
     #[staticmethod]
     fn pair_gossip(views: Views<'_>, peer: Rank, own: f64, weight: f64) -> PyResult<Self> {
-        Ok(ops::pair_gossip(operands(views)?, peer, own, weight).into())
+        Self::on_operands(views, |x| ops::pair_gossip(x, peer, own, weight))
     }
 
     /// Over each machine if `machines` is given.
     #[staticmethod]
     fn allreduce(views: Views<'_>, average: bool, machines: Option<&Machines>) -> PyResult<Self> {
-        Ok(match machines {
-            Some(machines) => ops::machine_allreduce(operands(views)?, average, machines.0.clone()),
-            None => ops::allreduce(operands(views)?, average),
-        }
-        .into())
+        Self::on_operands(views, |x| match machines {
+            Some(machines) => ops::machine_allreduce(x, average, machines.0.clone()),
+            None => ops::allreduce(x, average),
+        })
     }
 
     #[staticmethod]
     fn allgather(view: &Bound<'_, View>) -> PyResult<Self> {
-        Ok(ops::allgather(View::tensor(view)?).into())
+        Self::on_tensor(view, ops::allgather)
     }
 
     #[staticmethod]
     fn broadcast(views: Views<'_>, root: Rank) -> PyResult<Self> {
-        Ok(ops::broadcast(operands(views)?, root).into())
+        Self::on_operands(views, |x| ops::broadcast(x, root))
+    }
+
+    #[staticmethod]
+    fn copy(views: Views<'_>) -> PyResult<Self> {
+        Self::on_operands(views, ops::copy)
     }
 
     #[staticmethod]

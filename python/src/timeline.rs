@@ -12,12 +12,12 @@ use pyo3::prelude::*;
 pub struct Timeline(Arc<bluefog_core::Timeline>);
 
 impl Timeline {
-    /// `MPI_<OP>` lasts until the operation ends, and `ENQUEUE_<OP>` until the span is dropped.
-    pub fn trace(&self, operation: Operation) -> (Operation, bluefog_core::Span) {
+    /// `<link>_<OP>` lasts until the operation ends, and `ENQUEUE_<OP>` until the span is dropped.
+    pub fn trace(&self, operation: Operation, link: &str) -> (Operation, bluefog_core::Span) {
         let (kind, tensor) =
             (operation.kind().name().to_uppercase(), operation.name().unwrap_or(""));
         let call = self.0.nested(format!("ENQUEUE_{kind}"), tensor);
-        let flight = self.0.overlapping(format!("MPI_{kind}"), tensor);
+        let flight = self.0.overlapping(format!("{link}_{kind}"), tensor);
         (operation.witnessed(flight), call)
     }
 }

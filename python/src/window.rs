@@ -4,8 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use bluefog_core::Rank;
 use bluefog_core::ops::{self, SlotFacts, Update, Write};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::device::{Device, following};
 use crate::memory::View;
 use crate::operation::Operation;
 
@@ -44,17 +46,42 @@ type Edges = Vec<(Rank, f64)>;
 
 /// One rank's part of a window.
 #[pyclass(frozen, module = "bluefog._native")]
-pub struct Window(ops::Window);
+pub struct Window(ops::Window, Mutex<Vec<Arc<Py<Device>>>>);
+
+impl Window {
+    /// Notes a GPU on which the registered tensor may be from now on.
+    fn note_device(&self, view: &Bound<'_, View>) {
+        if let Some(new) = &view.get().device {
+            let mut devices = self.1.lock();
+            devices.retain(|device| device.get().index != new.get().index);
+            devices.push(Arc::new(new.clone_ref(view.py())));
+        }
+    }
+
+    /// For an operation that touches the registered tensor, and perhaps `other`.
+    fn touching(
+        &self,
+        py: Python<'_>,
+        operation: bluefog_core::Operation,
+        other: Option<&Bound<'_, View>>,
+    ) -> PyResult<Operation> {
+        let own = self.1.lock().clone();
+        let other = other.and_then(|view| view.get().device.as_ref());
+        following(py, operation, own.iter().map(Arc::as_ref).chain(other)).map(Operation::from)
+    }
+}
 
 #[pymethods]
 impl Window {
     #[new]
     fn new(name: &str, view: &Bound<'_, View>, sources: Vec<Rank>) -> PyResult<Self> {
-        Ok(Self(ops::Window::new(name, View::tensor(view)?, sources)))
+        let window = Self(ops::Window::new(name, View::tensor(view)?, sources), Mutex::default());
+        window.note_device(view);
+        Ok(window)
     }
 
-    fn create(&self, zero_init: bool) -> Operation {
-        self.0.create(zero_init).into()
+    fn create(&self, py: Python<'_>, zero_init: bool) -> PyResult<Operation> {
+        self.touching(py, self.0.create(zero_init), None)
     }
 
     fn free(&self) -> Operation {
@@ -71,15 +98,17 @@ impl Window {
         push_sum: PushSum,
     ) -> PyResult<Operation> {
         let write = Write { adds, destinations, own, locks, push_sum: push_sum.into() };
-        Ok(self.0.write(View::tensor(view)?, write).into())
+        self.touching(view.py(), self.0.write(View::tensor(view)?, write), Some(view))
     }
 
     fn get(&self, sources: Edges, locks: bool, with_p: bool) -> Operation {
         self.0.get(sources, locks, with_p).into()
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn update(
         &self,
+        py: Python<'_>,
         output: Option<&Bound<'_, View>>,
         own: f64,
         sources: Edges,
@@ -88,7 +117,7 @@ impl Window {
         push_sum: PushSum,
     ) -> PyResult<Operation> {
         let update = Update { own, sources, resets, locks, push_sum: push_sum.into() };
-        Ok(self.0.update(update, output.map(View::tensor).transpose()?).into())
+        self.touching(py, self.0.update(update, output.map(View::tensor).transpose()?), output)
     }
 
     fn read(
@@ -100,7 +129,8 @@ impl Window {
         let facts = Arc::new(OnceLock::new());
         let reading = Reading(facts.clone());
         let report = move |found| _ = facts.set(found);
-        Ok((self.0.read(source, View::tensor(output)?, resets, report).into(), reading))
+        let read = self.0.read(source, View::tensor(output)?, resets, report);
+        Ok((self.touching(output.py(), read, Some(output))?, reading))
     }
 
     fn lock(&self, ranks: Vec<Rank>, own: bool, locks: bool) -> Operation {
@@ -113,7 +143,12 @@ impl Window {
     }
 
     fn move_to(&self, view: &Bound<'_, View>) -> PyResult<Operation> {
-        Ok(self.0.move_to(View::tensor(view)?).into())
+        self.note_device(view);
+        self.touching(view.py(), self.0.move_to(View::tensor(view)?), None)
+    }
+
+    fn publish(&self, py: Python<'_>) -> PyResult<Operation> {
+        self.touching(py, self.0.publish(), None)
     }
 
     fn close(&self) {

@@ -1,19 +1,21 @@
 //! Who drives the engine, and when they sleep.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::pace::{BACKGROUND_PATIENCE, Crowding, TICK, WINDING_DOWN, nap};
-use crate::Pool;
-use crate::engine::Engine;
-use crate::link::Bells;
+use crate::engine::{Engine, Place};
+use crate::gpu::Gpus;
+use crate::link::{Bells, Link};
+use crate::{Pool, Rank};
 
 pub(super) struct Driver {
     engine: Mutex<Engine>,
-    bells: Box<dyn AsRef<Bells> + Send + Sync>,
-    pub pool: Pool,
+    bells: Arc<dyn AsRef<Bells> + Send + Sync>,
+    pub place: Arc<Place>,
     /// How many threads have a [`Turn`]. The progress thread stands back while any has.
     callers: AtomicUsize,
     stopping: AtomicBool,
@@ -21,11 +23,19 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn new(engine: Engine, bells: Box<dyn AsRef<Bells> + Send + Sync>, pool: Pool) -> Self {
+    pub fn new(
+        rank: Rank,
+        size: usize,
+        link: Box<dyn Link>,
+        bells: Arc<dyn AsRef<Bells> + Send + Sync>,
+    ) -> Self {
+        let ringing = bells.clone();
+        let gpus = Gpus::new(rank, move || (*ringing).as_ref().ring_both());
+        let place = Arc::new(Place::new(rank, size, Pool::default(), gpus));
         Self {
-            engine: Mutex::new(engine),
+            engine: Mutex::new(Engine::new(place.clone(), link)),
             bells,
-            pool,
+            place,
             callers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
             crowding: Crowding::default(),
@@ -37,8 +47,7 @@ impl Driver {
     }
 
     fn wake_all(&self) {
-        self.bells().traffic.ring();
-        self.bells().service.ring();
+        self.bells().ring_both();
     }
 
     /// Acts on the engine, and leaves the consequences to whoever drives it.
@@ -86,7 +95,7 @@ impl Driver {
             let (busy, limit) = (needs_driving(&engine), nap(idle, engine.rings_bell()));
             MutexGuard::unlock_fair(engine);
             if !moved {
-                self.pool.trim(now);
+                self.place.pool.trim(now);
             }
             match traffic {
                 _ if moved => last_news = Instant::now(),

@@ -12,9 +12,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use self::driver::Driver;
-use crate::engine::{Engine, Place};
+use crate::engine::Engine;
+use crate::gpu::Stage;
 use crate::link::{Bells, Link};
-use crate::{Abort, Error, Handle, Operation, Outcome, Pool, Rank, SetupError, ops};
+use crate::{
+    Abort, Error, GpuSettings, Handle, Operation, Outcome, Pool, Rank, SetupError, Stream, ops,
+};
 
 /// The epoch of ranks that have ended for good.
 const LAST_EPOCH: u64 = u64::MAX;
@@ -39,9 +42,7 @@ impl Communicator {
         link: Box<dyn Link>,
         bells: Box<dyn AsRef<Bells> + Send + Sync>,
     ) -> Result<Self, SetupError> {
-        let pool = Pool::default();
-        let engine = Engine::new(Place::new(rank, size, pool.clone()), link);
-        let driver = Arc::new(Driver::new(engine, bells, pool));
+        let driver = Arc::new(Driver::new(rank, size, link, bells.into()));
         let serving = driver.clone();
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());
         let thread = thread
@@ -61,7 +62,7 @@ impl Communicator {
 
     /// Recycled memory for large results.
     pub fn pool(&self) -> &Pool {
-        &self.driver.pool
+        &self.driver.place.pool
     }
 
     /// Whether this is a forked copy of the process that made the communicator. It must then be
@@ -70,8 +71,39 @@ impl Communicator {
         self.pid != std::process::id()
     }
 
+    /// Applies to operations that start from now on.
+    pub fn set_gpu_settings(&self, settings: GpuSettings) {
+        *self.driver.place.gpus.connection.settings() = settings;
+    }
+
+    /// Whether the ranks have decided against NCCL.
+    pub fn has_refused_nccl(&self) -> bool {
+        self.driver.place.gpus.connection.stage() == Stage::Off
+    }
+
+    /// Whether the operation would try NCCL. Each of its edges may still go through the host.
+    pub fn would_use_nccl(&self, operation: &Operation) -> bool {
+        operation.uses_gpu()
+            && !self.has_refused_nccl()
+            && operation.wants_nccl(&self.driver.place.gpus.connection.settings().by_host)
+    }
+
+    /// Readies the GPUs of an operation that is about to start.
+    fn admit(&self, operation: &mut Operation) {
+        let gpus = &self.driver.place.gpus;
+        operation.mark_streams(gpus);
+        if let Some(access) = operation.nccl_access().filter(|_| self.size > 1)
+            && let Some(attempt) = gpus.connection.begin(access.gpu.device)
+        {
+            // Loading takes a while, so it is not left to the engine.
+            gpus.connection.library();
+            self.start(ops::connect(access.fork(), attempt));
+        }
+    }
+
     /// Starts an operation, which goes on in the background.
-    pub fn start(&self, operation: Operation) -> Handle {
+    pub fn start(&self, mut operation: Operation) -> Handle {
+        self.admit(&mut operation);
         self.driver.nudge(|engine| engine.start(operation))
     }
 
@@ -104,9 +136,10 @@ impl Communicator {
     /// abandons the operation.
     pub fn run_checking<E>(
         &self,
-        operation: Operation,
+        mut operation: Operation,
         check: impl FnMut() -> Result<(), E>,
     ) -> Result<Result<Outcome, Error>, E> {
+        self.admit(&mut operation);
         let mut turn = self.driver.take_turn();
         let handle = turn.engine().start(operation);
         match turn.drive(|_| handle.is_done(), check) {
@@ -128,6 +161,27 @@ impl Communicator {
             return Ok(());
         }
         self.driver.take_turn().drive(|_| handle.is_done(), check)
+    }
+
+    /// Like [`wait_checking`](Self::wait_checking), but for gossip on a GPU it returns as soon as
+    /// later work on `stream` is sure to see the result. If the handle is not done then, wait for it
+    /// later to hear of a failure, after which the output holds either its result or the input.
+    pub fn hand_over_checking<E>(
+        &self,
+        handle: &Handle,
+        stream: Stream,
+        mut check: impl FnMut() -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.driver.take_turn().drive(|_| handle.is_done() || handle.is_queued(), &mut check)?;
+        if handle.is_done() || handle.guard(stream) {
+            return Ok(());
+        }
+        self.wait_checking(handle, check)
+    }
+
+    /// Waits, for at most `limit`, until no GPU has work of ours. Call it before CUDA shuts down.
+    pub fn drain_gpus(&self, limit: Duration) {
+        self.drive_at_most(limit, |engine| !engine.uses_gpus());
     }
 
     /// Leaves the current epoch, without waiting. Peers that wait for a further call of that epoch

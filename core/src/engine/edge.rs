@@ -4,13 +4,17 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 
+use super::device::Route;
 use super::exchange::{Action, Sink};
-use crate::wire::{Claim, Key, Offer, Want};
+use super::outbox::Outbox;
+use crate::wire::{Claim, Key, Offer, Via, Want};
 use crate::{Fault, Rank, Region, Signature};
 
 pub(super) struct Outgoing {
     pub data: Region,
     scale: f64,
+    /// How much of `data` the host can read.
+    pub readable: usize,
     pub sent: usize,
     /// The offset up to which the receiver lets us send.
     pub credit: usize,
@@ -18,11 +22,18 @@ pub(super) struct Outgoing {
     pub queued: bool,
 }
 
+impl Outgoing {
+    /// The offset up to which it can send now.
+    pub fn allowed(&self) -> usize {
+        self.credit.min(self.readable)
+    }
+}
+
 pub(super) struct Incoming {
     pub sink: Sink,
     pub len: usize,
     pub received: usize,
-    /// Received and not yet summed.
+    /// Received, and not yet summed or staged.
     pub chunks: VecDeque<Bytes>,
     /// How far ahead of the sum the sender may run, and the offset that it has been told.
     pub window: usize,
@@ -46,20 +57,24 @@ pub(super) struct Edge {
     pub outgoing: Option<Outgoing>,
     pub incoming: Option<Incoming>,
     declines: bool,
+    pub route: Route,
     /// Whether the peer's claim or refusal has come.
     pub answered: bool,
 }
 
 impl Edge {
     pub fn new(peer: Rank, key: Key) -> Self {
-        Self { peer, key, outgoing: None, incoming: None, declines: false, answered: false }
+        let route = Route::Host;
+        Self { peer, key, outgoing: None, incoming: None, declines: false, route, answered: false }
     }
 
     /// `sum_len` is the length of a term.
     pub fn add(&mut self, action: Action, sum_len: usize) {
         match action {
             Action::Send { data, scale } => {
-                self.outgoing = Some(Outgoing { data, scale, sent: 0, credit: 0, queued: false });
+                let readable = if data.device().is_none() { data.len() } else { 0 };
+                self.outgoing =
+                    Some(Outgoing { data, scale, readable, sent: 0, credit: 0, queued: false });
             }
             Action::Receive(sink) => {
                 let len = if let Sink::Copy(target) = &sink { target.len() } else { sum_len };
@@ -79,7 +94,7 @@ impl Edge {
         };
         let offer =
             self.outgoing.as_ref().map(|out| Offer { len: out.data.len(), scale: out.scale });
-        Claim { signature: signature.clone(), offer, want }
+        Claim { signature: signature.clone(), offer, want, via: self.route.via() }
     }
 
     /// Whether the peer's answer is still needed.
@@ -91,6 +106,17 @@ impl Edge {
         !self.is_unanswered()
             && self.outgoing.as_ref().is_none_or(|out| out.sent == out.data.len())
             && self.incoming.as_ref().is_none_or(|incoming| incoming.received == incoming.len)
+    }
+
+    /// Has the outbox stream what can be sent, unless it is doing so.
+    pub fn pump(&mut self, outbox: &mut Outbox, id: u64) {
+        if let Some(out) = &mut self.outgoing
+            && !out.queued
+            && out.sent < out.allowed()
+        {
+            out.queued = true;
+            outbox.add_stream(self.peer, id, self.key);
+        }
     }
 
     pub fn close(&mut self) {
@@ -130,5 +156,6 @@ pub(super) fn judge_stray(
     claim: &Claim,
 ) -> Result<(), Fault> {
     let signature = signature.unwrap_or(&claim.signature).clone();
-    judge((rank, &Claim { signature, offer: None, want: Want::Nothing }), (peer, claim))
+    let ours = Claim { signature, offer: None, want: Want::Nothing, via: Via::Host };
+    judge((rank, &ours), (peer, claim))
 }

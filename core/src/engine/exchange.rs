@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
+use super::device::Permit;
 use crate::wire::Request;
-use crate::{DType, Rank, Region};
+use crate::{DType, Device, Rank, Region};
 
 /// Where received bytes go.
 pub(crate) enum Sink {
@@ -32,13 +33,16 @@ pub(crate) struct Sum {
     pub output: Region,
 }
 
-/// Sends and receives that advance together. A peer has at most one of each.
+/// Sends and receives that advance together. A peer has at most one of each. All regions are
+/// in host memory, or all on one GPU.
 #[derive(Default)]
 pub(crate) struct Exchange {
     pub(super) actions: SmallVec<[(Rank, Action); 2]>,
     pub(super) sum: Option<Sum>,
     pub(super) phase: u32,
     pub(super) requests: Vec<(Rank, Request)>,
+    pub(super) is_last: bool,
+    pub(super) permit: Option<Box<Permit>>,
 }
 
 impl Exchange {
@@ -56,6 +60,20 @@ impl Exchange {
     /// another number of steps.
     pub fn beginning_phase(self, phase: u32) -> Self {
         Self { phase, ..self }
+    }
+
+    /// Says that the operation does nothing after this step's sum. On a GPU, later operations and
+    /// the program's stream can then queue up behind it.
+    pub fn last(self) -> Self {
+        Self { is_last: true, ..self }
+    }
+
+    pub(super) fn device(&self) -> Option<Device> {
+        let mut regions = self.actions.iter().filter_map(|(_, action)| match action {
+            Action::Send { data, .. } | Action::Receive(Sink::Copy(data)) => Some(data),
+            _ => None,
+        });
+        self.sum.as_ref().map(|sum| &sum.output).or_else(|| regions.next())?.device()
     }
 
     /// Has `peer` start serving. An exchange with requests takes a new key, and is its first step.

@@ -25,6 +25,8 @@ pub(super) struct Record {
 pub(super) struct Ledger {
     epoch: u64,
     counts: FxHashMap<u64, u64>,
+    /// The sum of the digests of this epoch's calls that all ranks make, in whatever order.
+    history: u64,
     requests: u64,
     records: VecDeque<Record>,
 }
@@ -48,12 +50,22 @@ impl Ledger {
     pub fn begin_epoch(&mut self, epoch: u64) {
         self.epoch = epoch;
         self.counts.clear();
+        self.history = 0;
     }
 
     pub fn take_key(&mut self, lane: u64) -> Key {
         let count = self.counts.entry(lane).or_default();
         *count += 1;
         Key { epoch: self.epoch, lane, count: *count - 1 }
+    }
+
+    /// Notes a call that all ranks make. Ranks get the same value for it only if they have started
+    /// the same calls before it, and so as many.
+    pub fn add_to_history(&mut self, key: Key) -> u64 {
+        let words = [key.lane, key.count].map(u64::to_le_bytes);
+        self.history =
+            self.history.wrapping_add(xxh3_64_with_seed(words.as_flattened(), key.epoch));
+        self.history
     }
 
     pub fn take_request_key(&mut self, rank: Rank) -> Key {

@@ -5,9 +5,12 @@
 
 mod abort;
 mod call;
+mod device;
 mod edge;
 mod exchange;
+mod handle;
 mod ledger;
+mod operation;
 mod outbox;
 mod place;
 mod task;
@@ -22,10 +25,12 @@ use smallvec::SmallVec;
 pub use self::abort::Abort;
 use self::abort::Aborts;
 pub(crate) use self::call::Call;
-use self::call::Counting;
-pub use self::call::{Handle, Operation, Outcome};
+use self::device::Turns;
 pub(crate) use self::exchange::{Exchange, Sum};
+pub use self::handle::Handle;
 use self::ledger::Ledger;
+use self::operation::Counting;
+pub use self::operation::{Operation, Outcome};
 use self::outbox::Outbox;
 pub(crate) use self::place::{Place, Service};
 use self::task::{Status, Task};
@@ -42,6 +47,7 @@ struct Desk {
     rank: Rank,
     outbox: Outbox,
     ledger: Ledger,
+    turns: Turns,
     /// The task that holds each key in use.
     holders: FxHashMap<Key, u64>,
     /// Messages for calls, or steps of calls, that this rank has not reached.
@@ -86,16 +92,17 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(place: Place, link: Box<dyn Link>) -> Self {
+    pub fn new(place: Arc<Place>, link: Box<dyn Link>) -> Self {
         let desk = Desk {
             rank: place.rank,
             outbox: Outbox::new(link),
             ledger: Ledger::default(),
+            turns: Turns::default(),
             holders: FxHashMap::default(),
             early: FxHashMap::default(),
         };
         let (tasks, aborts) = Default::default();
-        Self { place: Arc::new(place), desk, tasks, next_id: 0, aborts }
+        Self { place, desk, tasks, next_id: 0, aborts }
     }
 
     /// Gives the operation its key and sends its first claims.
@@ -157,7 +164,7 @@ impl Engine {
 
     /// Does a bounded amount of work. If it returns false, more needs news from a peer.
     pub fn progress(&mut self) -> bool {
-        let mut moved = false;
+        let mut moved = self.tend_nccl();
         for _ in 0..BATCH {
             let Some(frame) = self.desk.outbox.receive() else { break };
             self.handle(frame);
@@ -174,6 +181,7 @@ impl Engine {
             start = peer + 1;
         }
         while let Some((peer, fault)) = self.desk.outbox.pop_broken() {
+            self.lose_nccl(&fault);
             for id in self.tasks.keys().copied().collect::<Vec<_>>() {
                 self.with_task(id, |task, desk| task.lose_peer(desk, peer, &fault));
             }
@@ -192,6 +200,8 @@ impl Engine {
             }
             Body::Abort(abort) => self.hear_abort(key.epoch, *abort),
             Body::AbortConfirmed => self.aborts.unconfirmed -= 1,
+            Body::Revoke => self.desk.revoke(&frame),
+            Body::NcclFailure(fault) => self.hear_nccl_failure(key.count, fault),
             _ => match self.desk.holders.get(&key) {
                 Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
                 None => self.desk.handle_unheld(frame),

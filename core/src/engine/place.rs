@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Operation;
+use crate::gpu::Gpus;
 use crate::wire::{Key, Request, Verb};
 use crate::{Fault, Kind, Pool, Rank, Signature};
 
@@ -22,15 +23,16 @@ pub(crate) struct Place {
     pub rank: Rank,
     pub size: usize,
     pub pool: Pool,
+    pub gpus: Gpus,
     /// By the key of the call that created each.
     pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
-    /// Operations that waited for a lock, and may now have it.
+    /// Operations that waited for a lock or a GPU, and may now go on.
     pub(super) woken: Mutex<Vec<u64>>,
 }
 
 impl Place {
-    pub fn new(rank: Rank, size: usize, pool: Pool) -> Self {
-        Self { rank, size, pool, services: Mutex::default(), woken: Mutex::default() }
+    pub fn new(rank: Rank, size: usize, pool: Pool, gpus: Gpus) -> Self {
+        Self { rank, size, pool, gpus, services: Mutex::default(), woken: Mutex::default() }
     }
 
     /// The operation that answers a request.

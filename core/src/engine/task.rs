@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::call::{Counting, Handle, Operation, Outcome, Resumed, Start};
 use super::edge::judge_stray;
 use super::exchange::Exchange;
 use super::ledger::{Record, edge_lane, lane};
+use super::operation::{Counting, Operation, Outcome, Resumed};
 use super::transfer::{Scope, Transfer};
-use super::{Desk, Place};
+use super::{Desk, Handle, Place};
 use crate::link::Frame;
 use crate::wire::{Body, Key, Message};
 use crate::{Fault, Rank};
@@ -57,9 +57,13 @@ impl Task {
             steps: 0,
             transfer: Transfer::default(),
         };
+        let mut history = 0;
         match counting {
-            Counting::PerRank => drop(hold_key(&mut task.keys, desk, id, lane)),
-            Counting::Serving(key) => task.move_to(desk, key),
+            Counting::PerRank => {
+                let key = hold_key(&mut task.keys, desk, id, lane);
+                history = desk.ledger.add_to_history(key);
+            }
+            Counting::Serving(key) | Counting::Fixed(key) => task.move_to(desk, key),
             Counting::PerEdge => {
                 let ([sources, destinations], rank) = (&task.operation.edges, desk.rank);
                 let edges = sources.iter().map(|&peer| (peer, rank));
@@ -70,7 +74,10 @@ impl Task {
             }
             Counting::OneSided => {}
         }
-        let handle = task.operation.begin(Start { place, id, key: task.keys.first().copied() });
+        let handle = task.operation.begin(place, id, task.keys.first().copied());
+        if let Some(access) = task.operation.nccl_access() {
+            desk.turns.join(id, history, access.clone(), task.operation.waker());
+        }
         (task, handle)
     }
 
@@ -83,7 +90,7 @@ impl Task {
     }
 
     pub fn begin(&mut self, desk: &mut Desk) -> Status {
-        match self.operation.check_limits() {
+        match self.operation.check() {
             Ok(()) => self.advance(desk),
             Err(fault) => Some(Err(fault)),
         }
@@ -94,15 +101,19 @@ impl Task {
         desk: &mut Desk,
         action: impl FnOnce(&mut Transfer, &mut Scope<'_>) -> T,
     ) -> T {
-        let signature = &self.operation.signature;
+        let (signature, Desk { rank, outbox, turns, .. }) = (&self.operation.signature, desk);
         action(
             &mut self.transfer,
-            &mut Scope { rank: desk.rank, id: self.id, signature, outbox: &mut desk.outbox },
+            &mut Scope { rank: *rank, id: self.id, signature, outbox, turns },
         )
     }
 
     pub fn is_abortable(&self) -> bool {
         !self.operation.survives_abort && !matches!(self.operation.counting, Counting::Serving(_))
+    }
+
+    pub fn uses_gpu(&self) -> bool {
+        self.operation.uses_gpu()
     }
 
     pub fn is_answering(&self) -> bool {
@@ -112,7 +123,10 @@ impl Task {
     /// Runs until the operation needs news from a peer.
     pub fn advance(&mut self, desk: &mut Desk) -> Status {
         loop {
-            let answer = self.scoped(desk, Transfer::advance)?;
+            let Some(answer) = self.scoped(desk, Transfer::advance) else {
+                self.transfer.fence().into_iter().for_each(|fence| self.operation.announce(fence));
+                return None;
+            };
             match self.operation.resume(answer) {
                 Resumed::Asked(exchange) => self.open(desk, exchange),
                 Resumed::Parked => return None,
@@ -204,6 +218,7 @@ impl Task {
 
     /// Publishes the result.
     pub fn retire(mut self, desk: &mut Desk, result: Result<Outcome, Fault>) {
+        desk.turns.leave(self.id);
         self.give_up_keys(desk, result.as_ref().err());
         self.operation.finish(result);
     }

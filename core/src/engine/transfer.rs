@@ -3,9 +3,11 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::device::{OnDevice, Turns};
 use super::edge::{Edge, judge};
 use super::exchange::{Action, Exchange, Sink, Sum};
 use super::outbox::Outbox;
+use crate::gpu::Fence;
 use crate::mix::{Operand, Terms, mix};
 use crate::wire::{Body, Claim, Key, Message, Want};
 use crate::{Fault, Rank, Signature};
@@ -16,6 +18,7 @@ pub(super) struct Scope<'a> {
     pub id: u64,
     pub signature: &'a Signature,
     pub outbox: &'a mut Outbox,
+    pub turns: &'a mut Turns,
 }
 
 #[derive(Default)]
@@ -31,6 +34,8 @@ pub(super) struct Transfer {
     fault: Option<Fault>,
     /// The edges before this one are done.
     first_open: usize,
+    /// If the regions are on a GPU. It then has the sum.
+    device: Option<Box<OnDevice>>,
 }
 
 impl Transfer {
@@ -41,7 +46,7 @@ impl Transfer {
         exchange: Exchange,
         mut key_for: impl FnMut(Rank, Rank) -> Key,
     ) -> Self {
-        let Exchange { mut actions, sum, .. } = exchange;
+        let Exchange { mut actions, sum, permit, is_last, .. } = exchange;
         let is_send = |action: &Action| matches!(action, Action::Send { .. });
         actions.sort_unstable_by_key(|(peer, action)| (*peer, is_send(action)));
         let mut transfer = Self { step, sum, ..Self::default() };
@@ -58,13 +63,20 @@ impl Transfer {
             transfer.edges[last].add(action, output.map_or(0, |output| output.len()));
         }
         transfer.edges.sort_unstable_by_key(|edge| (edge.peer, edge.key));
+        if let Some(permit) = permit {
+            let device = OnDevice::new(*permit, transfer.sum.take(), is_last, &transfer.edges);
+            transfer.device = Some(Box::new(device));
+        }
         transfer
     }
 
     /// Sends every edge's claim.
     pub fn open(&mut self, scope: &mut Scope<'_>) {
+        if let Some(device) = &mut self.device {
+            device.choose_routes(&mut self.edges, scope);
+        }
         // A lone term that overwrites nothing in use is summed on arrival, so it needs no window.
-        let may_wait = self.in_place || self.terms().count() > 1;
+        let may_wait = self.sum.is_some() && (self.in_place || self.terms().count() > 1);
         for edge in &mut self.edges {
             let limits = scope.outbox.limits(edge.peer);
             if let Some(incoming) = &mut edge.incoming
@@ -81,7 +93,7 @@ impl Transfer {
             };
             match &mut edge.outgoing {
                 Some(out)
-                    if out.data.len() <= limits.ride
+                    if out.data.len() <= limits.ride.min(out.readable)
                         && scope.outbox.try_send(edge.peer, &message, Some(&out.data)) =>
                 {
                     out.sent = out.data.len();
@@ -107,29 +119,28 @@ impl Transfer {
     pub fn handle(&mut self, scope: &mut Scope<'_>, index: usize, body: Body, payload: Bytes) {
         let edge = &mut self.edges[index];
         let result = match body {
-            Body::Claim(claim) => Self::accept(edge, scope, &claim),
+            Body::Claim(claim) => Self::accept(edge, scope, &claim).map(|()| {
+                self.device.iter().for_each(|device| device.agree(edge, &claim.via, scope));
+            }),
             Body::Refusal(_) if edge.is_done() => Ok(()),
             Body::Refusal(fault) => Err(fault),
-            Body::Data | Body::Request(_) | Body::Abort(_) | Body::AbortConfirmed => Ok(()),
+            Body::Revoked => {
+                edge.route.confirm_revocation();
+                Ok(())
+            }
             Body::Credit(credit) => {
                 if let Some(out) = &mut edge.outgoing {
                     out.credit = credit;
                 }
                 Ok(())
             }
+            _ => Ok(()),
         };
         if let Err(fault) = result.and_then(|()| self.store(scope.rank, index, payload)) {
             self.edges[index].close();
             self.fail(fault);
         }
-        let edge = &mut self.edges[index];
-        if let Some(out) = &mut edge.outgoing
-            && !out.queued
-            && out.sent < out.credit.min(out.data.len())
-        {
-            out.queued = true;
-            scope.outbox.add_stream(edge.peer, scope.id, edge.key);
-        }
+        self.edges[index].pump(scope.outbox, scope.id);
     }
 
     fn accept(edge: &mut Edge, scope: &Scope<'_>, theirs: &Claim) -> Result<(), Fault> {
@@ -163,6 +174,7 @@ impl Transfer {
         }
         incoming.received = end;
         match &incoming.sink {
+            _ if self.device.is_some() => incoming.chunks.push_back(chunk),
             Sink::Copy(target) => target.slice(start..end).write(&chunk),
             Sink::Term(_) if self.sum.is_some() => incoming.chunks.push_back(chunk),
             Sink::Term(_) => {}
@@ -183,7 +195,8 @@ impl Transfer {
     /// A peer that has no edge here made a claim. That fails this end too, unless it has begun to
     /// overwrite its input.
     pub fn note_stray(&mut self, fault: Fault) {
-        if !(self.in_place && self.summed > 0) {
+        let has_begun = self.device.as_ref().map_or(self.summed > 0, |device| device.is_summing());
+        if !(self.in_place && has_begun) {
             self.fail(fault);
         }
     }
@@ -198,8 +211,10 @@ impl Transfer {
     }
 
     /// Tells the peers that still count on us that we have left.
-    pub fn withdraw(&self, outbox: &mut Outbox, fault: &Fault) {
-        for edge in self.edges.iter().filter(|edge| !edge.is_done()) {
+    pub fn withdraw(&mut self, outbox: &mut Outbox, fault: &Fault) {
+        self.device.iter_mut().for_each(|device| device.withdraw(&self.edges, fault));
+        for edge in self.edges.iter_mut().filter(|edge| !edge.is_done()) {
+            edge.close();
             outbox.send(
                 edge.peer,
                 Message { key: edge.key, step: self.step, body: Body::Refusal(fault.clone()) },
@@ -211,7 +226,7 @@ impl Transfer {
     pub fn send_chunk(&mut self, outbox: &mut Outbox, peer: Rank, key: Key) -> (bool, bool) {
         let out = self.find(peer, key).and_then(|index| self.edges[index].outgoing.as_mut());
         let Some(out) = out else { return (false, false) };
-        let allowed = out.credit.min(out.data.len());
+        let allowed = out.allowed();
         let end = allowed.min(out.sent + outbox.limits(peer).chunk);
         let message = Message { key, step: self.step, body: Body::Data };
         let taken =
@@ -226,13 +241,32 @@ impl Transfer {
     /// Sums what can be summed, and gives the result once every edge is done.
     pub fn advance(&mut self, scope: &mut Scope<'_>) -> Option<Result<(), Fault>> {
         while self.sum_next(scope.rank) {}
-        if self.sum.is_some() || self.fault.is_some() {
+        if let Some(device) = &mut self.device {
+            if let Err(fault) =
+                device.advance(&mut self.edges, self.step, self.fault.is_some(), scope)
+            {
+                self.withdraw(scope.outbox, &fault);
+                self.fail(fault);
+            }
+        } else if self.sum.is_some() || self.fault.is_some() {
             self.grant(scope.outbox);
         }
         while self.edges.get(self.first_open).is_some_and(Edge::is_done) {
             self.first_open += 1;
         }
-        (self.first_open == self.edges.len()).then(|| self.fault.take().map_or(Ok(()), Err))
+        if self.first_open < self.edges.len() {
+            return None;
+        }
+        if self.device.as_ref().is_some_and(|device| !device.has_ended()) {
+            return None;
+        }
+        self.device = None;
+        Some(self.fault.take().map_or(Ok(()), Err))
+    }
+
+    /// The point on a GPU's stream at which the operation's result is whole, if that is known.
+    pub fn fence(&self) -> Option<Fence> {
+        self.device.as_ref().filter(|_| self.fault.is_none())?.fence()
     }
 
     /// Sums as far as every term's oldest chunk reaches.

@@ -64,6 +64,13 @@ pub(crate) struct Bells {
     pub service: Bell,
 }
 
+impl Bells {
+    pub fn ring_both(&self) {
+        self.traffic.ring();
+        self.service.ring();
+    }
+}
+
 impl AsRef<Bells> for Bells {
     fn as_ref(&self) -> &Bells {
         self

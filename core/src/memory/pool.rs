@@ -1,6 +1,5 @@
 //! Recycled memory for large results: faulting in fresh pages costs more than the exchange.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,30 +7,14 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use super::Region;
+use super::{Region, Shelf, capacity_for};
 
-const PAGE: usize = 4096;
 /// How long a block may lie unused before it goes back to the system.
 const KEEP: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-struct Shelf {
-    /// Oldest first.
-    idle: VecDeque<(MmapMut, Instant)>,
-    idle_bytes: usize,
-}
-
-impl Shelf {
-    fn remove(&mut self, index: usize) -> Option<MmapMut> {
-        let (map, _) = self.idle.remove(index)?;
-        self.idle_bytes -= map.len();
-        Some(map)
-    }
-}
-
 /// Hands out blocks and takes them back when they are dropped.
 #[derive(Clone, Default)]
-pub struct Pool(Arc<Mutex<Shelf>>);
+pub struct Pool(Arc<Mutex<Shelf<MmapMut>>>);
 
 impl Pool {
     /// Results of this many bytes or more are worth recycling.
@@ -50,12 +33,11 @@ impl Pool {
     fn take(&self, len: usize) -> io::Result<Block> {
         let capacity = capacity_for(len).ok_or(io::ErrorKind::OutOfMemory)?;
         let mut shelf = self.0.lock();
-        let fit = shelf.idle.iter().rposition(|(map, _)| map.len() == capacity);
-        let map = match fit.and_then(|index| shelf.remove(index)) {
+        let map = match shelf.take(capacity) {
             Some(map) => map,
             None => {
-                while shelf.idle_bytes > Self::SPARE {
-                    shelf.remove(0);
+                while shelf.bytes > Self::SPARE {
+                    shelf.expired(Instant::now(), Duration::ZERO);
                 }
                 let map = MmapMut::map_anon(capacity)?;
                 // Only advice: small pages work too.
@@ -69,16 +51,8 @@ impl Pool {
     /// Gives back the blocks that nobody has wanted for a while.
     pub fn trim(&self, now: Instant) {
         let mut shelf = self.0.lock();
-        while shelf.idle.front().is_some_and(|(_, since)| now.duration_since(*since) > KEEP) {
-            shelf.remove(0);
-        }
+        while shelf.expired(now, KEEP).is_some() {}
     }
-}
-
-/// Rounds up to one of eight sizes per doubling, so that results of varying size share blocks.
-fn capacity_for(len: usize) -> Option<usize> {
-    let step = (len.checked_next_power_of_two()? / 16).max(PAGE);
-    len.max(1).checked_next_multiple_of(step)
 }
 
 /// Memory from a [`Pool`].
@@ -98,8 +72,8 @@ impl Drop for Block {
     fn drop(&mut self) {
         // Never waits: in a forked child the lock's holder may be gone.
         if let (Some(map), Some(mut shelf)) = (self.map.take(), self.pool.0.try_lock()) {
-            shelf.idle_bytes += map.len();
-            shelf.idle.push_back((map, Instant::now()));
+            let capacity = map.len();
+            shelf.put(map, capacity);
         }
     }
 }
@@ -125,9 +99,9 @@ mod tests {
         for megabytes in 1..200 {
             drop(pool.take(megabytes << 20).unwrap());
         }
-        assert!(pool.0.lock().idle_bytes <= 2 * Pool::SPARE);
+        assert!(pool.0.lock().bytes <= 2 * Pool::SPARE);
         pool.trim(Instant::now() + 2 * KEEP);
-        assert_eq!(pool.0.lock().idle_bytes, 0);
+        assert_eq!(pool.0.lock().bytes, 0);
     }
 
     #[test]

@@ -9,6 +9,10 @@ use std::{fmt, ptr};
 use smallvec::SmallVec;
 
 use super::pool::Block;
+use crate::Device;
+
+/// What lets a GPU load the most bytes at once.
+const ALIGNMENT: usize = 16;
 
 /// One allocation, and the offset of the byte after it in the whole.
 struct Span {
@@ -19,6 +23,7 @@ struct Span {
 
 struct Memory<Owner: ?Sized> {
     spans: SmallVec<[Span; 1]>,
+    device: Option<Device>,
     _owner: Owner,
 }
 
@@ -47,13 +52,27 @@ impl Region {
         spans: impl IntoIterator<Item = (*mut u8, usize)>,
         owner: impl Send + 'static,
     ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw_on(None, spans, owner) }
+    }
+
+    /// The same in the memory of a GPU, or with `None` in the host's. Tell an operation on such a
+    /// region [which stream it follows](crate::Operation::after).
+    ///
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw). On a GPU, elements must be aligned.
+    pub unsafe fn from_raw_on(
+        device: Option<Device>,
+        spans: impl IntoIterator<Item = (*mut u8, usize)>,
+        owner: impl Send + 'static,
+    ) -> Self {
         let mut end = 0;
         let spans = spans.into_iter().filter(|span| span.1 > 0);
         let spans = spans.map(|(address, len)| {
             end += len;
             Span { address, len, end }
         });
-        let memory = Arc::new(Memory { spans: spans.collect(), _owner: owner });
+        let memory = Arc::new(Memory { spans: spans.collect(), device, _owner: owner });
         Self { memory, start: 0, len: end }
     }
 
@@ -79,6 +98,29 @@ impl Region {
         self.len == 0
     }
 
+    /// The GPU that holds the bytes, unless the host does.
+    pub fn device(&self) -> Option<Device> {
+        self.memory.device
+    }
+
+    /// The room that [`cut_like`](Self::cut_like) needs for this region.
+    pub(crate) fn padded_len(&self) -> usize {
+        self.runs().map(|run| run.1.next_multiple_of(ALIGNMENT)).sum()
+    }
+
+    /// These adjoining bytes, as runs of the same lengths as those of `model`, each aligned.
+    pub(crate) fn cut_like(self, model: &Self) -> Self {
+        let mut offset = 0;
+        let spans = model.runs().map(|(_, len)| {
+            let (address, room) = self.run_at(offset);
+            assert!(len <= room, "no room for the runs");
+            offset += len.next_multiple_of(ALIGNMENT);
+            (address, len)
+        });
+        // SAFETY: the spans lie within this region, which becomes their owner.
+        unsafe { Self::from_raw_on(self.device(), spans.collect::<Vec<_>>(), self) }
+    }
+
     /// Another view of the same bytes. Not public, since views can race with an operation.
     pub(crate) fn share(&self) -> Self {
         self.slice(0..self.len)
@@ -96,6 +138,12 @@ impl Region {
             && other.start < self.start + self.len
     }
 
+    /// Whether both view the same bytes of one region.
+    pub(crate) fn coincides(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+            && (self.start, self.len) == (other.start, other.len)
+    }
+
     /// The address of the byte at `offset`, and how many bytes of the region adjoin from there.
     pub fn run_at(&self, offset: usize) -> (*mut u8, usize) {
         assert!(offset < self.len, "offset outside the region");
@@ -105,11 +153,19 @@ impl Region {
         (span.address.wrapping_add(span.len - left), left.min(self.len - offset))
     }
 
-    /// Calls `visit` with the offset, address and length of each run of adjoining bytes.
-    fn for_each_run(&self, mut visit: impl FnMut(usize, *mut u8, usize)) {
+    /// The address and length of each run of adjoining bytes.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (*mut u8, usize)> {
         let mut offset = 0;
-        while offset < self.len {
-            let (address, len) = self.run_at(offset);
+        std::iter::from_fn(move || {
+            (offset < self.len).then(|| self.run_at(offset)).inspect(|run| offset += run.1)
+        })
+    }
+
+    /// Calls `visit` with the offset, address and length of each run. It may touch the bytes.
+    fn for_each_run(&self, mut visit: impl FnMut(usize, *mut u8, usize)) {
+        assert!(self.device().is_none(), "the host cannot touch a GPU's memory");
+        let mut offset = 0;
+        for (address, len) in self.runs() {
             visit(offset, address, len);
             offset += len;
         }

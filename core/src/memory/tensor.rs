@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Region;
-use crate::{DType, Element};
+use crate::{DType, Device, Element};
 
 /// The extent of each dimension.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -41,14 +41,19 @@ impl Tensor {
         &self.shape
     }
 
+    /// The GPU that holds it, unless the host does.
+    pub fn device(&self) -> Option<Device> {
+        self.region.device()
+    }
+
     /// The bytes.
     pub fn into_region(self) -> Region {
         self.region
     }
 
-    /// A copy of the elements; `None` if they are of another type.
+    /// A copy of the elements; `None` if they are of another type, or on a GPU.
     pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
-        (T::DTYPE == self.dtype).then(|| self.region.to_vec())
+        (T::DTYPE == self.dtype && self.device().is_none()).then(|| self.region.to_vec())
     }
 
     pub(crate) fn share(&self) -> Self {

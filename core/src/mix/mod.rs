@@ -33,20 +33,31 @@ impl Operand<'_> {
 /// Operands with their weights.
 pub(crate) type Terms<'a> = SmallVec<[(Operand<'a>, f64); 4]>;
 
-/// Overwrites `output` with the weighted sum of the leading bytes of each term. There must be a
-/// term, and one may be `output` itself.
+/// The factor of the whole sum, and that of each term.
+pub(crate) fn factored(
+    weights: impl Iterator<Item = f64> + Clone,
+) -> (f64, impl Iterator<Item = f64> + Clone) {
+    let first = weights.clone().next();
+    let common = first.filter(|&first| weights.clone().all(|weight| weight == first));
+    (common.unwrap_or(1.0), weights.map(move |weight| if common.is_some() { 1.0 } else { weight }))
+}
+
+/// Overwrites `output` with the weighted sum of the leading bytes of each term. One may be
+/// `output` itself, and no terms give zero.
 pub(crate) fn mix(dtype: DType, terms: &[(Operand<'_>, f64)], output: &Region) {
-    let first = terms[0].1;
-    let equal = terms.iter().all(|term| term.1 == first);
-    let scale = if equal { first } else { 1.0 };
+    assert!(output.device().is_none(), "the host cannot touch a GPU's memory");
+    if terms.is_empty() {
+        return output.zero();
+    }
+    let (scale, weights) = factored(terms.iter().map(|term| term.1));
     let mut offset = 0;
     while offset < output.len() {
         let (target, mut len) = output.run_at(offset);
         let mut sources = SmallVec::<[kernel::Source; 8]>::new();
-        for (operand, weight) in terms {
+        for ((operand, _), weight) in terms.iter().zip(weights.clone()) {
             let (address, run) = operand.run_at(offset);
             len = len.min(run);
-            sources.push((address, if equal { 1.0 } else { *weight }));
+            sources.push((address, weight));
         }
         assert!(len > 0, "an operand is shorter than the output");
         // SAFETY: `len` bytes are valid at every address, as each was cut to its run.

@@ -9,7 +9,6 @@ use super::group::Group;
 use super::roll_call::{SMALL, assemble, roll_call};
 use super::{Operands, check_float};
 use crate::engine::{Call, Exchange, Sum};
-use crate::mix::{Operand, Terms, mix};
 use crate::{Fault, Kind, Machines, Operation, Region};
 
 /// The mean over all ranks, or with `average` false the sum. Integers can only be summed.
@@ -51,10 +50,8 @@ pub(super) async fn reduce(
     let len = input.len();
     if len.saturating_mul(group.len) <= SMALL {
         let roll = roll_call(call, group, input, |_| len).await?;
-        let terms: Terms =
-            (0..group.len).map(|index| (Operand::Region(roll.entry(index)), weight)).collect();
-        mix(dtype, &terms, output);
-        return Ok(());
+        let terms = (0..group.len).map(|index| (roll.entry(index), weight));
+        return call.mix(dtype, terms, output).await;
     }
     assemble(call, group).await?;
     let ours = group.shard(group.index, len);

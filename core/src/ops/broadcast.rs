@@ -32,8 +32,7 @@ pub(super) async fn spread(
     if len <= SMALL {
         let roll =
             roll_call(call, group, input, |index| if index == root { len } else { 0 }).await?;
-        output.copy_from(&roll.entry(root));
-        return Ok(());
+        return call.copy(output, &roll.entry(root)).await;
     }
     assemble(call, group).await?;
     let mut scatter = Exchange::default();
@@ -48,7 +47,7 @@ pub(super) async fn spread(
     let is_root = group.index == root;
     share_shards(call, group, if is_root { input } else { output }, Some(root)).await?;
     if is_root {
-        output.copy_from(input);
+        call.copy(output, input).await?;
     }
     Ok(())
 }

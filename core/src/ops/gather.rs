@@ -16,7 +16,7 @@ fn row_count(tensor: &Tensor) -> Region {
 }
 
 /// Allocates the result, and gives the bytes that each part takes in it.
-fn lay_out(
+async fn lay_out(
     call: &Call,
     like: &Tensor,
     counts: &[u64],
@@ -30,7 +30,7 @@ fn lay_out(
         parts.push(rows.saturating_mul(row_len)..end.saturating_mul(row_len));
         rows = end;
     }
-    let region = call.allocate(rows.saturating_mul(row_len))?;
+    let region = call.allocate_like(&like.region, rows.saturating_mul(row_len)).await?;
     let shape = [rows].iter().chain(form.row()).copied().collect();
     Ok((Tensor { region, shape, ..*like }, parts))
 }
@@ -43,19 +43,23 @@ pub fn allgather(tensor: Tensor) -> Operation {
         let roll = roll_call(&call, &group, &row_count(&tensor), |_| COUNT).await?;
         let counts: Vec<u64> =
             (0..group.len).flat_map(|index| roll.entry(index).to_vec()).collect();
-        let (output, parts) = lay_out(&call, &tensor, &counts)?;
+        let (output, parts) = lay_out(&call, &tensor, &counts).await?;
         let part = |index: usize| output.region.slice(parts[index].clone());
         if output.region.len() <= SMALL {
             let roll = roll_call(&call, &group, &tensor.region, |index| parts[index].len()).await?;
-            (0..group.len).for_each(|index| part(index).copy_from(&roll.entry(index)));
+            // The table starts with this rank's entry, and wraps round.
+            let (table, len) = (roll.into_table(), output.region.len());
+            let (start, rest) = (parts[group.index].start, len - parts[group.index].start);
+            call.copy(&output.region.slice(start..len), &table.slice(0..rest)).await?;
+            call.copy(&output.region.slice(0..start), &table.slice(rest..len)).await?;
         } else {
             let mut exchange = Exchange::default();
             for (index, peer) in group.others() {
                 exchange.send(peer, tensor.region.share());
                 exchange.receive(peer, part(index));
             }
-            part(group.index).copy_from(&tensor.region);
             call.exchange(exchange).await?;
+            call.copy(&part(group.index), &tensor.region).await?;
         }
         Ok(Some(output))
     })
@@ -76,34 +80,39 @@ pub fn neighbor_allgather(
             ..Weights::default()
         };
         edges.checked_own(&call, &Nodes::ranks(&call))?;
+        let own = sources.iter().position(|&peer| peer == call.rank());
         // Sends `data`, and puts each source's where `target` says, or declines it.
         let round = |data: &Region, target: &dyn Fn(usize) -> Option<Region>| {
             let mut exchange = Exchange::default();
             for &peer in destinations.iter().filter(|&&peer| peer != call.rank()) {
                 exchange.send(peer, data.share());
             }
-            for (index, &peer) in sources.iter().enumerate() {
-                match (target(index), peer == call.rank()) {
-                    (Some(target), true) => target.copy_from(data),
-                    (Some(target), false) => exchange.receive(peer, target),
-                    (None, true) => {}
-                    (None, false) => exchange.decline(peer),
+            for (index, &peer) in sources.iter().enumerate().filter(|at| Some(at.0) != own) {
+                match target(index) {
+                    Some(target) => exchange.receive(peer, target),
+                    None => exchange.decline(peer),
                 }
             }
             exchange
         };
-        let counts = call.allocate(sources.len() * COUNT)?;
-        let first = round(&row_count(&tensor), &|index| {
-            Some(counts.slice(index * COUNT..(index + 1) * COUNT))
-        });
-        let layout =
-            call.exchange(first).await.and_then(|()| lay_out(&call, &tensor, &counts.to_vec()));
+        let (count, counts) = (row_count(&tensor), call.allocate(sources.len() * COUNT)?);
+        let count_of = |index| counts.slice(index * COUNT..(index + 1) * COUNT);
+        own.into_iter().for_each(|index| count_of(index).copy_from(&count));
+        let first = round(&count, &|index| Some(count_of(index)));
+        let layout = match call.exchange(first).await {
+            Ok(()) => lay_out(&call, &tensor, &counts.to_vec()).await,
+            Err(fault) => Err(fault),
+        };
         // A rank that has failed still serves its other destinations.
         let second = round(&tensor.region, &|index| {
             layout.as_ref().ok().map(|(output, parts)| output.region.slice(parts[index].clone()))
         });
         let sent = call.exchange(second).await;
-        layout.and_then(|(output, _)| sent.map(|()| Some(output)))
+        let (output, parts) = layout.and_then(|layout| sent.map(|()| layout))?;
+        if let Some(index) = own {
+            call.copy(&output.region.slice(parts[index].clone()), &tensor.region).await?;
+        }
+        Ok(Some(output))
     })
     .on_edges(edges)
 }

@@ -2,6 +2,7 @@
 
 mod allreduce;
 mod broadcast;
+mod connect;
 mod gather;
 mod group;
 mod hierarchical;
@@ -11,6 +12,7 @@ mod window;
 
 pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
+pub(crate) use connect::connect;
 pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
@@ -32,15 +34,24 @@ impl Operands {
         Self { input: tensor.share(), output: tensor }
     }
 
-    /// The input is only read. `None` unless the output has the same dtype and length.
+    /// The input is only read. `None` unless the output has the same dtype, length and device.
     pub fn new(input: Tensor, output: Tensor) -> Option<Self> {
-        let fits = (input.dtype, input.region.len()) == (output.dtype, output.region.len());
-        fits.then_some(Self { input, output })
+        let facts = |tensor: &Tensor| (tensor.dtype, tensor.region.len(), tensor.device());
+        (facts(&input) == facts(&output)).then_some(Self { input, output })
     }
 
     fn signature(&self, kind: Kind) -> Signature {
         Signature::new(kind, Some(&self.input))
     }
+}
+
+/// Copies the input to the output, on this rank alone.
+pub fn copy(operands: Operands) -> Operation {
+    Operation::new(operands.signature(Kind::Copy), |call| async move {
+        call.copy(&operands.output.region, &operands.input.region).await?;
+        Ok(Some(operands.output))
+    })
+    .one_sided()
 }
 
 /// Stands for a call whose arguments were refused before they reached this crate. It takes that

@@ -127,7 +127,7 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
             own_weight,
             output: output.region.share(),
         };
-        call.exchange(weights.exchange(sum, |peer| (peer != rank).then_some(peer))).await?;
+        call.exchange(weights.exchange(sum, |peer| (peer != rank).then_some(peer)).last()).await?;
         Ok(Some(output))
     })
     .on_edges(edges)

@@ -25,6 +25,10 @@ impl Roll {
         let place = (index + members - self.own_index) % members;
         self.table.slice(self.offsets[place]..self.offsets[place + 1])
     }
+
+    pub fn into_table(self) -> Region {
+        self.table
+    }
 }
 
 /// `entry_len` gives the length of each member's entry, which is the start of its `own`.
@@ -38,8 +42,8 @@ pub(super) async fn roll_call(
     for place in 0..group.len {
         offsets[place + 1] = offsets[place] + entry_len((group.index + place) % group.len);
     }
-    let table = call.allocate(offsets[group.len])?;
-    table.slice(0..offsets[1]).copy_from(&own.slice(0..offsets[1]));
+    let table = call.allocate_like(own, offsets[group.len]).await?;
+    call.copy(&table.slice(0..offsets[1]), &own.slice(0..offsets[1])).await?;
     let mut known = 1;
     while known < group.len {
         let news = known.min(group.len - known);

@@ -14,6 +14,7 @@ from bluefog._calls import Handle as Handle
 from bluefog._calls import poll as poll
 from bluefog._calls import wait as wait
 from bluefog.common.topology_util import *
+from bluefog.errors import DeviceError as DeviceError
 from bluefog.errors import MismatchError as MismatchError
 from bluefog.errors import PeerLostError as PeerLostError
 

@@ -77,6 +77,11 @@ broadcast_nonblocking_ = nonblocking(_broadcast, in_place=True)
 def barrier() -> None:
     """Wait for all ranks. On return, every rank's earlier blocking calls have taken effect."""
     session = current()
-    session.job.run(Operation.barrier(), None)
+    try:
+        for window in session.windows.values():
+            if window.tensor is not None:
+                window.publish(session.job)
+    finally:
+        session.job.run(Operation.barrier(), None)
     if session.timeline:
         session.timeline.flush()

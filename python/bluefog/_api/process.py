@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bluefog import _session
+from bluefog import _native, _session
 from bluefog._api.graphs import set_topology
 from bluefog._session import current
+from bluefog._settings import read_settings
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -103,8 +106,20 @@ def get_skip_negotiate_stage() -> bool:
 
 
 def nccl_built() -> bool:
-    """Whether CUDA tensors would travel by NCCL. This version has no NCCL link."""
-    return False
+    """Whether CUDA tensors would travel by NCCL, if each rank took the GPU `local_rank()`.
+
+    That needs torch, a NCCL, and a GPU for each rank of this host. It can be asked before `init`.
+    """
+    if _session.is_active():
+        settings, job = current().settings, current().job
+        is_refused, ranks = job.has_refused_nccl, job.hosts.count(job.hosts[job.rank])
+    else:
+        settings, is_refused = read_settings(os.environ), False
+        ranks = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+    if is_refused or settings.ops_on_cpu or (torch := sys.modules.get("torch")) is None:
+        return False
+    has_nccl = _native.find_nccl(settings.nccl_library or None) is not None
+    return has_nccl and torch.cuda.device_count() >= ranks
 
 
 def mpi_threads_supported() -> bool:

@@ -129,6 +129,8 @@ def win_mutex(
     try:
         session.job.run(window.native.lock(peers, own, True), None)
         yield
+        if session.windows.get(name) is window:
+            window.publish(session.job)
     finally:
         held.subtract((own, peer) for peer in peers)
         if session.windows.get(name) is window:

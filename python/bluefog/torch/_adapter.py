@@ -1,5 +1,6 @@
 """torch tensors as operands."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,18 @@ from bluefog.torch._sharing import guard_windows
 
 
 @cache
-def native_dtype(dtype: torch.dtype) -> _native.DType:
+def _dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+@cache
+def _gpu(index: int) -> _native.Device:
+    return _native.Device(index, lambda: torch.cuda.current_stream(index).cuda_stream)
+
+
+def _locate(tensor: Tensor) -> tuple[int, _native.Device | None]:
+    """The address of a tensor, and its GPU. Nothing else here asks whether it is on one."""
+    return tensor.data_ptr(), None if tensor.is_cpu else _gpu(tensor.get_device())
 
 
 def _bytes_needed(tensor: Tensor) -> int:
@@ -26,9 +37,9 @@ def _bytes_needed(tensor: Tensor) -> int:
 
 
 def check(tensor: Tensor) -> None:
-    """Refuse a tensor whose elements are not plain values in host memory."""
-    if not tensor.is_cpu:
-        raise TypeError(f"cannot send a tensor on {tensor.device}; only CPU tensors are supported")
+    """Refuse a tensor whose elements are not plain values in the memory of the host or a GPU."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"cannot send a tensor on {tensor.device}; move it to the CPU or to CUDA")
     if tensor.is_quantized or tensor.is_nested:
         raise TypeError("cannot send a quantized or nested tensor")
     if tensor.layout is not torch.strided:
@@ -37,13 +48,23 @@ def check(tensor: Tensor) -> None:
         raise ValueError("cannot send a tensor whose storage has been freed or cut short")
 
 
-def pinned(tensor: Tensor) -> object:
+def _pinned(tensor: Tensor) -> object:
     """Something that keeps a tensor's memory where it is.
 
     The tensor itself does not: `.data` can be reassigned, and `resize_` moves the memory even
-    under an alias. Exporting to numpy forbids resizing.
+    under an alias. Exporting to numpy forbids resizing; a GPU has nothing of the kind.
     """
+    if _locate(tensor)[1]:
+        return tensor.detach()
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
+def bucket_view(tensors: Sequence[Tensor], layout: int) -> _native.View:
+    """Dense tensors of one dtype and device, pinned, as one flat tensor."""
+    addresses, devices = zip(*map(_locate, tensors), strict=True)
+    spans = list(zip(addresses, map(Tensor.numel, tensors), strict=True))
+    owners = list(map(_pinned, tensors))
+    return _native.View.bucket(owners, spans, _dtype(tensors[0].dtype), layout, devices[0])
 
 
 def _on_memory(memory: _native.Memory, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -68,17 +89,25 @@ class TorchAdapter:
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
     def view(self, dense: Tensor, pin: bool) -> _native.View:
-        owner = pinned(dense) if pin else dense
-        return _native.View(owner, dense.data_ptr(), native_dtype(dense.dtype), dense.shape)
+        address, device = _locate(dense)
+        # A GPU goes on with its work even after Ctrl-C has ended a blocking call.
+        owner = _pinned(dense) if pin or device else dense
+        return _native.View(owner, address, _dtype(dense.dtype), dense.shape, device)
 
     def empty_like(self, dense: Tensor, job: _native.Job) -> Tensor:
-        if dense.nbytes < RECYCLED:
+        if dense.nbytes < RECYCLED or _locate(dense)[1]:
             return torch.empty_like(dense)
         return _on_memory(job.allocate(dense.nbytes), dense.dtype, dense.shape)
 
-    def adopt(self, memory: _native.Memory, like: Tensor) -> Tensor:
+    def adopt(self, memory: _native.Memory, like: Tensor, job: _native.Job) -> Tensor:
         if 0 in memory.shape:
             return like.new_empty(memory.shape)
+        if device := _locate(like)[1]:
+            # Only torch's allocator knows when the program's streams have done with a result.
+            result = like.new_empty(memory.shape)
+            ours = _native.View(memory, memory.address, _dtype(like.dtype), memory.shape, device)
+            job.run(_native.Operation.copy((ours, self.view(result, False))), None)
+            return result
         result = _on_memory(memory, like.dtype, memory.shape)
         return result.clone() if result.nbytes < RECYCLED else result
 
@@ -94,7 +123,7 @@ class TorchAdapter:
         return tensor.is_floating_point() or tensor.is_complex()
 
     def widened(self, tensor: Tensor) -> Tensor:
-        return tensor.to(torch.int64 if tensor.dtype.is_signed else torch.uint64, copy=True)
+        return tensor.cpu().to(torch.int64 if tensor.dtype.is_signed else torch.uint64, copy=True)
 
 
 register(Tensor, TorchAdapter())

@@ -11,7 +11,8 @@ from bluefog._api.windows import open_window, win_free
 from bluefog._neighbourhood import Neighbourhood
 from bluefog._session import current
 from bluefog._window import Window
-from bluefog.torch._buckets import Bucket, Buckets, wait_for_all
+from bluefog.torch._buckets import Bucket, Buckets
+from bluefog.torch._exchanges import wait_for_all
 
 #: For each window, all the parameters of its optimizer, which it may outlive.
 _parameters: weakref.WeakKeyDictionary[Window, list[weakref.ref[Tensor]]]
@@ -69,10 +70,12 @@ class BucketWindows:
     def with_buckets(self) -> Iterator[tuple[Window, Bucket]]:
         return zip(self, self._buckets or (), strict=False)
 
-    def load(self) -> None:
-        """Bring what neighbours can see up to date."""
-        for bucket in self._buckets or ():
+    def load(self, publish: bool) -> None:
+        """Bring the windows' tensors up to date, and with `publish` what neighbours get."""
+        for window, bucket in self.with_buckets():
             bucket.load()
+            if publish:
+                window.publish(current().job)
 
     def transfer(self, operation: Callable[[Window], _native.Operation]) -> None:
         """Run a put, get or accumulate on all the windows at once."""

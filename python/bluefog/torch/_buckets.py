@@ -1,21 +1,16 @@
 """A model's tensors, grouped so that each group travels as one operation without being packed."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from bluefog import _native
-from bluefog._adapter import Views
 from bluefog._session import current
-from bluefog.torch._adapter import check, native_dtype, pinned
-
-#: Says what to do with one bucket.
-Route: TypeAlias = Callable[[Views], _native.Operation]
+from bluefog.torch._adapter import bucket_view, check
 
 
 def _memory_order(tensor: Tensor) -> list[int] | None:
@@ -39,30 +34,25 @@ def _place(tensor: Tensor) -> object:
 
 
 def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
-    """Positions of tensors of one dtype, up to `limit` bytes unless one tensor is larger."""
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    """Positions of tensors of one dtype and device, up to `limit` bytes unless one is larger."""
+    filling: dict[object, tuple[list[int], int]] = {}
     for position, tensor in enumerate(tensors):
-        group, size = filling.get(tensor.dtype, ([], 0))
+        kind = tensor.dtype, tensor.device
+        group, size = filling.get(kind, ([], 0))
         if group and size + tensor.nbytes > limit:
             yield group
             group, size = [], 0
         group.append(position)
-        filling[tensor.dtype] = group, size + tensor.nbytes
+        filling[kind] = group, size + tensor.nbytes
     yield from (group for group, _ in filling.values())
 
 
-def _view(tensors: Sequence[Tensor], layout: int) -> _native.View:
-    spans = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
-    owners = [pinned(tensor) for tensor in tensors]
-    return _native.View.bucket(owners, spans, native_dtype(tensors[0].dtype), layout)
-
-
 class Bucket:
-    """Tensors of one dtype. The engine works on `dense`: the tensors, or stand-ins for them."""
+    """Tensors of one dtype and device. The engine works on `dense`: they, or their stand-ins."""
 
     def __init__(self, name: str, tensors: list[Tensor], dense: list[Tensor], layout: int) -> None:
         self.name, self.tensors, self.dense, self._layout = name, tensors, dense, layout
-        self.view = _view(dense, layout)
+        self.view = bucket_view(dense, layout)
         self._staged = [(t, d) for t, d in zip(tensors, dense, strict=True) if t is not d]
 
     @cached_property
@@ -70,7 +60,7 @@ class Bucket:
         """Room for a result that must not overwrite the tensors yet."""
         with torch.inference_mode(False):
             tensors = [torch.empty_like(tensor) for tensor in self.dense]
-        return tensors, _view(tensors, self._layout)
+        return tensors, bucket_view(tensors, self._layout)
 
     def load(self) -> None:
         """Bring `view` up to date."""
@@ -128,37 +118,3 @@ class Buckets:
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets)
-
-
-def start_all(
-    buckets: Buckets, operation: Callable[[Bucket], _native.Operation]
-) -> list[_native.Pending]:
-    """Every bucket makes its call even if one is refused, so that the next exchange matches."""
-    job, started, refusals = current().job, [], []
-    for bucket in buckets:
-        bucket.load()
-        try:
-            started.append(job.start(operation(bucket), bucket.name))
-        except ValueError as refusal:
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
-    return started
-
-
-def wait_for_all(operations: Sequence[_native.Pending]) -> None:
-    """After an error the others run on, for their peers' sake; Ctrl-C ends them."""
-    try:
-        for operation in operations:
-            operation.wait()
-    except KeyboardInterrupt:
-        for operation in operations:
-            operation.abandon()
-        raise
-
-
-def exchange(buckets: Buckets, route: Route) -> None:
-    """Overwrite the tensors with the result of `route`."""
-    wait_for_all(start_all(buckets, lambda bucket: route((bucket.view, None))))
-    for bucket in buckets:
-        bucket.store()

@@ -13,7 +13,8 @@ from bluefog import _native
 from bluefog._api.collectives import allreduce_, allreduce_nonblocking_
 from bluefog._calls import Handle, wait
 from bluefog._session import current
-from bluefog.torch._buckets import Bucket, Buckets, wait_for_all
+from bluefog.torch._buckets import Bucket, Buckets
+from bluefog.torch._exchanges import wait_for_all
 
 
 def _stamps(bucket: Bucket) -> list[object]:

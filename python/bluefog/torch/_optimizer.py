@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from bluefog import _session
 from bluefog.torch._activities import Activities
 from bluefog.torch._buckets import Buckets
+from bluefog.torch._exchanges import Exchanges
 from bluefog.torch._hooks import Hooks, is_claimed, silenced
 from bluefog.torch._overlap import Overlap
 from bluefog.torch._routing import Routing
@@ -162,7 +163,8 @@ class GossipOptimizer(Routing, Optimizer):
         """Go to the start of the schedule: the one place that ranks agree on after an abort."""
         #: The exchanges so far, and the passes of finished steps since the last.
         self._round = self._passes = 0
-        self._overlap = Overlap()
+        self._exchanges = Exchanges()
+        self._overlap = Overlap(self._exchanges)
         self._current = Step(self)
         self._algorithm.forget_step()
 
@@ -204,6 +206,7 @@ class GossipOptimizer(Routing, Optimizer):
                 self._end(step)
             raise
         self._end(step)
+        self._exchanges.raise_failure()
         return step.loss
 
     def _end(self, step: Step) -> None:
@@ -230,8 +233,10 @@ class GossipOptimizer(Routing, Optimizer):
         self._attach()
 
     def synchronize(self) -> None:
-        """Complete the exchange that the forward pass started, if any. `step` does this anyway."""
+        """Complete the exchange that the forward pass started, if any; `step` does this anyway.
+        On a GPU, also wait for the last exchange, and raise if it has failed."""
         self._current.finish_combining()
+        self._exchanges.raise_failure(wait=True)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bluefog import _native
-from bluefog.torch._buckets import Buckets, Route, start_all, wait_for_all
+from bluefog.torch._buckets import Buckets
+from bluefog.torch._exchanges import Exchanges, Route
 
 
 class Stage(Enum):
@@ -27,12 +28,12 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
 class EarlyExchange:
     """An exchange that only reads the tensors until `finish`, so that the program can use them."""
 
-    def __init__(self, buckets: Buckets, route: Route) -> None:
-        self._buckets = buckets
+    def __init__(self, exchanges: Exchanges, buckets: Buckets, route: Route) -> None:
+        self._exchanges, self._buckets = exchanges, buckets
         self._operations: list[_native.Pending] = []
         self._refusal: ValueError | None = None
         try:
-            self._operations = start_all(buckets, lambda b: route((b.view, b.spare[1])))
+            self._operations = exchanges.start(buckets, lambda b: route((b.view, b.spare[1])))
         except ValueError as refusal:
             self._refusal = refusal
 
@@ -40,7 +41,7 @@ class EarlyExchange:
         """Give these of the tensors their results."""
         if self._refusal:
             raise self._refusal
-        wait_for_all(self._operations)
+        self._exchanges.finish(self._buckets, self._operations)
         wanted = set(map(id, tensors))
         for bucket in self._buckets:
             for tensor, result in zip(bucket.tensors, bucket.spare[0], strict=True):
@@ -52,8 +53,8 @@ class Overlap:
     """One optimizer's early exchanges. The peers cannot tell them from late ones, so each rank
     decides by itself. `edges` is any value that changes when the exchange's weights do."""
 
-    def __init__(self) -> None:
-        self._stage = Stage.WARMING_UP
+    def __init__(self, exchanges: Exchanges) -> None:
+        self._exchanges, self._stage = exchanges, Stage.WARMING_UP
         self._forget()
 
     def _forget(self) -> None:
@@ -74,7 +75,7 @@ class Overlap:
         return self._stage is Stage.ON
 
     def start(self, buckets: Buckets, route: Route) -> None:
-        self._early = EarlyExchange(buckets, route)
+        self._early = EarlyExchange(self._exchanges, buckets, route)
 
     def finish(self, parameters: Sequence[Tensor], edges: object) -> bool:
         """The exchange is due. Completes it and returns true, if it has been started."""

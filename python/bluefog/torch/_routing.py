@@ -11,7 +11,7 @@ from bluefog._native import Operation
 from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._session import Session, current
 from bluefog.topology import Schedule, one_peer_exponential
-from bluefog.torch._buckets import Route
+from bluefog.torch._exchanges import Route
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bluefog._refusal import refuse
 from bluefog._session import current
-from bluefog.torch._buckets import Buckets, exchange
+from bluefog.torch._buckets import Buckets
 from bluefog.torch._routing import CommunicationType
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Step:
             factor = scale.double().reciprocal().float()
             with torch.no_grad():
                 for _, gradient, _ in self._gradients():
-                    gradient.mul_(factor)
+                    gradient.mul_(factor.to(gradient.device))
         if function := optimizer._step_function:
             with torch.enable_grad():
                 self.loss = self.closure() if self.closure else None
@@ -145,4 +145,4 @@ class Step:
                 refuse(current(), error, {"name": bucket.name, **(sides if is_gossip else {})})
             raise
         if route:
-            exchange(buckets, route)
+            optimizer._exchanges.run(buckets, route)

@@ -8,6 +8,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from bluefog._api.collectives import allreduce, allreduce_
 from bluefog._api.objects import broadcast_object, preparing
@@ -53,9 +54,16 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
         # The rest, such as push-sum's weight, is each rank's own.
         state["gossip"] = {name: gossip[name] for name in ("round", "passes")}
     agreed_tensors("broadcast_optimizer_state", parameters)
-    state = broadcast_object(state, root_rank)
-    if not is_root:
-        optimizer.load_state_dict(state)
+    # A pickled CUDA tensor would come back on the root's GPU.
+    state = broadcast_object(tree_map_only(Tensor, Tensor.cpu, state), root_rank)
+    if is_root:
+        return
+    # Loading moves the state to the parameters, but not a hyperparameter that is a tensor.
+    for own, given in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        for name in own.keys() & given.keys():
+            if isinstance(own[name], Tensor) and isinstance(given[name], Tensor):
+                given[name] = given[name].to(own[name].device)
+    optimizer.load_state_dict(state)
 
 
 @contextmanager
@@ -85,5 +93,5 @@ def consensus_distance(model: Models) -> float:
     total = torch.zeros((), dtype=torch.float64, device="cpu")
     for tensor in _tensors("consensus_distance", model, with_buffers=False):
         precise = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64))
-        total += (precise - allreduce(precise)).abs().square().sum()
+        total += (precise - allreduce(precise)).abs().square().sum().cpu()
     return math.sqrt(allreduce_(total))

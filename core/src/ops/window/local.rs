@@ -35,30 +35,40 @@ impl Window {
                 let locking = window.state.lock().slots[index].lock(End::Owner, locks);
                 mutexes.extend(locking.await);
             }
-            let State { tensor, p, slots } = &mut *window.state.lock();
-            let mixed_p =
-                used.iter().fold(own * *p, |sum, &(index, weight)| sum + weight * slots[index].p);
-            let (own, divisor) = match push_sum {
-                PushSum::Divided if mixed_p > 0.0 => (own * *p / mixed_p, mixed_p),
-                // All the mass has been given away, and none has come.
-                PushSum::Divided => (1.0, f64::INFINITY),
-                _ => (own, 1.0),
-            };
-            let mut terms: Vec<_> =
-                used.iter().map(|&(index, weight)| slots[index].term(weight / divisor)).collect();
-            terms.insert(sources.partition_point(|edge| edge.0 < call.rank()), term(tensor, own));
-            sum_into(
-                window.dtype(),
-                terms,
-                output.as_ref().map_or(tensor, |output| &output.region),
-            );
-            if push_sum != PushSum::Off && output.is_none() {
-                *p = mixed_p;
+            let result = output.as_ref().map_or_else(|| window.tensor(), |out| out.region.share());
+            let tensor = window.fetch(&call).await?;
+            let sum =
+                if output.is_some() { call.host_side(&result).await? } else { tensor.share() };
+            {
+                let State { published, p, slots, .. } = &mut *window.state.lock();
+                let mixed_p = used
+                    .iter()
+                    .fold(own * *p, |sum, &(index, weight)| sum + weight * slots[index].p);
+                let (own, divisor) = match push_sum {
+                    PushSum::Divided if mixed_p > 0.0 => (own * *p / mixed_p, mixed_p),
+                    // All the mass has been given away, and none has come.
+                    PushSum::Divided => (1.0, f64::INFINITY),
+                    _ => (own, 1.0),
+                };
+                let mut terms: Vec<_> = used
+                    .iter()
+                    .map(|&(index, weight)| slots[index].term(weight / divisor))
+                    .collect();
+                terms.insert(
+                    sources.partition_point(|edge| edge.0 < call.rank()),
+                    term(&tensor, own),
+                );
+                sum_into(window.dtype(), terms, &sum);
+                *published = tensor;
+                if push_sum != PushSum::Off && output.is_none() {
+                    *p = mixed_p;
+                }
+                for &(index, _) in used.iter().filter(|_| resets) {
+                    slots[index].reset(push_sum != PushSum::Off);
+                }
+                slots.iter_mut().for_each(|slot| slot.version = 0);
             }
-            for &(index, _) in used.iter().filter(|_| resets) {
-                slots[index].reset(push_sum != PushSum::Off);
-            }
-            slots.iter_mut().for_each(|slot| slot.version = 0);
+            call.copy(&result, &sum).await?;
             Ok(output)
         })
     }
@@ -74,12 +84,16 @@ impl Window {
     ) -> Operation {
         self.call(Kind::WinRead, move |call, window| async move {
             window.check_form(&call, &output)?;
-            let slot = &mut window.state.lock().slots[window.slot_of(&call, source)?];
-            sum_into(window.dtype(), [slot.term(1.0)], &output.region);
-            report(slot.facts());
-            if resets {
-                slot.reset(true);
+            let copy = call.host_side(&output.region).await?;
+            {
+                let slot = &mut window.state.lock().slots[window.slot_of(&call, source)?];
+                sum_into(window.dtype(), [slot.term(1.0)], &copy);
+                report(slot.facts());
+                if resets {
+                    slot.reset(true);
+                }
             }
+            call.copy(&output.region, &copy).await?;
             Ok(Some(output))
         })
     }
@@ -111,11 +125,26 @@ impl Window {
         operation.one_sided().surviving_abort(true)
     }
 
-    /// Registers other memory of the same dtype and shape, as when a tensor has moved.
+    /// Lets neighbours fetch what a tensor on a GPU holds now. Like `unlock_own`, which it may
+    /// precede, it does not wait for earlier calls.
+    pub fn publish(&self) -> Operation {
+        let window = self.0.clone();
+        let operation = Operation::new(window.signature(Kind::WinUpdate), |call| async move {
+            let published = window.fetch(&call).await?;
+            window.state.lock().published = published;
+            Ok(None)
+        });
+        operation.one_sided()
+    }
+
+    /// Registers other memory of the same dtype and shape, as when a tensor has moved, and
+    /// publishes it.
     pub fn move_to(&self, tensor: Tensor) -> Operation {
         self.call(Kind::WinUpdate, move |call, window| async move {
             window.check_form(&call, &tensor)?;
-            window.state.lock().tensor = tensor.region;
+            let published = call.fetch(&tensor.region).await?;
+            let mut state = window.state.lock();
+            (state.tensor, state.published) = (tensor.region, published);
             Ok(None)
         })
     }

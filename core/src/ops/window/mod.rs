@@ -4,6 +4,9 @@
 //! calls are served in between, by whichever thread drives the engine. Data arrives in a staging
 //! buffer and enters its slot in one go, so a slot is never seen half written. A window takes one
 //! tensor's memory for each in-neighbour, and three more at most.
+//!
+//! All of that is host memory. A tensor on a GPU is *published* there by each of the owner's calls
+//! that writes, and neighbours fetch that copy.
 
 mod local;
 mod remote;
@@ -41,6 +44,8 @@ pub enum PushSum {
 /// Only operations change this, and each change is whole before the operation next waits.
 struct State {
     tensor: Region,
+    /// What neighbours fetch: the tensor itself, or its last copy on the host.
+    published: Region,
     p: f64,
     slots: Vec<Slot>,
 }
@@ -79,7 +84,12 @@ impl Window {
             len: tensor.region.len(),
             sources,
             home: OnceLock::new(),
-            state: Mutex::new(State { tensor: tensor.region, p: 1.0, slots }),
+            state: Mutex::new(State {
+                published: tensor.region.share(),
+                tensor: tensor.region,
+                p: 1.0,
+                slots,
+            }),
             turn: Gate::default(),
             arriving: Staging::default(),
             leaving: Staging::default(),
@@ -98,10 +108,12 @@ impl Window {
                 .key()
                 .filter(|&key| window.home.set((Arc::downgrade(call.place()), key)).is_ok());
             let key = key.ok_or_else(|| call.refuse("this window has been created before"))?;
+            let published = window.fetch(&call).await?;
+            window.state.lock().published = published;
             if !zero_init {
-                let State { tensor, slots, .. } = &mut *window.state.lock();
+                let State { published, slots, .. } = &mut *window.state.lock();
                 for slot in slots {
-                    slot.start_as(tensor, call.allocate(window.len)?);
+                    slot.start_as(published, call.allocate(window.len)?);
                 }
             }
             // Served from now on, since a neighbour may end the roll call first.
@@ -173,6 +185,15 @@ impl Window {
 impl Inner {
     fn dtype(&self) -> DType {
         self.form.dtype
+    }
+
+    fn tensor(&self) -> Region {
+        self.state.lock().tensor.share()
+    }
+
+    /// The registered tensor as it is now, in host memory.
+    async fn fetch(&self, call: &Call) -> Result<Region, Fault> {
+        call.fetch(&self.tensor()).await
     }
 
     fn signature(&self, kind: Kind) -> Signature {

@@ -1,6 +1,6 @@
 //! The calls that reach into neighbours' windows. `service.rs` has their other half.
 
-use super::slot::{End, sum_into, term};
+use super::slot::End;
 use super::{PushSum, Window};
 use crate::engine::{Call, Exchange};
 use crate::wire::{Request, Verb};
@@ -59,10 +59,14 @@ impl Window {
                 acknowledged(&call, Exchange::default(), destinations.iter().map(|edge| edge.0))
                     .await?;
                 if own != 1.0 && push_sum != PushSum::Divided {
-                    sum_into(tensor.dtype, [term(&tensor.region, own)], &tensor.region);
+                    let term = (own != 0.0).then(|| (tensor.region.share(), own));
+                    call.mix(tensor.dtype, term.into_iter(), &tensor.region).await?;
                 }
+                let published = window.fetch(&call).await?;
+                let mut state = window.state.lock();
+                state.published = published;
                 if push_sum != PushSum::Off {
-                    window.state.lock().p *= own;
+                    state.p *= own;
                 }
                 Ok(None)
             },

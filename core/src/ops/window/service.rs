@@ -60,7 +60,7 @@ impl Inner {
         let (staged, snapshot) = self.leaving.acquire(call, self.len).await?;
         let p = {
             let state = self.state.lock();
-            snapshot.copy_from(&state.tensor);
+            snapshot.copy_from(&state.published);
             Region::from_vec(vec![state.p])
         };
         call.exchange(Exchange::of(|step| step.send(client, snapshot))).await?;

@@ -143,6 +143,5 @@ pub(super) fn sum_into(
     terms: impl IntoIterator<Item = Option<(Operand<'static>, f64)>>,
     output: &Region,
 ) {
-    let terms: Terms = terms.into_iter().flatten().collect();
-    if terms.is_empty() { output.zero() } else { mix(dtype, &terms, output) }
+    mix(dtype, &terms.into_iter().flatten().collect::<Terms>(), output);
 }

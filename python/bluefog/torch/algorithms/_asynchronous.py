@@ -25,6 +25,9 @@ OFF, DIVIDED = _native.PushSum.OFF, _native.PushSum.DIVIDED
 
 
 class _OnWindows(Algorithm):
+    #: Whether neighbours read this rank's parameters, rather than being sent them.
+    _is_read = False
+
     def __init__(self, window_prefix: str | None = None) -> None:
         """`window_prefix` begins the windows' names."""
         self._windows = BucketWindows(f"{window_prefix}." if window_prefix else "")
@@ -58,7 +61,7 @@ class _OnWindows(Algorithm):
         if step.is_due and step.communicates:
             step.has_combined = True
             self._follow(step)
-            self._windows.load()
+            self._windows.load(publish=self._is_read)
             self._meet(step)
             self._windows.transfer(partial(self._transfer, step.optimizer))
             self._meet(step)
@@ -81,6 +84,8 @@ class WinPut(_OnWindows):
 class PullGet(_OnWindows):
     """Get x from the in-neighbours, or those of `optimizer.src_weights`; x <- adapt(W x). A
     neighbour in mid-step gives some elements from before that step and some from after."""
+
+    _is_read = True
 
     def _transfer(self, routing: Routing, window: Window) -> Operation:
         sources = window.edges(routing.src_weights, "src_weights", incoming=True)

@@ -1,0 +1,208 @@
+//! Whether this rank has a NCCL communicator, as its threads share that knowledge.
+//!
+//! Communicators are numbered by *attempt*. A failure on any rank ends the attempt on all, and
+//! the next CUDA call begins another.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{Detour, Device, GpuSettings, Nccl, Result};
+use crate::wire::shortened;
+use crate::{Fault, Rank};
+
+/// How long calls wait for every rank to use a CUDA tensor. Some rank may never do so.
+const GATHERING: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Stage {
+    #[default]
+    Unused,
+    /// Since then, this rank has waited to hear from all others.
+    Gathering(Instant),
+    Joining,
+    Ready,
+    /// The ranks have decided against NCCL, for good.
+    Off,
+}
+
+#[derive(Default)]
+struct State {
+    attempt: u64,
+    stage: Stage,
+    device: Device,
+    /// The calls that wait for the next stage.
+    waiters: Vec<Waker>,
+    /// Why the last attempt ended.
+    failure: Option<Fault>,
+    /// The detours that have been logged.
+    explained: Vec<Detour>,
+    /// The attempts that this rank has ended, until it has told the others.
+    unannounced: Vec<(u64, Fault)>,
+}
+
+pub(crate) struct Connection {
+    rank: Rank,
+    state: Mutex<State>,
+    has_unannounced: AtomicBool,
+    settings: Mutex<GpuSettings>,
+    library: OnceLock<Result<Arc<Nccl>>>,
+    ring: Box<dyn Fn() + Send + Sync>,
+}
+
+impl State {
+    fn enter(&mut self, stage: Stage) {
+        self.stage = stage;
+        self.waiters.drain(..).for_each(Waker::wake);
+    }
+
+    fn check(&self, attempt: u64) -> std::result::Result<(), Fault> {
+        self.failure.clone().filter(|_| attempt != self.attempt).map_or(Ok(()), Err)
+    }
+
+    /// Returns false if the attempt had ended already.
+    fn end(&mut self, attempt: u64, fault: &Fault) -> bool {
+        let is_news = attempt >= self.attempt && self.stage != Stage::Off;
+        if is_news {
+            (self.attempt, self.failure) = (attempt + 1, Some(fault.clone()));
+            self.enter(Stage::Unused);
+        }
+        is_news
+    }
+}
+
+impl Connection {
+    /// `ring` wakes whoever drives the engine.
+    pub fn new(rank: Rank, ring: impl Fn() + Send + Sync + 'static) -> Self {
+        let (state, has_unannounced, settings, library) = Default::default();
+        Self { rank, state, has_unannounced, settings, library, ring: Box::new(ring) }
+    }
+
+    pub fn ring(&self) {
+        (self.ring)();
+    }
+
+    pub fn settings(&self) -> MutexGuard<'_, GpuSettings> {
+        self.settings.lock()
+    }
+
+    /// This rank's fault, for a reason that the driver or NCCL gave.
+    pub fn fault(&self, reason: String) -> Fault {
+        Fault::Device { rank: self.rank, reason: shortened(reason) }
+    }
+
+    /// NCCL, which is loaded on first use.
+    pub fn library(&self) -> &Result<Arc<Nccl>> {
+        let path = || self.settings().nccl_library.clone();
+        self.library.get_or_init(|| Nccl::load(path().as_deref()).map(Arc::new))
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.state.lock().stage
+    }
+
+    /// Begins an attempt on `device`, unless one has begun. The caller must then carry it out.
+    pub fn begin(&self, device: Device) -> Option<u64> {
+        let mut state = self.state.lock();
+        (state.stage == Stage::Unused).then(|| {
+            (state.stage, state.device) = (Stage::Gathering(Instant::now()), device);
+            state.attempt
+        })
+    }
+
+    pub fn advance(&self, attempt: u64, stage: Stage) {
+        let mut state = self.state.lock();
+        if state.attempt == attempt {
+            state.enter(stage);
+        }
+    }
+
+    pub fn attempt(&self) -> u64 {
+        self.state.lock().attempt
+    }
+
+    /// The latest fault, if `attempt` has ended.
+    pub fn check(&self, attempt: u64) -> std::result::Result<(), Fault> {
+        self.state.lock().check(attempt)
+    }
+
+    /// Whether a call on `device` can use the communicator of `attempt`.
+    pub fn poll_usable(
+        &self,
+        attempt: u64,
+        device: Device,
+        waker: &Waker,
+    ) -> Poll<std::result::Result<bool, Fault>> {
+        let mut state = self.state.lock();
+        state.check(attempt)?;
+        let detour = match state.stage {
+            Stage::Unused | Stage::Off => return Poll::Ready(Ok(false)),
+            _ if device != state.device => Detour::SecondDevice,
+            Stage::Ready => return Poll::Ready(Ok(true)),
+            Stage::Gathering(since) if since.elapsed() > GATHERING => Detour::Ungathered,
+            Stage::Gathering(_) | Stage::Joining => {
+                state.waiters.push(waker.clone());
+                return Poll::Pending;
+            }
+        };
+        drop(state);
+        self.explain(detour);
+        Poll::Ready(Ok(false))
+    }
+
+    /// Wakes the calls that have waited long enough for all ranks.
+    pub fn tend(&self, now: Instant) {
+        let mut state = self.state.lock();
+        if matches!(state.stage, Stage::Gathering(since) if now > since + GATHERING) {
+            state.waiters.drain(..).for_each(Waker::wake);
+        }
+    }
+
+    /// Ends the attempt, here and soon on all ranks.
+    pub fn fail(&self, attempt: u64, fault: &Fault) {
+        let mut state = self.state.lock();
+        if state.end(attempt, fault) {
+            if matches!(fault, Fault::Device { .. }) {
+                tracing::error!("rank {} aborts NCCL: {fault}", self.rank);
+            }
+            state.unannounced.push((attempt, fault.clone()));
+            self.has_unannounced.store(true, Ordering::SeqCst);
+            self.ring();
+        }
+    }
+
+    /// Another rank has ended the attempt.
+    pub fn hear_failure(&self, attempt: u64, fault: &Fault) {
+        self.state.lock().end(attempt, fault);
+    }
+
+    /// The failures of which the other ranks have yet to be told.
+    pub fn take_unannounced(&self) -> Vec<(u64, Fault)> {
+        if !self.has_unannounced.load(Ordering::Relaxed) {
+            return Vec::new();
+        }
+        let mut state = self.state.lock();
+        self.has_unannounced.store(false, Ordering::SeqCst);
+        std::mem::take(&mut state.unannounced)
+    }
+
+    /// Logs why tensors go through the host, once for each reason.
+    pub fn explain(&self, detour: Detour) {
+        let mut state = self.state.lock();
+        if !state.explained.contains(&detour) {
+            state.explained.push(detour);
+            detour.log(self.rank);
+        }
+    }
+
+    /// For errors: which NCCL is in use.
+    pub fn describe(&self) -> String {
+        match self.library.get() {
+            Some(Ok(nccl)) => nccl.to_string(),
+            _ => "NCCL is not loaded".into(),
+        }
+    }
+}

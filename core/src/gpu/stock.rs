@@ -1,0 +1,99 @@
+//! One device's recycled memory and events. Giving back calls no driver, so any thread may.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::driver::{Allocation, Current, Event};
+use super::{Device, Result, Space, Stream};
+use crate::Region;
+use crate::memory::{Shelf, capacity_for};
+
+/// Freeing waits for the whole device, so it happens only on the way to an allocation, and only
+/// to blocks that have been idle for this long.
+const KEEP: Duration = Duration::from_secs(30);
+
+pub(super) struct Stock {
+    device: Device,
+    /// By [`Space`].
+    shelves: [Mutex<Shelf<Allocation>>; 2],
+    events: Mutex<Vec<Event>>,
+}
+
+struct Block {
+    allocation: Option<Allocation>,
+    space: Space,
+    capacity: usize,
+    stock: Arc<Stock>,
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(allocation) = self.allocation.take() {
+            self.stock.shelves[self.space as usize].lock().put(allocation, self.capacity);
+        }
+    }
+}
+
+/// A point in a stream. Its event is not recorded again while anyone may still wait for it.
+pub(super) struct Marker {
+    event: Option<Event>,
+    stock: Arc<Stock>,
+}
+
+impl Marker {
+    pub fn event(&self) -> &Event {
+        self.event.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        self.stock.events.lock().extend(self.event.take());
+    }
+}
+
+impl Stock {
+    pub fn new(device: Device) -> Arc<Self> {
+        Arc::new(Self { device, shelves: Default::default(), events: Mutex::default() })
+    }
+
+    /// Marks the end of what `stream` holds now.
+    pub fn mark(self: &Arc<Self>, current: &Current, stream: Stream) -> Result<Arc<Marker>> {
+        let idle = self.events.lock().pop();
+        let event = idle.map_or_else(|| current.new_event(), Ok)?;
+        let marker = Marker { event: Some(event), stock: self.clone() };
+        current.record(marker.event(), stream)?;
+        Ok(Arc::new(marker))
+    }
+
+    /// `len` bytes with arbitrary contents, if an idle block fits.
+    pub fn reuse(self: &Arc<Self>, space: Space, len: usize) -> Option<Region> {
+        let capacity = capacity_for(len)?;
+        let allocation = self.shelves[space as usize].lock().take(capacity)?;
+        Some(self.lend(allocation, space, capacity).slice(0..len))
+    }
+
+    /// The same from the driver, which may wait for all that runs on the device.
+    pub fn grow(self: &Arc<Self>, current: &Current, space: Space, len: usize) -> Result<Region> {
+        let capacity = capacity_for(len).unwrap_or(len);
+        let after_freeing = |idle_for| {
+            let expired = || self.shelves[space as usize].lock().expired(Instant::now(), idle_for);
+            std::iter::from_fn(expired).for_each(drop);
+            current.allocate(space, capacity)
+        };
+        let allocation = after_freeing(KEEP).or_else(|_| after_freeing(Duration::ZERO))?;
+        Ok(self.lend(allocation, space, capacity).slice(0..len))
+    }
+
+    fn lend(self: &Arc<Self>, allocation: Allocation, space: Space, capacity: usize) -> Region {
+        let span = (allocation.address(), capacity);
+        let block = Block { allocation: Some(allocation), space, capacity, stock: self.clone() };
+        // SAFETY: the block owns the bytes, and comes back only when the region has been dropped.
+        unsafe {
+            Region::from_raw_on((space == Space::Device).then_some(self.device), [span], block)
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! How the ranks decide on NCCL, and build its communicator. It runs in the background, from each
+//! rank's first call that could use NCCL.
+
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::group::Group;
+use super::roll_call::roll_call;
+use crate::engine::Call;
+use crate::gpu::{Access, Stage, UniqueId, Work, dotted};
+use crate::wire::Key;
+use crate::{Fault, Kind, Operation, Rank, Region, Signature};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Facts {
+    host: u64,
+    gpu: [u8; 16],
+    /// Zero if there is no NCCL.
+    version: i64,
+}
+
+/// As NCCL tells hosts apart.
+fn host() -> u64 {
+    let chosen = std::env::var_os("NCCL_HOSTID").map(OsStringExt::into_vec);
+    xxh3_64(&chosen.unwrap_or_else(|| rustix::system::uname().nodename().to_bytes().into()))
+}
+
+/// Why these ranks cannot use NCCL, and the rank that should say so.
+fn objection(all: &[Facts], own_trouble: &str) -> Option<(Rank, String)> {
+    if let Some(rank) = all.iter().position(|facts| facts.version == 0) {
+        return Some((rank, format!("rank {rank} cannot load NCCL: {own_trouble}")));
+    }
+    if let Some(rank) = all.iter().position(|facts| facts.version != all[0].version) {
+        let [ours, theirs] = [0, rank].map(|rank| dotted(all[rank].version as i32));
+        return Some((0, format!("rank 0 has NCCL {ours}, but rank {rank} has {theirs}")));
+    }
+    let mut users = HashMap::new();
+    all.iter().enumerate().find_map(|(rank, facts)| {
+        let first = users.insert((facts.host, facts.gpu), rank)?;
+        Some((0, format!("ranks {first} and {rank} share a GPU")))
+    })
+}
+
+async fn gather<T: Pod + Send>(call: &Call, own: T, givers: usize) -> Result<Vec<T>, Fault> {
+    let (group, own) = (Group::world(call), Region::from_vec(vec![own]));
+    let roll = roll_call(call, &group, &own, |rank| own.len() * usize::from(rank < givers)).await?;
+    Ok((0..givers).flat_map(|rank| roll.entry(rank).to_vec()).collect())
+}
+
+async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, Fault> {
+    let (rank, size, connection) = (call.rank(), call.size(), &access.gpu.connection);
+    let library = connection.library();
+    let version = library.as_ref().map_or(0, |nccl| nccl.version.into());
+    let all = gather(call, Facts { host: host(), gpu: access.gpu.uuid(), version }, size).await?;
+    let nccl = match (objection(&all, library.as_ref().err().map_or("", |text| text)), library) {
+        (None, Ok(nccl)) => nccl.clone(),
+        (objection, _) => {
+            if let Some((_, reason)) = objection.filter(|objection| objection.0 == rank) {
+                tracing::warn!("all CUDA tensors travel through host memory, since {reason}");
+            }
+            return Ok(Stage::Off);
+        }
+    };
+    connection.advance(attempt, Stage::Joining);
+    let id = if rank == 0 { nccl.unique_id() } else { Ok(UniqueId::zeroed()) };
+    let id = Box::new(gather(call, id.map_err(|reason| connection.fault(reason))?, 1).await?[0]);
+    call.work(access, Work::Join { attempt, nccl: nccl.clone(), id, rank, size }).await?;
+    tracing::info!("rank {rank} uses {nccl} on cuda:{}", access.gpu.device);
+    Ok(Stage::Ready)
+}
+
+pub(crate) fn connect(access: Arc<Access>, attempt: u64) -> Operation {
+    Operation::new(Signature::new(Kind::ANY, None), move |call| async move {
+        let (result, connection) = (join(&call, &access, attempt).await, &access.gpu.connection);
+        match &result {
+            Ok(stage) => connection.advance(attempt, *stage),
+            // Such a rank will never take part.
+            Err(Fault::Ended { .. } | Fault::Link { .. })
+                if connection.stage() != Stage::Joining =>
+            {
+                connection.advance(attempt, Stage::Off);
+            }
+            Err(fault) => connection.fail(attempt, fault),
+        }
+        result.map(|_| None)
+    })
+    .in_background(Key::of_connection(attempt))
+}
