@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -122,10 +123,14 @@ def run(folder, arguments, *, input=None, **options):
 
 
 def stand_in_driver(folder):
-    """Builds the stand-in for NVIDIA's driver, and returns the variable that selects it."""
-    source = Path(__file__).with_name("stand_in_driver.c")
-    command = ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source]
-    subprocess.run(command, check=True, timeout=TIMEOUT)
+    """Puts the stand-in for NVIDIA's driver in `folder`, and returns the variable that selects it.
+
+    STAND_IN_GPUS is then a number of GPUs, "broken" or "crash".
+    """
+    import stand_in  # Only pytest's own process has it on its path.
+
+    built = Path(stand_in.environment()["BLUEFOG_NCCL_LIBRARY"])
+    shutil.copy(built.with_name("libcuda.so.1"), folder)
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
