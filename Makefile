@@ -11,8 +11,14 @@ CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
 	core/src/gpu/mix.ptx \
 	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
+GPU_BIN := $(CURDIR)/.venv-gpu/bin
+GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout
+GPU_PYTHON ?= 3.12
+GPU_RANKS ?= 2
+# See tests/gpu/gpus.py.
+TEST_GPUS ?= real apart
 
-.PHONY: demo test test-cluster lint bench bench-launch build wheel ptx lock clean
+.PHONY: demo test test-cluster test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -40,10 +46,26 @@ bench: build
 bench-launch: build
 	PYTHONPATH=tests python benchmarks/launch.py
 
+# These two need no compiler and no network: only `make gpu-kit`'s dist/, and a $(PYTHON) with torch.
+test-gpu: .venv-gpu/installed
+	for gpus in $(TEST_GPUS); do \
+		TEST_GPUS=$$gpus $(GPU_BIN)/python -m pytest tests/gpu tests/operations \
+			-m 'cuda and not stand_ins and not slow' || exit; \
+	done
+
+bench-gpu: .venv-gpu/installed
+	timeout 900 $(GPU_BIN)/bfrun -np $(GPU_RANKS) $(GPU_BIN)/python benchmarks/gpu.py $(BENCH_FLAGS)
+
 build: .venv/built
 
 wheel: .venv/synced
 	$(UV) build --python .venv/bin/python --wheel --no-build-isolation
+
+# The wheel, and all but torch that the GPU's tests and benchmark need under Python $(GPU_PYTHON).
+gpu-kit: wheel
+	$(UV) pip install --python .venv/bin/python pip
+	python -m pip download --quiet --dest dist --only-binary :all: --python-version $(GPU_PYTHON) \
+		dist/bluefog_rs-*.whl pip $(GPU_PACKAGES)
 
 # Run this on x86-64 after changing mix.cu.
 ptx: .venv/cuda/synced
@@ -55,7 +77,7 @@ lock: $(UV)
 		--custom-compile-command 'make lock' --all-extras --group dev pyproject.toml -o requirements.lock
 
 clean:
-	rm -rf .venv target dist out python/wheel-data python/bluefog/*.so
+	rm -rf .venv .venv-gpu target dist out python/wheel-data python/bluefog/*.so
 
 # Some distributions ship Python without ensurepip, others without pip: either will do.
 $(UV):
@@ -82,4 +104,13 @@ $(UV):
 .venv/built: .venv/synced $(SOURCES)
 	$(UV) pip install --python .venv/bin/python --no-deps --no-build-isolation \
 		--reinstall-package bluefog-rs --editable .
+	@touch $@
+
+.venv-gpu/installed: $(wildcard dist/bluefog_rs-*.whl)
+	@test -n "$^" || { echo "error: dist/ has no wheel; run make gpu-kit first"; exit 1; }
+	$(PYTHON) -m venv --clear --without-pip .venv-gpu
+	$(GPU_BIN)/python $(lastword $(wildcard dist/pip-*.whl))/pip install --quiet --no-index \
+		--find-links dist bluefog-rs $(GPU_PACKAGES)
+	$(PYTHON) -c 'import torch; print(torch.__path__[0] + "/..")' \
+		> "$$(echo .venv-gpu/lib/python*/site-packages)/torch.pth"
 	@touch $@

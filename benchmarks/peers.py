@@ -25,13 +25,13 @@ def chosen_sizes(description: str | None) -> list[int]:
 
 
 @contextmanager
-def all_libraries() -> Iterator[None]:
-    """Start bluefog and Gloo beside mpi4py."""
+def all_libraries(backend: str = "gloo") -> Iterator[None]:
+    """Start bluefog and torch.distributed beside mpi4py."""
     bf.init()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{WORLD.bcast(folder)}/store"
-        dist.init_process_group("gloo", store, world_size=WORLD.size, rank=WORLD.rank)
+        dist.init_process_group(backend, store, world_size=WORLD.size, rank=WORLD.rank)
         yield
         dist.destroy_process_group()
         WORLD.Barrier()

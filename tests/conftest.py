@@ -2,11 +2,19 @@
 
 The body runs between `init` and `shutdown`. Its parameters and fixtures must be picklable.
 `transports=("auto", "mpi")` repeats it on each link, and `env={...}` is set before `init`.
+With `fresh=True` the job serves no other test.
+
+A test marked `cuda` has a GPU for its torch tensors, real or not; see gpu/gpus.py. One marked
+`stand_ins` drives the stand-ins itself.
 """
 
 import inspect
 import signal
+import zlib
+from contextlib import nullcontext
+from functools import partial
 
+import gpus
 import pytest
 
 from standing_job import StandingJobs
@@ -34,12 +42,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("job_shape", shapes, ids=names, indirect=True)
 
 
+def _setting(item):
+    """Makes the context in which the body runs."""
+    for mark, context in [("cuda", gpus.in_use), ("stand_ins", gpus.watched)]:
+        if item.get_closest_marker(mark):
+            return partial(context, seed=zlib.crc32(item.name.encode()))
+    return nullcontext
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if marker := pyfuncitem.get_closest_marker("ranks"):
         test, values = pyfuncitem.obj, pyfuncitem.funcargs
         arguments = {name: values[name] for name in inspect.signature(test).parameters}
-        _jobs.run(values["job_shape"], test, arguments, marker.kwargs.get("env", {}))
+        variables, is_fresh = marker.kwargs.get("env", {}), marker.kwargs.get("fresh", False)
+        _jobs.run(values["job_shape"], test, (arguments, variables, _setting(pyfuncitem)), is_fresh)
         return True
 
 

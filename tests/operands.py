@@ -4,6 +4,7 @@ import importlib
 import time
 from contextlib import contextmanager
 
+import gpus
 import numpy as np
 import pytest
 
@@ -65,8 +66,22 @@ class Torch(Numpy):
         return str(tensor.dtype).removeprefix("torch."), plain.numpy()
 
 
-NUMPY, TORCH = Numpy(), Torch()
-each_library = pytest.mark.parametrize("lib", [NUMPY, TORCH], ids=["numpy", "torch"])
+class Cuda(Torch):
+    def tensor(self, values, dtype="float64"):
+        return super().tensor(values, dtype).to(gpus.device())
+
+    def describe(self, tensor):
+        assert tensor.device == gpus.device()
+        return super().describe(tensor.cpu())
+
+
+NUMPY, TORCH, CUDA = Numpy(), Torch(), Cuda()
+each_host_library = pytest.mark.parametrize("lib", [NUMPY, TORCH], ids=["numpy", "torch"])
+each_library = pytest.mark.parametrize(
+    "lib",
+    [NUMPY, TORCH, pytest.param(CUDA, marks=pytest.mark.cuda)],
+    ids=["numpy", "torch", "cuda"],
+)
 each_size = pytest.mark.ranks(1, 2, 3, 5)
 each_link = pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
 

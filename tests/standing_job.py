@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import cloudpickle
+import gpus
 import pytest
 
 BFRUN = Path(sys.executable).with_name("bfrun")
@@ -36,7 +37,7 @@ class StandingJob:
             self.process = subprocess.Popen(
                 [BFRUN, "-np", str(size), sys.executable, __file__, self.listener.getsockname()],
                 cwd=self.folder.name,
-                env=os.environ | {"BLUEFOG_TRANSPORT": transport},
+                env=os.environ | gpus.environment() | {"BLUEFOG_TRANSPORT": transport},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -75,18 +76,21 @@ class StandingJobs:
     def __init__(self):
         self.jobs = {}
 
-    def run(self, shape, test, arguments, variables):
+    def run(self, shape, test, inputs, is_fresh):
         # By value, so that the ranks get pytest's rewritten assertions.
         cloudpickle.register_pickle_by_value(inspect.getmodule(test))
-        task = cloudpickle.dumps((test, arguments, variables))
-        job = self.jobs.pop(shape, None) or StandingJob(*shape)
+        task = cloudpickle.dumps((test, *inputs))
+        job = (not is_fresh and self.jobs.pop(shape, None)) or StandingJob(*shape)
         try:
             if failures := job.run(task):
                 pytest.fail("\n".join([*failures, job.log.read_text()]), pytrace=False)
         except BaseException:
             job.close()
             raise
-        self.jobs[shape] = job
+        if is_fresh:
+            job.close()
+        else:
+            self.jobs[shape] = job
 
     def close(self):
         while self.jobs:
@@ -103,10 +107,11 @@ def serve(address):
     while True:
         task, failure = connection.recv_bytes(), None
         try:
-            test, arguments, variables = cloudpickle.loads(task)
+            test, arguments, variables, setting = cloudpickle.loads(task)
             with env(**variables):
                 bf.init()
-                test(**arguments)
+                with setting():
+                    test(**arguments)
             bf.shutdown()
         except BaseException:
             failure = f"rank {os.environ['OMPI_COMM_WORLD_RANK']}: {traceback.format_exc()}"

@@ -84,7 +84,7 @@ class Settings:
     )
     log_hide_time: bool = _variable(False, _flag, "Leaves the time out of log lines.")
     timeout: float = _variable(
-        1800, _seconds, "The seconds for which NCCL may finish nothing. 0 means no limit."
+        1800.0, _seconds, "The seconds for which NCCL may finish nothing. 0 means no limit."
     )
     nccl_library: str = _variable(
         "", str, "The path of a NCCL to use instead of torch's. It is loaded once in a process."

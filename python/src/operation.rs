@@ -166,6 +166,11 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn echo_by_nccl(views: Views<'_>) -> PyResult<Self> {
+        Self::on_operands(views, ops::echo_by_nccl)
+    }
+
+    #[staticmethod]
     fn barrier() -> Self {
         ops::barrier().into()
     }

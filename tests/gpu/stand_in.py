@@ -39,6 +39,7 @@ _CONTROLS = {
     "inject": [None, c_char_p, c_int, c_int],
     "pending_injections": [c_int],
     "clear_injections": [None],
+    "end_stall": [None],
     "go_silent": [None, c_bool],
     "reset": [None, c_uint64],
     "allocate": [c_uint64, c_int, c_uint64],
@@ -53,7 +54,7 @@ _CONTROLS = {
 }
 
 
-def _header(name):
+def header(name):
     """NVIDIA's own header, so that the compiler checks the stand-ins' signatures."""
     package = importlib.util.find_spec("nvidia")
     for folder in package.submodule_search_locations if package else []:
@@ -65,7 +66,7 @@ def _header(name):
 def _compile(part, output, headers, *libraries):
     # As one unit, since reading the headers takes most of the time.
     unit = "".join(f'#include "{path}"\n' for path in sorted(_SOURCES.glob(f"{part}/*.cpp")))
-    command = [*_COMPILER.split(), *(f"-I{header.parent}" for header in headers), "-o", output]
+    command = [*_COMPILER.split(), *(f"-I{path.parent}" for path in headers), "-o", output]
     command += [f"-Wl,-soname,{output.name},-rpath,$ORIGIN,--no-undefined"]
     command += ["-x", "c++", "-", "-x", "none", *libraries]
     subprocess.run(command, input=unit, text=True, check=True, timeout=240)
@@ -73,7 +74,7 @@ def _compile(part, output, headers, *libraries):
 
 @functools.cache
 def _build():
-    headers = [_header("cuda.h"), _header("nccl.h"), _KERNELS]
+    headers = [header("cuda.h"), header("nccl.h"), _KERNELS]
     digest = hashlib.sha256(_COMPILER.encode())
     for path in [*headers, *sorted(_SOURCES.glob("*/*"))]:
         digest.update(path.read_bytes())
@@ -158,6 +159,20 @@ def inject(function, code, skip=0):
     if function != "async" and not hasattr(ctypes.CDLL(_NCCL), function):
         raise ValueError(f"the stand-ins do not export {function}")
     _control("inject")(function.encode(), code, skip)
+
+
+def leave_out(function, skip=0):
+    """Makes one call succeed without doing anything, as if the caller had not made it."""
+    inject(function, -1, skip)
+
+
+def stall_download(skip):
+    """Holds a stream at a copy to the host, after `skip` others, until `end_stall`."""
+    _control("inject")(b"stall", 1, skip)
+
+
+def end_stall():
+    _control("end_stall")()
 
 
 def pending_injections():

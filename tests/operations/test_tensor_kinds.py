@@ -192,9 +192,10 @@ def test_an_input_may_be_dropped_while_in_flight(lib):
         bf.barrier()
     own = lib.tensor(x[bf.rank()])
     handle = lib.bf.neighbor_allreduce_nonblocking(own, name="late")
-    if lib.name == "torch":
+    if type(lib) is type(TORCH):
         with raises(RuntimeError, "not resizable"):
             own.resize_(10**6)
+    if lib.name == "torch":
         own.data = lib.tensor([0])
     del own
     clutter = [lib.tensor(np.full(50_000, np.nan)) for _ in range(4)]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import bluefog.numpy as bf
-from operands import each_library, ring_weights
+from operands import each_host_library, ring_weights
 
 pytestmark = pytest.mark.ranks(2, transports=("auto", "mpi"))
 MIB = 1 << 20
@@ -47,7 +47,7 @@ def test_over_100_000_small_operations():
     assert growth(ten_operations, 10_000) < MIB
 
 
-@each_library
+@each_host_library
 def test_over_gigabytes_of_results_of_changing_lengths(lib):
     x, rng = lib.tensor(np.ones(MIB // 8)), np.random.default_rng(0)
 
@@ -59,7 +59,7 @@ def test_over_gigabytes_of_results_of_changing_lengths(lib):
     assert growth(work, 1000) < 64 * MIB
 
 
-@each_library
+@each_host_library
 def test_a_finished_operation_lets_go_of_its_tensors(lib):
     tensors = [lib.tensor(np.ones(50_000)) for _ in range(2)]
     handle = lib.bf.allreduce_nonblocking(tensors[0])

@@ -1,6 +1,6 @@
 //! The protocol: it matches calls across ranks with no coordinator, and moves their data.
 //!
-//! The engine has no thread, reads no clock and never waits. Its owner calls [`Engine::start`]
+//! The engine has no thread and never waits. Its owner calls [`Engine::start`]
 //! and then [`Engine::progress`] until the handle is done. docs/architecture.md gives the rules.
 
 mod abort;

@@ -41,7 +41,12 @@ impl Member {
 
     /// Whether a NCCL kernel may be on the device.
     pub fn may_be_running(&self) -> bool {
-        self.running > 0 || self.is_failing()
+        self.running > 0 || self.has_failed()
+    }
+
+    /// Whether it has a communicator whose attempt has ended.
+    fn has_failed(&self) -> bool {
+        self.comm.as_ref().is_some_and(|(attempt, _)| self.connection.check(*attempt).is_err())
     }
 
     pub fn note_start(&mut self, work: &Work) {
@@ -92,7 +97,7 @@ impl Member {
     /// Makes a call unless it has been made, and is ready once NCCL has carried it out.
     fn call(&mut self, attempt: u64, make: impl FnOnce(&mut Self) -> Result<()>) -> Outcome {
         // A communicator that has failed goes first, and with it any call in progress.
-        if self.comm.as_ref().is_some_and(|(own, _)| self.connection.check(*own).is_err()) {
+        if self.has_failed() {
             return Poll::Pending;
         }
         self.connection.check(attempt)?;

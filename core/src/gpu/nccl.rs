@@ -132,6 +132,9 @@ impl Nccl {
     /// The library at `path`, or else the copy that the process has loaded, or else the system's.
     /// This does not initialise CUDA.
     pub fn load(path: Option<&Path>) -> Result<Self> {
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
+            return Err("NCCL_COMM_BLOCKING=1 would make a failure hang; unset it".into());
+        }
         let flags = RTLD_NOW | RTLD_LOCAL;
         // SAFETY: NCCL's initialisers ask nothing of their caller.
         let library = unsafe {

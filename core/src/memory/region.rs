@@ -163,7 +163,7 @@ impl Region {
 
     /// Calls `visit` with the offset, address and length of each run. It may touch the bytes.
     fn for_each_run(&self, mut visit: impl FnMut(usize, *mut u8, usize)) {
-        assert!(self.device().is_none(), "the host cannot touch a GPU's memory");
+        assert!(self.device().is_none() || self.is_empty(), "the host cannot touch a GPU's memory");
         let mut offset = 0;
         for (address, len) in self.runs() {
             visit(offset, address, len);

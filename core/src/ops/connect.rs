@@ -8,10 +8,11 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Operands;
 use super::group::Group;
 use super::roll_call::roll_call;
 use crate::engine::Call;
-use crate::gpu::{Access, Stage, UniqueId, Work, dotted};
+use crate::gpu::{self, Access, Stage, UniqueId, Work, dotted};
 use crate::wire::Key;
 use crate::{Fault, Kind, Operation, Rank, Region, Signature};
 
@@ -33,7 +34,7 @@ fn host() -> u64 {
 /// Why these ranks cannot use NCCL, and the rank that should say so.
 fn objection(all: &[Facts], own_trouble: &str) -> Option<(Rank, String)> {
     if let Some(rank) = all.iter().position(|facts| facts.version == 0) {
-        return Some((rank, format!("rank {rank} cannot load NCCL: {own_trouble}")));
+        return Some((rank, format!("rank {rank} cannot use NCCL: {own_trouble}")));
     }
     if let Some(rank) = all.iter().position(|facts| facts.version != all[0].version) {
         let [ours, theirs] = [0, rank].map(|rank| dotted(all[rank].version as i32));
@@ -90,4 +91,26 @@ pub(crate) fn connect(access: Arc<Access>, attempt: u64) -> Operation {
         result.map(|_| None)
     })
     .in_background(Key::of_connection(attempt))
+}
+
+/// Copies the input to the output by a NCCL send to oneself, in a job of one rank. No other call
+/// uses NCCL there, so this is how a single GPU can show that NCCL works.
+pub fn echo_by_nccl(operands: Operands) -> Operation {
+    Operation::new(operands.signature(Kind::Copy), |call| async move {
+        let Operands { input, output } = operands;
+        let device = input.device().filter(|_| call.size() == 1);
+        let device = device.ok_or_else(|| call.refuse("this needs one rank, and a CUDA tensor"))?;
+        let (access, connection) = (call.access(device)?, &call.place().gpus.connection);
+        connection.library().clone().map_err(|reason| connection.fault(reason))?;
+        if let Some(attempt) = connection.begin(device) {
+            let stage = join(&call, access, attempt).await;
+            connection
+                .advance(attempt, stage.inspect_err(|fault| connection.fail(attempt, fault))?);
+        }
+        let (sends, receives) = (vec![(0, input.region)], vec![(0, output.region.share())]);
+        let (attempt, group) = (connection.attempt(), gpu::Group { sends, receives });
+        call.work(access, Work::Group { attempt, group }).await?;
+        Ok(Some(output))
+    })
+    .one_sided()
 }

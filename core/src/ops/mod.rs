@@ -13,6 +13,7 @@ mod window;
 pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
 pub(crate) use connect::connect;
+pub use connect::echo_by_nccl;
 pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};

@@ -15,7 +15,7 @@ impl Call {
         self.0.clone().into()
     }
 
-    fn access(&self, device: Device) -> Result<&Arc<Access>, Fault> {
+    pub fn access(&self, device: Device) -> Result<&Arc<Access>, Fault> {
         let access = self.start().streams.as_ref().and_then(|streams| streams.access(device));
         access.ok_or_else(|| self.refuse(format!("no stream was given for cuda:{device}")))
     }

@@ -89,6 +89,11 @@ void stand_in_reset(uint64_t seed) {
     }
 }
 
+void stand_in_end_stall() {
+    Lock lock(state().mutex);
+    for (const auto &[handle, stream] : streams()) stream->limit = UINT64_MAX;
+}
+
 CUdeviceptr stand_in_allocate(int device, size_t len) {
     Lock lock(state().mutex);
     return allocate_device(device, len, Owner::TEST);

@@ -95,6 +95,7 @@ CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t len, CUstream h
     return driver_call(__func__, [&, name = __func__](Lock &lock) {
         const StreamPtr stream = stream_for_work(handle);
         const Side source = on_device(from, len, stream->device);
+        if (take_injection("stall")) stream->limit = end_of(stream).position;
         if (is_pinned(to, len)) {
             submit(lock, stream, copying(name, on_host(to, len), source, len));
         } else {

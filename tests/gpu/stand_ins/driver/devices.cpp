@@ -1,4 +1,6 @@
 // The driver's calls about itself, its devices and their primary contexts.
+#include <dlfcn.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -76,9 +78,12 @@ CUresult cuInit(unsigned flags) {
     });
 }
 
+// torch's runtime is told that there is no driver, which alone it accepts without a warning.
 CUresult cuDriverGetVersion(int *version) {
+    Dl_info caller = {};
+    dladdr(__builtin_return_address(0), &caller);
     return driver_call(__func__, [&](Lock &) {
-        *version = 12040;
+        *version = caller.dli_fname && std::strstr(caller.dli_fname, "libcudart") ? 0 : 12040;
         return CUDA_SUCCESS;
     });
 }

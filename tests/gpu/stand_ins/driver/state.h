@@ -81,7 +81,8 @@ void check_no_group(const char *function, int device);
 template <class Result, class Body> Result serve(const char *function, Body body) {
     Lock lock(state().mutex);
     ++state().counts[function];
-    if (int code = take_injection(function)) return Result(code);
+    // A negative code stands for a call that has been left out.
+    if (int code = take_injection(function)) return Result(code < 0 ? 0 : code);
     try {
         return body(lock);
     } catch (const Misuse &misuse) {

@@ -35,7 +35,9 @@ CommunicatorPtr find_communicator(ncclComm_t handle) {
 }
 
 template <class Body> ncclResult_t nccl_call(const char *function, Body body) {
-    return serve<ncclResult_t>(function, [&](Lock &lock) {
+    bool is_injected = true;
+    const auto result = serve<ncclResult_t>(function, [&](Lock &lock) {
+        is_injected = false;
         try {
             return body(lock);
         } catch (Misuse &misuse) {
@@ -47,6 +49,11 @@ template <class Body> ncclResult_t nccl_call(const char *function, Body body) {
             throw;
         }
     });
+    if (is_injected) {
+        Lock lock(state().mutex);
+        last_error() = "a test has injected this error";
+    }
+    return result;
 }
 
 size_t size_of(ncclDataType_t type) {

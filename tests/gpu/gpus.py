@@ -1,0 +1,106 @@
+"""The GPU of a test's rank: a real one, or the stand-in's, on which CPU tensors pose as CUDA ones.
+
+TEST_GPUS chooses. "real" takes the GPUs as they are, so ranks that share one go through the host.
+"apart" makes NCCL take each rank for a host of its own, so that they can share one and use it.
+"""
+
+import os
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import stand_in
+
+import bluefog.numpy as bf
+from bluefog import _native
+from bluefog._numpy_adapter import NumpyAdapter
+
+FOLDER = Path(__file__).parent
+MODE = os.environ.get("TEST_GPUS", "stand-ins")
+assert MODE in ("stand-ins", "real", "apart"), f"TEST_GPUS is {MODE!r}"
+ARE_REAL = MODE != "stand-ins"
+_may_pose = True
+
+
+def environment():
+    """The variables for a job's processes."""
+    variables = {"PYTHONPATH": f"{FOLDER}:{FOLDER.parent}/launcher", "NCCL_SOCKET_IFNAME": "lo"}
+    if MODE == "apart":
+        variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+    return variables if ARE_REAL else variables | stand_in.environment(gpus=8)
+
+
+def device():
+    """Where torch should put this rank's tensors."""
+    import torch
+
+    return torch.device(f"cuda:{bf.rank() % torch.cuda.device_count()}" if ARE_REAL else "cpu")
+
+
+def expects_nccl():
+    import torch
+
+    return MODE != "real" or torch.cuda.device_count() >= bf.size()
+
+
+def delay():
+    """Holds up a real GPU's current stream for about a tenth of a second."""
+    import torch
+
+    if ARE_REAL:
+        torch.cuda._sleep(200_000_000)
+
+
+@cache
+def _posed_gpu(index):
+    return _native.Device(index, lambda: stand_in.eager_stream(index))
+
+
+def not_posing():
+    """In the block, CPU tensors are just that."""
+    return mock.patch(f"{__name__}._may_pose", False)
+
+
+@contextmanager
+def posing():
+    from bluefog.torch import _adapter
+
+    index = bf.rank()
+
+    def locate(tensor):
+        address = tensor.data_ptr()
+        if not _may_pose:
+            return address, None
+        return address and stand_in.pose(address, tensor.nbytes, index), _posed_gpu(index)
+
+    with (
+        mock.patch.object(_adapter, "_locate", locate),
+        mock.patch.object(_adapter.TorchAdapter, "plain_operands", NumpyAdapter.plain_operands),
+    ):
+        yield
+
+
+@contextmanager
+def watched(seed):
+    """The block must break none of the stand-ins' rules, and meet every error that it injects."""
+    stand_in.reset(seed)
+    yield
+    bf.barrier()
+    assert stand_in.violations() == []
+    assert stand_in.pending_injections() == 0
+
+
+@contextmanager
+def in_use(seed):
+    """In the block, torch tensors on `device()` are CUDA tensors."""
+    import torch
+
+    if MODE == "apart":
+        os.environ["NCCL_HOSTID"] = f"rank{bf.rank()}"
+    if ARE_REAL:
+        torch.cuda.set_device(device())
+        yield
+    else:
+        with watched(seed), posing():
+            yield

@@ -1,0 +1,193 @@
+"""A failure of NCCL or the driver is an exception, after which the ranks go on."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+import stand_in
+from arrays import assert_close, connect, counting, on_gpu, restart, stream
+
+import bluefog.numpy as bf
+from operands import default_matrix, mixed, raises, ring_weights, samples
+
+pytestmark = pytest.mark.stand_ins
+NCCL_CAUSES = {
+    1: "a CUDA call inside NCCL failed",
+    2: "/dev/shm is too small",
+    3: "a bug in NCCL",
+    4: "a bug in NCCL or in bluefog",
+    5: "ranks share a GPU",
+    6: "a peer has exited",
+    8: "a peer has stalled",
+    99: "newer than bluefog knows",
+}
+
+
+def attempt(call):
+    """The result, or the error."""
+    try:
+        return call()
+    except bf.DeviceError as error:
+        return error
+
+
+def assert_recovered():
+    """All ranks get back to NCCL."""
+    x = samples(20_000)
+    bf.barrier()
+    with counting() as counts:
+        assert_close(bf.neighbor_allreduce(on_gpu(x[bf.rank()])), mixed(default_matrix(), x))
+        assert_close(bf.allreduce(on_gpu(x[bf.rank()])), x.mean(0))
+    assert counts["nccl_bytes_sent"] > counts["bytes_down"] == 0
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("code", NCCL_CAUSES)
+def test_each_code_names_all_that_is_needed_to_find_its_cause(code):
+    x = samples(1000)
+    connect()
+    array = on_gpu(x[bf.rank()])
+    if bf.rank() == 1:
+        stand_in.inject("ncclGroupEnd", code)
+    peers = [rank for rank in range(3) if rank != bf.rank()]
+    with raises(
+        bf.DeviceError,
+        f'neighbor_allreduce "weights" on rank {bf.rank()}: the GPU work of rank 1 failed',
+        f"ncclGroupEnd returned {code}",
+        "Likely cause: ",
+        NCCL_CAUSES[code],
+        "a test has injected this error",
+        f"peers: ranks {peers}; device: cuda:{bf.rank()}; ",
+        f"NCCL 2.28.9 at {os.environ['BLUEFOG_NCCL_LIBRARY']}",
+    ):
+        bf.neighbor_allreduce_(array, name="weights")
+    assert_close(array, x[bf.rank()])
+    assert_recovered()
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("operation", [bf.neighbor_allreduce, bf.allreduce, bf.allgather])
+@pytest.mark.parametrize(
+    "function", ["ncclGroupStart", "ncclSend", "ncclRecv", "ncclCommGetAsyncError", "async"]
+)
+def test_any_nccl_call_may_fail(function, operation):
+    array = on_gpu(samples(20_000)[bf.rank()])
+    connect()
+    expected = np.asarray(operation(array))
+    bf.barrier()
+    if bf.rank() == 1:
+        stand_in.inject(function, 5)
+    outcome = attempt(lambda: operation(array))
+    if isinstance(outcome, Exception) or bf.rank() == 1:
+        assert "the GPU work of rank 1 failed" in str(outcome)
+    else:
+        assert_close(outcome, expected)
+    assert_recovered()
+
+
+@pytest.mark.ranks(3, fresh=True)
+@pytest.mark.parametrize(
+    ("rank", "function"),
+    [(0, "ncclGetUniqueId"), (2, "ncclCommInitRankConfig"), (1, "ncclCommGetAsyncError")],
+)
+def test_a_failure_to_connect_is_tried_again(rank, function):
+    if bf.rank() == rank:
+        stand_in.inject(function, 2)
+    with raises(bf.DeviceError, f"the GPU work of rank {rank} failed", "returned 2"):
+        bf.allreduce(on_gpu([1.0]))
+    assert_recovered()
+
+
+STARTING = {
+    "cuInit": (803, "do not match"),
+    "cuDeviceGet": (101, "CUDA_VISIBLE_DEVICES"),
+    "cuDevicePrimaryCtxRetain": (2, "memory is full"),
+    "cuStreamCreate": (999, "see nvidia-smi"),
+    "cuModuleLoadData": (223, "CUDA_DISABLE_JIT"),
+    "cuModuleGetFunction": (209, "older than Pascal"),
+    "cuEventCreate": (700, "an earlier kernel"),
+    "cuMemHostAlloc": (2, "memory is full"),
+    "cuMemAlloc_v2": (2, "memory is full"),
+}
+
+
+@pytest.mark.ranks(1, fresh=True)
+def test_a_driver_that_fails_to_start_is_tried_again():
+    for function, (code, cause) in STARTING.items():
+        # An allocation is tried again, once idle blocks have been freed.
+        for _ in range(1 + ("Alloc" in function)):
+            stand_in.inject(function, code)
+        with raises(bf.DeviceError, f"{function} returned {code}", cause, "device: cuda:0"):
+            bf.neighbor_allreduce(on_gpu([1.0]))
+    assert_close(bf.neighbor_allreduce(on_gpu([1.0])), [1.0])
+
+
+RUNNING = [
+    *((function, 0) for function in ("cuCtxPushCurrent_v2", "cuStreamIsCapturing")),
+    *((function, 0) for function in ("cuLaunchKernel", "cuEventQuery")),
+    *(("cuMemcpyHtoDAsync_v2", 0), ("cuMemcpyDtoHAsync_v2", 0)),
+    *(("cuEventRecord", skip) for skip in range(3)),
+    *(("cuStreamWaitEvent", skip) for skip in range(2)),
+]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("function", "skip", "staged"),
+    [(*call, staged) for call in RUNNING for staged in (0, 1) if staged or "DtoH" not in call[0]],
+)
+def test_any_driver_call_may_fail(function, skip, staged):
+    x = samples(300_000)
+    connect()
+    bf.set_skip_negotiate_stage(staged)
+    if bf.rank() == 0:
+        stand_in.inject(function, 719, skip)
+    outcome = attempt(lambda: bf.neighbor_allreduce(on_gpu(x[bf.rank()]), **ring_weights()))
+    if isinstance(outcome, Exception) or bf.rank() == 0:
+        assert f"the GPU work of rank 0 failed: {function} returned 719" in str(outcome)
+    else:
+        assert_close(outcome, x.mean(0))
+    assert_recovered()
+
+
+@pytest.mark.ranks(2)
+def test_a_peer_that_goes_silent_ends_in_a_timeout():
+    x = samples(1000)
+    connect()
+    restart(BLUEFOG_TIMEOUT=0.5)
+    stand_in.go_silent(bf.rank() == 1)
+    array = on_gpu(x[bf.rank()])
+    with raises(bf.DeviceError, "NCCL has finished nothing in 500ms", "BLUEFOG_TIMEOUT"):
+        bf.neighbor_allreduce_(array)
+    assert_close(array, x[bf.rank()])
+    stand_in.go_silent(False)
+    restart()
+    assert_recovered()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("moment", ["before the peer calls", "on the GPU"])
+def test_ctrl_c_leaves_no_transfer_behind_to_match_a_later_one(moment):
+    connect()
+    is_early = moment == "before the peer calls"
+    if bf.rank() == 0:
+        threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        with raises(KeyboardInterrupt):
+            bf.neighbor_allreduce(on_gpu([100.0]), name="interrupted")
+        bf.barrier()
+    else:
+        if is_early:
+            bf.barrier()
+        stream().hold()
+        array = on_gpu([200.0])
+        handle = bf.neighbor_allreduce_nonblocking(array, name="interrupted")
+        if not is_early:
+            bf.barrier()
+        stand_in.go_silent()
+        stream().release()
+        with raises(bf.PeerLostError, "rank 0 was interrupted"):
+            bf.wait(handle)
+        stand_in.go_silent(False)
+    assert_recovered()
