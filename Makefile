@@ -63,7 +63,7 @@ wheel: .venv/synced
 
 # The wheel, and all but torch that the GPU's tests and benchmark need under Python $(GPU_PYTHON).
 gpu-kit: wheel
-	$(UV) pip install --python .venv/bin/python pip
+	$(UV) pip install --quiet --python .venv/bin/python pip
 	python -m pip download --quiet --dest dist --only-binary :all: --python-version $(GPU_PYTHON) \
 		dist/bluefog_rs-*.whl pip $(GPU_PACKAGES)
 
