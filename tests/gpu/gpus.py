@@ -25,7 +25,8 @@ _may_pose = True
 
 def environment():
     """The variables for a job's processes."""
-    variables = {"PYTHONPATH": f"{FOLDER}:{FOLDER.parent}/launcher", "NCCL_SOCKET_IFNAME": "lo"}
+    paths = [*os.environ.get("PYTHONPATH", "").split(":"), FOLDER, FOLDER.parent / "launcher"]
+    variables = {"PYTHONPATH": ":".join(map(str, filter(None, paths))), "NCCL_SOCKET_IFNAME": "lo"}
     if MODE == "apart":
         variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
     return variables if ARE_REAL else variables | stand_in.environment(gpus=8)
