@@ -48,10 +48,10 @@ bench-launch: build
 
 # These two need no compiler and no network: only `make gpu-kit`'s dist/, and a $(PYTHON) with torch.
 test-gpu: .venv-gpu/installed
-	for gpus in $(TEST_GPUS); do \
+	status=0; for gpus in $(TEST_GPUS); do \
 		TEST_GPUS=$$gpus $(GPU_BIN)/python -m pytest tests/gpu tests/operations \
-			-m 'cuda and not stand_ins and not slow' || exit; \
-	done
+			-m 'cuda and not stand_ins and not slow' || status=1; \
+	done; exit $$status
 
 bench-gpu: .venv-gpu/installed
 	timeout 900 $(GPU_BIN)/bfrun -np $(GPU_RANKS) $(GPU_BIN)/python benchmarks/gpu.py $(BENCH_FLAGS)

@@ -104,3 +104,15 @@ def test_a_job_of_cpu_tensors_never_initialises_cuda():
     bf.barrier()
     # torch asks for the version, which needs no initialisation.
     assert set(stand_in.counts()) <= {"cuDriverGetVersion"}
+
+
+@pytest.mark.stand_ins
+@pytest.mark.ranks(2, fresh=True)
+def test_tensors_of_many_sizes_share_one_block():
+    arrays = [on_gpu(samples(length)[bf.rank()]) for length in range(20_000, 200_000, 20_000)]
+    for _ in range(2):
+        with counting() as counts:
+            for array in arrays:
+                bf.neighbor_allreduce_(array)
+    assert_warm(counts)
+    assert stand_in.counts()["device_bytes"] < 1.2 * arrays[-1].nbytes

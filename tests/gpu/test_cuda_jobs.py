@@ -44,6 +44,22 @@ def test_a_call_that_nobody_waits_for_ends_before_cuda_does(tmp_path):
     assert run(tmp_path, code) == (0, ["True"] * 2, "")
 
 
+@pytest.mark.stand_ins
+def test_a_rank_that_exits_with_an_error_does_not_wait_for_a_call_that_nobody_answers(tmp_path):
+    code = """
+        from arrays import *
+        from bluefog import _session
+        _session.GPU_DRAIN_SECONDS = 600
+        bf.init()
+        connect()
+        if rank == 0:
+            bf.neighbor_allreduce_nonblocking(on_gpu([1.0]))
+            sys.exit(3)
+        time.sleep(600)
+    """
+    assert run(tmp_path, code)[0] == 3
+
+
 @pytest.mark.cuda
 def test_a_job_whose_rank_is_killed_in_mid_training_ends_and_names_it(tmp_path):
     code = """

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from arrays import restart
+from bfrun_harness import wait_until
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import bluefog.torch as bf
@@ -63,11 +64,10 @@ def test_a_call_follows_a_slow_stream(staged, side_stream):
 
 
 @pytest.mark.ranks(2)
-def test_the_allocator_cannot_reuse_an_input_that_is_in_flight():
+def test_the_allocator_cannot_reuse_an_input_that_is_in_flight(tmp_path):
     x = samples(300_000)
     bf.allreduce(CUDA.tensor([0.0]))
-    if bf.rank() == 1:
-        bf.barrier()
+    wait_until(lambda: bf.rank() == 0 or (tmp_path / "dropped").exists())
     own = CUDA.tensor(x[bf.rank()])
     storage = StorageWeakRef(own.untyped_storage())
     handle = bf.neighbor_allreduce_nonblocking(own, name="late")
@@ -75,11 +75,25 @@ def test_the_allocator_cannot_reuse_an_input_that_is_in_flight():
     clutter = [own.new_full([300_000], torch.nan) for _ in range(4)]
     if bf.rank() == 0:
         assert not storage.expired()
-        bf.barrier()
+        (tmp_path / "dropped").touch()
     CUDA.check(bf.wait(handle), x.mean(0))
     bf.barrier()
     assert storage.expired()
     del clutter
+
+
+@pytest.mark.ranks(3)
+def test_all_ranks_abort_and_start_afresh_when_one_leaves_a_call():
+    x = samples(1000)
+    bf.allreduce(CUDA.tensor([0.0]))
+    if bf.rank() == 0:
+        edge = {"self_weight": 0.5, "src_weights": {1: 0.5}, "dst_weights": [1]}
+        bf.neighbor_allreduce_nonblocking(
+            CUDA.tensor([1.0]), name="left", **edge
+        )._pending.abandon()
+    bf.barrier()
+    for _ in range(3):
+        CUDA.check(bf.neighbor_allreduce(CUDA.tensor(x[bf.rank()])), x.mean(0))
 
 
 @pytest.mark.ranks(1)

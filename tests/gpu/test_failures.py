@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import stand_in
 from arrays import assert_close, connect, counting, on_gpu, restart, stream
+from bfrun_harness import wait_until
 
 import bluefog.numpy as bf
 from operands import default_matrix, mixed, raises, ring_weights, samples
@@ -191,3 +192,43 @@ def test_ctrl_c_leaves_no_transfer_behind_to_match_a_later_one(moment):
             bf.wait(handle)
         stand_in.go_silent(False)
     assert_recovered()
+
+
+@pytest.mark.ranks(3)
+def test_an_idle_rank_aborts_too_and_reconnects_without_making_a_call():
+    connect()
+    peers = [[1], [0], []][bf.rank()]
+    edges = {"self_weight": 0.5, "src_weights": dict.fromkeys(peers, 0.5), "dst_weights": peers}
+    with counting() as counts:
+        if bf.rank() == 0:
+            stand_in.inject("async", 6)
+        if peers:
+            with raises(bf.DeviceError):
+                bf.neighbor_allreduce(on_gpu([1.0]), name="pair", **edges)
+        wait_until(lambda: stand_in.counts()["ncclCommAbort"] > counts["ncclCommAbort"])
+        bf.barrier()
+        if peers:
+            assert_close(bf.neighbor_allreduce(on_gpu([1.0]), name="pair", **edges), [1.0])
+        bf.barrier()
+    assert (counts["ncclCommInitRankConfig"], counts["bytes_down"]) == (1, 0)
+
+
+@pytest.mark.ranks(2)
+def test_nothing_writes_a_tensor_once_its_call_has_been_abandoned():
+    connect()
+    array = on_gpu(samples(30_000)[bf.rank()])
+    stand_in.go_silent(bf.rank() == 1)
+    groups = stand_in.counts()["ncclGroupEnd"]
+    handle = bf.broadcast_nonblocking_(array, 1)
+    if bf.rank() == 0:
+        wait_until(lambda: stand_in.counts()["ncclGroupEnd"] > groups)
+        handle._pending.abandon()
+        array.write(np.full(30_000, 5))
+        assert_close(array, np.full(30_000, 5))
+    else:
+        with raises(bf.PeerLostError):
+            bf.wait(handle)
+    stand_in.go_silent(False)
+    assert_recovered()
+    if bf.rank() == 0:
+        assert_close(array, np.full(30_000, 5))

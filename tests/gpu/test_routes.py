@@ -100,6 +100,7 @@ def test_a_rank_that_never_uses_cuda_never_loads_it_and_holds_nobody_up_for_good
 
 OBSTACLES = {
     "shared": ({}, [1, 0, 0], "ranks 0 and 2 share a GPU"),
+    "mig": ({"STAND_IN_MIG": "1"}, [1, 0, 0], "ranks 0 and 2 share a GPU"),
     "version": ({"STAND_IN_NCCL_VERSION": "23007"}, [1, 0, 0], "but rank 2 has 2.30.7"),
     "old": ({"STAND_IN_NCCL_VERSION": "21701"}, [0, 0, 1], "is older than 2.18.0"),
     "blocking": ({"NCCL_COMM_BLOCKING": "1"}, [0, 0, 1], "NCCL_COMM_BLOCKING=1"),
@@ -125,6 +126,21 @@ def test_one_ranks_obstacle_sends_all_through_the_host_and_is_said_once(obstacle
 def test_ranks_that_nccl_takes_for_other_hosts_may_share_a_gpu():
     os.environ["NCCL_HOSTID"] = str(bf.rank())
     assert routes(lambda x: on_gpu(x, 0)) == {"nccl"}
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_nccl_that_is_known_to_hang_draws_a_warning():
+    os.environ["STAND_IN_NCCL_VERSION"] = "22602"
+    with logging() as lines:
+        assert routes() == {"nccl"}
+    assert said(lines, "has been reported to hang") == [1, 0]
+
+
+@pytest.mark.ranks(2)
+def test_a_named_call_that_one_rank_leaves_out_does_not_keep_later_ones_off_nccl():
+    if bf.rank() == 0:
+        bf.neighbor_allreduce(np.ones(1), self_weight=1, src_weights={}, dst_weights=[], name="own")
+    assert routes() == {"nccl"}
 
 
 @pytest.mark.ranks(2, fresh=True)

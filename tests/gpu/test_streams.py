@@ -28,10 +28,20 @@ def handed_over(array):
     return pending
 
 
+def there_and_back(array):
+    """Rank 0's array, by calls that are staged. No upload can bring its stream on first."""
+    bf.set_skip_negotiate_stage(True)
+    for sender in range(2):
+        peer, sends = 1 - bf.rank(), bf.rank() == sender
+        edges = {"src_weights": {} if sends else {peer: 1}, "dst_weights": [peer] * sends}
+        array = bf.neighbor_allreduce(array, self_weight=0, **edges)
+    return array
+
+
 #: Calls in each of which one kind of work reads the input first, and what they give.
 FIRST_READERS = {
     "group": (lambda x: bf.neighbor_allreduce(x, **ring_weights()), lambda x: x.mean(0)),
-    "download": (lambda x: bf.pair_gossip(x, 1 - bf.rank()), lambda x: x.mean(0)),
+    "download": (there_and_back, lambda x: x[0]),
     "copy": (bf.allreduce, lambda x: x.mean(0)),
     "kernel": (lambda x: bf.neighbor_allreduce(x, **ALONE), lambda x: 2 * x[bf.rank()]),
 }
@@ -43,7 +53,8 @@ def test_work_waits_for_the_input_and_is_wrong_without_that_wait(reader):
     (call, expected), x = FIRST_READERS[reader], samples(100)
     connect()
     assert_close(call(on_gpu(x[bf.rank()])), expected(x))
-    stand_in.leave_out("cuStreamWaitEvent")
+    if bf.rank() == 0 or reader != "download":
+        stand_in.leave_out("cuStreamWaitEvent")
     assert np.isnan(call(on_gpu(x[bf.rank()]))).all()
 
 

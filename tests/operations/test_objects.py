@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bluefog.numpy as bf
-from operands import assert_the_next_calls_work, each_library, each_size, raises
+from operands import assert_the_next_calls_work, each_host_library, each_size, raises
 
 
 def belongings(rank):
@@ -26,7 +26,7 @@ def test_allgather_object_is_in_order_of_rank():
 
 
 @each_size
-@each_library
+@each_host_library
 def test_tensors_inside_objects_arrive_writable(lib):
     for rank, tensor in enumerate(lib.bf.allgather_object(lib.tensor([bf.rank()] * 3))):
         tensor += 1

@@ -155,13 +155,13 @@ def test_results_may_be_kept_while_others_come_and_go(lib, length):
     for turn in range(12):
         own = lib.tensor(np.full(length, turn))
         results = lib.bf.neighbor_allreduce(own), lib.bf.allgather(own)
-        kept += [(turn, np.asarray(result[1:4])) for result in results if turn % 3 == 0]
+        kept += [(turn, result[1:4]) for result in results if turn % 3 == 0]
     bf.shutdown()
     bf.init()
     gc.collect()
     lib.check(lib.bf.allreduce(lib.tensor(np.full(length, -1))), np.full(length, -1))
     for turn, view in kept:
-        NUMPY.check(view, [turn] * 3)
+        lib.check(view, [turn] * 3)
 
 
 @pytest.mark.ranks(2)

@@ -25,6 +25,8 @@ const LAST_EPOCH: u64 = u64::MAX;
 const LINGER: Duration = Duration::from_secs(1);
 /// How long an aborting rank waits for its peers to confirm. Only a frozen one takes that long.
 const CONFIRMATION: Duration = Duration::from_secs(5);
+/// How long a call that was cut short waits for its work to leave the GPU.
+const LEFTOVER_WORK: Duration = Duration::from_secs(3);
 
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
@@ -92,12 +94,14 @@ impl Communicator {
     fn admit(&self, operation: &mut Operation) {
         let gpus = &self.driver.place.gpus;
         operation.mark_streams(gpus);
-        if let Some(access) = operation.nccl_access().filter(|_| self.size > 1)
-            && let Some(attempt) = gpus.connection.begin(access.gpu.device)
-        {
-            // Loading takes a while, so it is not left to the engine.
-            gpus.connection.library();
-            self.start(ops::connect(access.fork(), attempt));
+        if let Some(access) = operation.nccl_access().filter(|_| self.size > 1) {
+            let connect = self.driver.place.reconnect.get_or_init(|| {
+                // Loading takes a while, so it is not left to the engine.
+                gpus.connection.library();
+                let access = access.fork();
+                Box::new(move || ops::connect(&access))
+            });
+            connect().map(|operation| self.start(operation));
         }
     }
 
@@ -118,6 +122,14 @@ impl Communicator {
     /// Ends an operation without its result. Peers that depend on it get an error.
     pub fn abandon(&self, handle: Handle) {
         self.driver.nudge(|engine| engine.abandon(&handle));
+        self.outwait_gpu(&handle);
+    }
+
+    /// Keeps a GPU from writing a tensor that the program believes to be its own again.
+    fn outwait_gpu(&self, handle: &Handle) {
+        if handle.keeps_gpu_busy() {
+            self.drive_at_most(LEFTOVER_WORK, |_| !handle.keeps_gpu_busy());
+        }
     }
 
     /// Runs an operation to its end.
@@ -142,13 +154,13 @@ impl Communicator {
         self.admit(&mut operation);
         let mut turn = self.driver.take_turn();
         let handle = turn.engine().start(operation);
-        match turn.drive(|_| handle.is_done(), check) {
-            Ok(()) => Ok(result_of(handle)),
-            Err(interruption) => {
-                turn.engine().abandon(&handle);
-                Err(interruption)
-            }
+        let waited = turn.drive(|_| handle.is_done(), check);
+        if waited.is_err() {
+            turn.engine().abandon(&handle);
         }
+        drop(turn);
+        self.outwait_gpu(&handle);
+        waited.map(|()| result_of(handle))
     }
 
     /// Waits until the handle is done or `check` fails; the operation goes on in that case.
@@ -157,10 +169,11 @@ impl Communicator {
         handle: &Handle,
         check: impl FnMut() -> Result<(), E>,
     ) -> Result<(), E> {
-        if handle.is_done() {
-            return Ok(());
+        if !handle.is_done() {
+            self.driver.take_turn().drive(|_| handle.is_done(), check)?;
         }
-        self.driver.take_turn().drive(|_| handle.is_done(), check)
+        self.outwait_gpu(handle);
+        Ok(())
     }
 
     /// Like [`wait_checking`](Self::wait_checking), but for gossip on a GPU it returns as soon as
@@ -173,7 +186,7 @@ impl Communicator {
         mut check: impl FnMut() -> Result<(), E>,
     ) -> Result<(), E> {
         self.driver.take_turn().drive(|_| handle.is_done() || handle.is_queued(), &mut check)?;
-        if handle.is_done() || handle.guard(stream) {
+        if !handle.is_done() && handle.guard(stream) {
             return Ok(());
         }
         self.wait_checking(handle, check)
@@ -181,7 +194,8 @@ impl Communicator {
 
     /// Waits, for at most `limit`, until no GPU has work of ours. Call it before CUDA shuts down.
     pub fn drain_gpus(&self, limit: Duration) {
-        self.drive_at_most(limit, |engine| !engine.uses_gpus());
+        self.drive_at_most(LINGER, |engine| !engine.uses_gpus());
+        self.drive_at_most(limit, |engine| !engine.keeps_gpus_busy());
     }
 
     /// Leaves the current epoch, without waiting. Peers that wait for a further call of that epoch

@@ -17,6 +17,15 @@ impl Handle {
         matches!(*self.shared.turn.lock(), Turn::Finished(_))
     }
 
+    /// Whether a GPU may still touch its tensors. That can outlast an operation that was cut short.
+    pub(crate) fn keeps_gpu_busy(&self) -> bool {
+        self.shared
+            .start
+            .get()
+            .and_then(|start| start.streams.as_ref())
+            .is_some_and(|it| it.are_working())
+    }
+
     /// Whether all its work is on a GPU's stream, where [`guard`](Self::guard) can find it.
     pub(crate) fn is_queued(&self) -> bool {
         self.shared.fence.get().is_some()

@@ -25,7 +25,7 @@ pub(super) struct Record {
 pub(super) struct Ledger {
     epoch: u64,
     counts: FxHashMap<u64, u64>,
-    /// The sum of the digests of this epoch's calls that all ranks make, in whatever order.
+    /// The sum of the digests of the calls that all ranks make, from the last unnamed one on.
     history: u64,
     requests: u64,
     records: VecDeque<Record>,
@@ -60,8 +60,12 @@ impl Ledger {
     }
 
     /// Notes a call that all ranks make. Ranks get the same value for it only if they have started
-    /// the same calls before it, and so as many.
+    /// the same calls, and so as many, since the same unnamed call. Those have one order on all ranks,
+    /// so starting afresh at each is safe, and forgives a named call that some rank has left out.
     pub fn add_to_history(&mut self, key: Key) -> u64 {
+        if key.lane == lane(None) {
+            self.history = 0;
+        }
         let words = [key.lane, key.count].map(u64::to_le_bytes);
         self.history =
             self.history.wrapping_add(xxh3_64_with_seed(words.as_flattened(), key.epoch));

@@ -204,7 +204,10 @@ impl Engine {
             Body::NcclFailure(fault) => self.hear_nccl_failure(key.count, fault),
             _ => match self.desk.holders.get(&key) {
                 Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
-                None => self.desk.handle_unheld(frame),
+                None => {
+                    self.desk.handle_unheld(frame);
+                    self.follow_into_nccl();
+                }
             },
         }
     }

@@ -127,6 +127,10 @@ impl Operation {
         self.streams.is_some()
     }
 
+    pub(super) fn keeps_gpu_busy(&self) -> bool {
+        self.streams.as_ref().is_some_and(|streams| streams.are_working())
+    }
+
     /// Marks its streams. This may load the driver, so the engine must not wait for it.
     pub(crate) fn mark_streams(&mut self, gpus: &Gpus) {
         if self.uses_gpu() {

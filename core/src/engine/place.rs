@@ -1,6 +1,6 @@
 //! What the operations of one rank share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -26,13 +26,16 @@ pub(crate) struct Place {
     pub gpus: Gpus,
     /// By the key of the call that created each.
     pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
+    /// Once this rank has used NCCL: makes its part in building the next communicator.
+    pub reconnect: OnceLock<Box<dyn Fn() -> Option<Operation> + Send + Sync>>,
     /// Operations that waited for a lock or a GPU, and may now go on.
     pub(super) woken: Mutex<Vec<u64>>,
 }
 
 impl Place {
     pub fn new(rank: Rank, size: usize, pool: Pool, gpus: Gpus) -> Self {
-        Self { rank, size, pool, gpus, services: Mutex::default(), woken: Mutex::default() }
+        let (services, reconnect, woken) = Default::default();
+        Self { rank, size, pool, gpus, services, reconnect, woken }
     }
 
     /// The operation that answers a request.

@@ -116,6 +116,10 @@ impl Task {
         self.operation.uses_gpu()
     }
 
+    pub fn keeps_gpu_busy(&self) -> bool {
+        self.operation.keeps_gpu_busy()
+    }
+
     pub fn is_answering(&self) -> bool {
         matches!(self.operation.counting, Counting::Serving(_)) && self.steps > 0
     }

@@ -26,7 +26,7 @@ impl Detour {
             Self::Ungathered => "NCCL needs all ranks, and some have yet to use a CUDA tensor",
             Self::PeerOnHost => "a peer's tensor is on the CPU",
             Self::PeerStages => "a peer does so",
-            Self::Order => "a peer has started its calls in another order",
+            Self::Order => "a peer has started other calls, or in another order",
             Self::Layout => "a peer's tensor is cut into other pieces",
             Self::LatePeer => "one peer was so late that it held up the others",
         };

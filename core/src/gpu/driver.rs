@@ -42,7 +42,10 @@ fn explain((function, code): Failure) -> String {
 
 fn likely_cause(code: u32) -> &'static str {
     match code {
-        2 => "memory is full; leave room for one copy of what is in flight from each neighbour",
+        2 => {
+            "memory is full; leave room for a copy of what is in flight from each neighbour, \
+ or call torch.cuda.empty_cache()"
+        }
         3 | 4 => "the process is a forked child, or is exiting",
         34 => "LD_LIBRARY_PATH leads to a CUDA toolkit's stub of libcuda",
         100 | 101 => "CUDA_VISIBLE_DEVICES hides this device",
@@ -61,7 +64,8 @@ fn likely_cause(code: u32) -> &'static str {
 pub(super) struct Context {
     raw: usize,
     handle: sys::CUdevice,
-    pub uuid: [u8; 16],
+    /// Its UUID and its PCI address. MIG instances of one GPU share only the second.
+    pub names: [[u8; 16]; 2],
 }
 
 /// Proof that a context is current on this thread. The earlier one is restored afterwards.
@@ -70,6 +74,7 @@ pub(super) struct Current(Arc<Context>, PhantomData<*const ()>);
 impl Context {
     pub fn retain(device: Device) -> Result<Arc<Self>> {
         let (mut handle, mut raw, mut uuid) = (0, null_mut(), sys::CUuuid { bytes: [0; 16] });
+        let mut bus = [0u8; 16];
         // SAFETY: the driver's initialisers ask nothing of us, and the pointers are to locals.
         unsafe {
             if !sys::is_culib_present() {
@@ -80,10 +85,11 @@ impl Context {
             driver!(cuInit(0))
                 .and_then(|()| driver!(cuDeviceGet(&mut handle, device as i32)))
                 .and_then(|()| driver!(cuDeviceGetUuid_v2(&mut uuid, handle)))
+                .and_then(|()| driver!(cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 16, handle)))
                 .and_then(|()| driver!(cuDevicePrimaryCtxRetain(&mut raw, handle)))
                 .map_err(explain)?;
         }
-        Ok(Arc::new(Self { raw: raw as usize, handle, uuid: bytemuck::cast(uuid.bytes) }))
+        Ok(Arc::new(Self { raw: raw as usize, handle, names: [bytemuck::cast(uuid.bytes), bus] }))
     }
 
     pub fn enter(self: &Arc<Self>) -> Result<Current> {

@@ -35,7 +35,7 @@ impl Member {
         Self { connection, comm: None, is_calling: false, running: 0, last_news, abort_at: None }
     }
 
-    pub fn is_failing(&self) -> bool {
+    fn is_failing(&self) -> bool {
         self.abort_at.is_some()
     }
 
@@ -97,10 +97,11 @@ impl Member {
     /// Makes a call unless it has been made, and is ready once NCCL has carried it out.
     fn call(&mut self, attempt: u64, make: impl FnOnce(&mut Self) -> Result<()>) -> Outcome {
         // A communicator that has failed goes first, and with it any call in progress.
+        let is_current = self.connection.check(attempt);
         if self.has_failed() {
             return Poll::Pending;
         }
-        self.connection.check(attempt)?;
+        is_current?;
         let mut made = Ok(());
         if !std::mem::replace(&mut self.is_calling, true) {
             if self.running == 0 {

@@ -67,9 +67,9 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    /// The same in every process that sees this device.
-    pub fn uuid(&self) -> [u8; 16] {
-        self.context.uuid
+    /// Ranks of one host that have either in common share a GPU.
+    pub fn names(&self) -> [[u8; 16]; 2] {
+        self.context.names
     }
 }
 

@@ -163,6 +163,11 @@ impl Nccl {
         Ok(nccl)
     }
 
+    /// See pytorch/pytorch#149153 and #153960.
+    pub(crate) fn is_known_to_hang(&self) -> bool {
+        (22500..22700).contains(&self.version)
+    }
+
     /// Returns whether the call has ended, rather than being still in progress.
     fn check(&self, call: &str, code: c_int) -> Result<bool> {
         if code == SUCCESS || code == IN_PROGRESS {

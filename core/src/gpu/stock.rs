@@ -11,9 +11,10 @@ use super::{Device, Result, Space, Stream};
 use crate::Region;
 use crate::memory::{Shelf, capacity_for};
 
-/// Freeing waits for the whole device, so it happens only on the way to an allocation, and only
-/// to blocks that have been idle for this long.
+/// Freeing waits for the whole device, so a block is kept until it has been idle for this long.
 const KEEP: Duration = Duration::from_secs(30);
+/// A request of this size may take any larger block, so there are only as many as are used at once.
+const LARGE: usize = 64 << 10;
 
 pub(super) struct Stock {
     device: Device,
@@ -71,21 +72,34 @@ impl Stock {
 
     /// `len` bytes with arbitrary contents, if an idle block fits.
     pub fn reuse(self: &Arc<Self>, space: Space, len: usize) -> Option<Region> {
-        let capacity = capacity_for(len)?;
-        let allocation = self.shelves[space as usize].lock().take(capacity)?;
+        let least = capacity_for(len)?;
+        let most = if least < LARGE { least } else { usize::MAX };
+        let (allocation, capacity) =
+            self.shelves[space as usize].lock().take_smallest(least..=most)?;
         Some(self.lend(allocation, space, capacity).slice(0..len))
     }
 
     /// The same from the driver, which may wait for all that runs on the device.
     pub fn grow(self: &Arc<Self>, current: &Current, space: Space, len: usize) -> Result<Region> {
         let capacity = capacity_for(len).unwrap_or(len);
-        let after_freeing = |idle_for| {
-            let expired = || self.shelves[space as usize].lock().expired(Instant::now(), idle_for);
-            std::iter::from_fn(expired).for_each(drop);
+        let outgrown = self.shelves[space as usize].lock().take_smallest(LARGE..capacity);
+        drop(outgrown);
+        let allocation = current.allocate(space, capacity).or_else(|_| {
+            self.free(Duration::ZERO);
             current.allocate(space, capacity)
-        };
-        let allocation = after_freeing(KEEP).or_else(|_| after_freeing(Duration::ZERO))?;
+        })?;
         Ok(self.lend(allocation, space, capacity).slice(0..len))
+    }
+
+    /// Frees what has long been idle. Like `grow`, this may wait for the device.
+    pub fn trim(&self) {
+        self.free(KEEP);
+    }
+
+    fn free(&self, idle_for: Duration) {
+        for shelf in &self.shelves {
+            std::iter::from_fn(|| shelf.lock().expired(Instant::now(), idle_for)).for_each(drop);
+        }
     }
 
     fn lend(self: &Arc<Self>, allocation: Allocation, space: Space, capacity: usize) -> Region {

@@ -23,6 +23,8 @@ use crate::{Fault, Region};
 /// How long the thread yields after the last news, and its longest sleep while work is running.
 const EAGER: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_micros(500);
+/// Even an idle rank must abort in time, since its peers' aborts may wait for that.
+const IDLE_NAP: Duration = Duration::from_millis(100);
 
 /// The lane of NCCL and the kernels. Copies to and from the host have one each.
 const MAIN: usize = 0;
@@ -97,7 +99,10 @@ impl Worker {
                     thread::yield_now();
                     orders.recv_timeout(Duration::ZERO)
                 }
-                _ if is_idle && !self.member.is_failing() => orders.recv().map_err(Into::into),
+                _ if is_idle && !self.member.may_be_running() => {
+                    self.stock.trim();
+                    orders.recv_timeout(IDLE_NAP)
+                }
                 quiet => orders.recv_timeout((quiet / 8).min(LONGEST_NAP)),
             };
             // Every order holds the sender, through its GPU, so none is left here.

@@ -1,6 +1,7 @@
 //! Idle blocks of memory, of whatever kind, by size and age.
 
 use std::collections::VecDeque;
+use std::ops::RangeBounds;
 use std::time::{Duration, Instant};
 
 const PAGE: usize = 4096;
@@ -26,6 +27,14 @@ impl<T> Shelf<T> {
     /// The block of that capacity that was used last.
     pub fn take(&mut self, capacity: usize) -> Option<T> {
         self.remove(self.idle.iter().rposition(|entry| entry.1 == capacity)?)
+    }
+
+    /// The smallest block whose capacity is in the range, with that capacity.
+    pub fn take_smallest(&mut self, capacities: impl RangeBounds<usize>) -> Option<(T, usize)> {
+        let fitting =
+            self.idle.iter().enumerate().rev().filter(|(_, it)| capacities.contains(&it.1));
+        let (index, capacity) = fitting.map(|(index, it)| (index, it.1)).min_by_key(|it| it.1)?;
+        Some((self.remove(index)?, capacity))
     }
 
     /// The oldest block, if it has been idle for `age` by `now`.

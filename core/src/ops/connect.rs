@@ -20,7 +20,7 @@ use crate::{Fault, Kind, Operation, Rank, Region, Signature};
 #[repr(C)]
 struct Facts {
     host: u64,
-    gpu: [u8; 16],
+    gpu: [[u8; 16]; 2],
     /// Zero if there is no NCCL.
     version: i64,
 }
@@ -42,7 +42,7 @@ fn objection(all: &[Facts], own_trouble: &str) -> Option<(Rank, String)> {
     }
     let mut users = HashMap::new();
     all.iter().enumerate().find_map(|(rank, facts)| {
-        let first = users.insert((facts.host, facts.gpu), rank)?;
+        let first = facts.gpu.iter().find_map(|&name| users.insert((facts.host, name), rank))?;
         Some((0, format!("ranks {first} and {rank} share a GPU")))
     })
 }
@@ -57,7 +57,7 @@ async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, 
     let (rank, size, connection) = (call.rank(), call.size(), &access.gpu.connection);
     let library = connection.library();
     let version = library.as_ref().map_or(0, |nccl| nccl.version.into());
-    let all = gather(call, Facts { host: host(), gpu: access.gpu.uuid(), version }, size).await?;
+    let all = gather(call, Facts { host: host(), gpu: access.gpu.names(), version }, size).await?;
     let nccl = match (objection(&all, library.as_ref().err().map_or("", |text| text)), library) {
         (None, Ok(nccl)) => nccl.clone(),
         (objection, _) => {
@@ -67,6 +67,12 @@ async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, 
             return Ok(Stage::Off);
         }
     };
+    if rank == 0 && attempt == 0 && nccl.is_known_to_hang() {
+        tracing::warn!(
+            "{nccl} has been reported to hang in the nonblocking mode that bluefog uses; if it \
+             does, use another version or set BLUEFOG_OPS_ON_CPU=1"
+        );
+    }
     connection.advance(attempt, Stage::Joining);
     let id = if rank == 0 { nccl.unique_id() } else { Ok(UniqueId::zeroed()) };
     let id = Box::new(gather(call, id.map_err(|reason| connection.fault(reason))?, 1).await?[0]);
@@ -75,8 +81,10 @@ async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, 
     Ok(Stage::Ready)
 }
 
-pub(crate) fn connect(access: Arc<Access>, attempt: u64) -> Operation {
-    Operation::new(Signature::new(Kind::ANY, None), move |call| async move {
+/// `None` if the current attempt has begun already.
+pub(crate) fn connect(access: &Access) -> Option<Operation> {
+    let (attempt, access) = (access.gpu.connection.begin(access.gpu.device)?, access.fork());
+    let operation = Operation::new(Signature::new(Kind::ANY, None), move |call| async move {
         let (result, connection) = (join(&call, &access, attempt).await, &access.gpu.connection);
         match &result {
             Ok(stage) => connection.advance(attempt, *stage),
@@ -89,8 +97,8 @@ pub(crate) fn connect(access: Arc<Access>, attempt: u64) -> Operation {
             Err(fault) => connection.fail(attempt, fault),
         }
         result.map(|_| None)
-    })
-    .in_background(Key::of_connection(attempt))
+    });
+    Some(operation.in_background(Key::of_connection(attempt)))
 }
 
 /// Copies the input to the output by a NCCL send to oneself, in a job of one rank. No other call

@@ -114,6 +114,9 @@ class TorchAdapter:
     def commit(self, tensor: Tensor, dense: Tensor) -> Tensor:
         if dense is not tensor:
             tensor.detach().copy_(dense)
+            if dense.is_cuda:
+                # `wait` may run on another stream than the one that allocated the copy.
+                dense.record_stream(torch.cuda.current_stream(dense.device))
         elif not tensor.is_inference():
             # So that autograd notices if it had saved the old values.
             torch.autograd.graph.increment_version(tensor)

@@ -31,6 +31,22 @@ impl Engine {
             || self.tasks.values().any(|task| task.uses_gpu())
     }
 
+    /// The same, but not counting calls that only wait for a peer.
+    pub fn keeps_gpus_busy(&self) -> bool {
+        self.tasks.values().any(|task| task.keeps_gpu_busy())
+    }
+
+    /// Takes part if a peer has begun a new communicator, although this rank may have no call.
+    pub(in crate::engine) fn follow_into_nccl(&mut self) {
+        let Some(reconnect) = self.place.reconnect.get() else { return };
+        let key = Key::of_connection(self.place.gpus.connection.attempt());
+        if self.desk.early.contains_key(&key)
+            && let Some(operation) = reconnect()
+        {
+            self.start(operation);
+        }
+    }
+
     /// Tells all ranks of this one's failures, and keeps the time. Returns whether it sent anything.
     pub(in crate::engine) fn tend_nccl(&mut self) -> bool {
         let connection = &self.place.gpus.connection;
@@ -56,6 +72,7 @@ impl Engine {
         if let Some(&id) = self.desk.holders.get(&key) {
             self.with_task(id, |task, desk| task.abandon(desk, fault));
         }
+        self.follow_into_nccl();
     }
 
     /// NCCL would wait for ever for a peer whose link has failed.

@@ -37,6 +37,10 @@ impl Streams {
         self.accesses.iter().flatten().find(|access| access.gpu.device == device)
     }
 
+    pub fn are_working(&self) -> bool {
+        self.accesses.iter().flatten().any(|access| access.is_working())
+    }
+
     pub fn nccl_access(&self) -> Option<&Arc<Access>> {
         self.accesses.iter().flatten().next().filter(|_| self.detour.is_none())
     }

@@ -1,6 +1,7 @@
 // The driver's calls about itself, its devices and their primary contexts.
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
@@ -115,6 +116,15 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
     return driver_call(__func__, [&](Lock &) {
         std::memset(uuid->bytes, ordinal_of(device), sizeof uuid->bytes);
+        return CUDA_SUCCESS;
+    });
+}
+
+// STAND_IN_MIG makes all devices instances of one GPU.
+CUresult cuDeviceGetPCIBusId(char *text, int room, CUdevice device) {
+    return driver_call(__func__, [&](Lock &) {
+        const int bus = std::getenv("STAND_IN_MIG") ? 0 : ordinal_of(device);
+        std::snprintf(text, room, "0000:%02x:00.0", bus);
         return CUDA_SUCCESS;
     });
 }
