@@ -88,9 +88,10 @@ def test_all_ranks_abort_and_start_afresh_when_one_leaves_a_call():
     bf.allreduce(CUDA.tensor([0.0]))
     if bf.rank() == 0:
         edge = {"self_weight": 0.5, "src_weights": {1: 0.5}, "dst_weights": [1]}
-        bf.neighbor_allreduce_nonblocking(
-            CUDA.tensor([1.0]), name="left", **edge
-        )._pending.abandon()
+        handle = bf.neighbor_allreduce_nonblocking(CUDA.tensor([1.0]), name="left", **edge)
+        handle._pending.abandon()
+    # The news may leave just after rank 0's part of the first.
+    bf.barrier()
     bf.barrier()
     for _ in range(3):
         CUDA.check(bf.neighbor_allreduce(CUDA.tensor(x[bf.rank()])), x.mean(0))

@@ -34,7 +34,7 @@ def there_and_back(array):
     for sender in range(2):
         peer, sends = 1 - bf.rank(), bf.rank() == sender
         edges = {"src_weights": {} if sends else {peer: 1}, "dst_weights": [peer] * sends}
-        array = bf.neighbor_allreduce(array, self_weight=0, **edges)
+        array = bf.neighbor_allreduce(array, self_weight=int(sends), **edges)
     return array
 
 
