@@ -48,9 +48,38 @@ pub enum Fault {
     /// The CUDA driver or NCCL failed.
     #[error("the GPU work of rank {rank} failed: {reason}")]
     Device { rank: Rank, reason: String },
+    /// A rank has died, and the job does not survive that. The reason names it.
+    #[error("{reason}")]
+    Lost { rank: Rank, reason: String },
+    /// A wait has lasted too long, or could never end. `rank` is the one to look at.
+    #[error("{reason}")]
+    Stall { rank: Option<Rank>, reason: String },
+    /// The call cannot do without a rank.
+    #[error("this call needs rank {rank}, which has joined or been lost")]
+    Needed { rank: Rank },
+    /// A rank has called `join`. Operations go on without it, as after the next three.
+    #[error("rank {rank} has joined")]
+    Joined { rank: Rank },
+    /// A rank has died, and the job survives.
+    #[error("rank {rank} has been lost")]
+    Absent { rank: Rank },
+    /// An edge is in the graph of only one end, since they have heard of different losses.
+    #[error("the ranks have heard of different losses")]
+    OtherGraph,
+    /// A peer has started the collective again with fewer members.
+    #[error("the members of this call have changed")]
+    Regrouped,
+    /// A peer has completed the collective, and so will not start it again.
+    #[error("a peer has completed this call with other members")]
+    Finished,
 }
 
 impl Fault {
+    /// Whether it only means that a peer takes no part.
+    pub(crate) fn is_absence(&self) -> bool {
+        matches!(self, Self::Joined { .. } | Self::Absent { .. } | Self::OtherGraph)
+    }
+
     /// Lower rank first, so that both ends say the same.
     pub(crate) fn calls(a: (Rank, &Signature), b: (Rank, &Signature)) -> Self {
         let sides = if a.0 < b.0 { [a, b] } else { [b, a] };
@@ -67,6 +96,8 @@ pub enum Cause {
     Mismatch,
     /// This peer is no longer in the call.
     PeerLost(Rank),
+    /// A wait was given up, because of this rank if that is known.
+    Stall(Option<Rank>),
     /// The CUDA driver or NCCL, on any rank.
     Device,
 }
@@ -92,7 +123,12 @@ impl Error {
             Fault::Abandoned { rank }
             | Fault::Aborted { rank, .. }
             | Fault::Ended { rank }
+            | Fault::Lost { rank, .. }
+            | Fault::Needed { rank }
+            | Fault::Joined { rank }
+            | Fault::Absent { rank }
             | Fault::Link { rank, .. } => Cause::PeerLost(rank),
+            Fault::Stall { rank, .. } => Cause::Stall(rank),
             Fault::Device { .. } => Cause::Device,
             _ => Cause::Mismatch,
         }

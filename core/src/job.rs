@@ -1,7 +1,7 @@
 //! Joining a job and leaving it. MPI introduces the ranks; those of one host then share memory.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::{env, io};
 
 use mpi::topology::SimpleCommunicator;
@@ -29,6 +29,7 @@ pub struct Job {
     hosts: Vec<Rank>,
     session: Option<Session>,
     finished: AtomicBool,
+    on_finishing: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Job {
@@ -39,12 +40,7 @@ impl Job {
             ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
         if !is_launched {
             let communicator = Communicator::local(1)?.remove(0);
-            return Ok(Arc::new(Self {
-                communicator,
-                hosts: vec![0],
-                session: None,
-                finished: false.into(),
-            }));
+            return Ok(Self::new(communicator, vec![0], None));
         }
         let session = Session::start()?;
         let world = session.world();
@@ -67,10 +63,19 @@ impl Job {
             None => Box::new(far()?),
         };
         let communicator = Communicator::new(rank, size, link, bells)?;
-        let job =
-            Arc::new(Self { communicator, hosts, session: Some(session), finished: false.into() });
+        let job = Self::new(communicator, hosts, Some(session));
         job.finish_before_mpi_does(Arc::downgrade(&job));
         Ok(job)
+    }
+
+    fn new(communicator: Communicator, hosts: Vec<Rank>, session: Option<Session>) -> Arc<Self> {
+        let (finished, on_finishing) = Default::default();
+        Arc::new(Self { communicator, hosts, session, finished, on_finishing })
+    }
+
+    /// Has `hook` run once all ranks have ended, before MPI is finalized. The first hook stands.
+    pub fn on_finishing(&self, hook: impl Fn() + Send + Sync + 'static) {
+        self.on_finishing.get_or_init(|| Box::new(hook));
     }
 
     /// Whoever else finalizes MPI would wait there for peers that may be waiting for us.
@@ -100,6 +105,7 @@ impl Job {
                 tracing::warn!("not every rank ended normally: {error}");
             }
             self.communicator.stop();
+            self.on_finishing.get().iter().for_each(|hook| hook());
         }
     }
 
@@ -109,7 +115,9 @@ impl Job {
     /// A rank that fails should exit without leaving, so that the launcher stops the job.
     pub fn leave(&self) {
         self.finish();
-        if let Some(session) = self.session.as_ref().filter(|_| !self.communicator.is_forked()) {
+        // Finalizing would wait for a rank that has been lost.
+        let may_finalize = !self.communicator.is_forked() && self.communicator.lost().is_empty();
+        if let Some(session) = self.session.as_ref().filter(|_| may_finalize) {
             session.end();
         }
     }

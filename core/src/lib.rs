@@ -37,9 +37,9 @@ pub mod simulation;
 mod timeline;
 mod wire;
 
-pub use communicator::Communicator;
+pub use communicator::{Communicator, Waiter};
 pub use dtype::{DType, Element};
-pub use engine::{Abort, Handle, Operation, Outcome};
+pub use engine::{Abort, Diagnosis, Handle, Operation, Outcome};
 pub use error::{Cause, Error, Fault, SetupError};
 pub use gpu::{Device, GpuSettings, Nccl, Stream};
 pub use job::{Job, Transport};
@@ -47,7 +47,7 @@ pub use machines::Machines;
 pub use memory::{Pool, Region, Shape, Tensor};
 pub use signature::{Form, Kind, Signature};
 pub use timeline::{Span, Timeline};
-pub use wire::{MAX_DIMENSIONS, MAX_NAME};
+pub use wire::{MAX_DIMENSIONS, MAX_IN_FLIGHT, MAX_NAME};
 
 /// A process's number in its job, from 0.
 pub type Rank = usize;

@@ -1,4 +1,5 @@
 //! A whole job in one thread, with messages delayed and reordered across edges by a seed.
+//! Ranks can be killed, and each of the others then hears of that at a moment of its own.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -8,7 +9,7 @@ use crate::gpu::Gpus;
 use crate::link::Limits;
 use crate::link::simulated::Network;
 pub use crate::link::simulated::Traffic;
-use crate::{Error, Handle, Operation, Outcome, Pool, Rank};
+use crate::{Diagnosis, Error, Handle, Operation, Outcome, Pool, Rank};
 
 /// Runs the real engine of every rank over simulated links. The same seed gives the same run.
 pub struct Simulation {
@@ -18,6 +19,10 @@ pub struct Simulation {
     /// Ranks that may have something to do.
     awake: Vec<Rank>,
     is_awake: Vec<bool>,
+    /// In the order of their deaths.
+    killed: Vec<Rank>,
+    /// One entry for each rank and death of which it has yet to hear.
+    untold: Vec<Rank>,
 }
 
 impl Simulation {
@@ -45,6 +50,8 @@ impl Simulation {
             rng: SmallRng::seed_from_u64(seed),
             awake: Vec::new(),
             is_awake: vec![false; size],
+            killed: Vec::new(),
+            untold: Vec::new(),
         }
     }
 
@@ -73,6 +80,40 @@ impl Simulation {
         self.act(rank, Engine::resume);
     }
 
+    /// As [`Communicator::set_survival`](crate::Communicator::set_survival), on all ranks.
+    pub fn set_survival(&mut self, survives: bool) {
+        self.engines.iter_mut().for_each(|engine| engine.set_survival(survives));
+    }
+
+    /// Stops a rank for good. What it has sent may or may not arrive.
+    pub fn kill(&mut self, rank: Rank) {
+        if self.rng.random() {
+            self.network.lose_from(rank);
+        }
+        self.killed.push(rank);
+        self.untold.extend(0..self.engines.len());
+    }
+
+    /// As [`Communicator::lost`](crate::Communicator::lost).
+    pub fn lost(&self, rank: Rank) -> Vec<Rank> {
+        self.engines[rank].lost()
+    }
+
+    /// Says that the rank's program, which has one thread, waits for this call.
+    pub fn block(&mut self, rank: Rank, handle: &Handle) {
+        self.engines[rank].set_blocked(Some((handle, true)));
+    }
+
+    /// Has the rank ask why a call waits, as a long wait does.
+    pub fn inquire(&mut self, rank: Rank, handle: &Handle) {
+        self.act(rank, |engine| engine.inquire(handle));
+    }
+
+    /// What it has found so far; `None` if the call has ended.
+    pub fn diagnose(&self, rank: Rank, handle: &Handle) -> Option<Diagnosis> {
+        self.engines[rank].diagnose(handle)
+    }
+
     fn act<T>(&mut self, rank: Rank, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engines[rank]);
         self.wake(rank);
@@ -99,9 +140,10 @@ impl Simulation {
         self.network.traffic()
     }
 
-    /// How many calls and messages the ranks still hold, in all.
+    /// How many calls and messages the living ranks still hold, in all.
     pub fn backlog(&self) -> usize {
-        self.engines.iter().map(Engine::backlog).sum()
+        let living = self.engines.iter().enumerate().filter(|it| !self.killed.contains(&it.0));
+        living.map(|(_, engine)| engine.backlog()).sum()
     }
 
     fn wake(&mut self, rank: Rank) {
@@ -110,8 +152,26 @@ impl Simulation {
         }
     }
 
-    /// Delivers one message or lets one rank work. Returns false if neither is possible.
-    fn step(&mut self) -> bool {
+    /// Tells some rank of the next death, if any has yet to hear of one.
+    fn tell(&mut self) -> bool {
+        if self.untold.is_empty() {
+            return false;
+        }
+        let rank = self.untold.swap_remove(self.rng.random_range(0..self.untold.len()));
+        if !self.killed.contains(&rank) {
+            let dead = self.killed[self.engines[rank].lost().len()];
+            self.engines[rank].lose(dead, &format!("rank {dead} was killed"));
+            self.wake(rank);
+        }
+        true
+    }
+
+    /// Delivers one message or announcement, or lets one rank work. Returns false if none of that
+    /// is possible.
+    pub fn step(&mut self) -> bool {
+        if !self.untold.is_empty() && self.rng.random_ratio(1, 16) {
+            return self.tell();
+        }
         if (self.awake.is_empty() || self.rng.random())
             && let Some(receiver) = self.network.deliver(&mut self.rng)
         {
@@ -119,10 +179,11 @@ impl Simulation {
             return true;
         }
         if self.awake.is_empty() {
-            return false;
+            return self.tell();
         }
         let index = self.rng.random_range(0..self.awake.len());
-        if !self.engines[self.awake[index]].progress() {
+        let rank = self.awake[index];
+        if self.killed.contains(&rank) || !self.engines[rank].progress() {
             self.is_awake[self.awake.swap_remove(index)] = false;
         }
         for sender in self.network.take_unblocked() {
@@ -131,3 +192,6 @@ impl Simulation {
         true
     }
 }
+
+#[cfg(test)]
+mod fuzz;

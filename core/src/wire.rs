@@ -1,6 +1,7 @@
 //! The messages that ranks exchange. Each is a postcard-encoded header and an optional payload.
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Abort, Fault, Rank, Signature};
 
@@ -10,6 +11,8 @@ pub(crate) const MAX_HEADER: usize = 4096;
 pub const MAX_DIMENSIONS: usize = 64;
 /// The longest name that an operation may have, in bytes.
 pub const MAX_NAME: usize = 1024;
+/// The most calls that a rank may have in flight.
+pub const MAX_IN_FLIGHT: usize = 1 << 16;
 /// Reasons are cut to this many bytes.
 const MAX_REASON: usize = 1024;
 
@@ -45,9 +48,42 @@ impl Key {
         Self { epoch: Self::NO_EPOCH - 1, lane: 0, count: attempt }
     }
 
+    /// For news that concerns no call.
+    pub fn of_epoch(epoch: u64) -> Self {
+        Self { epoch, lane: 0, count: 0 }
+    }
+
+    pub fn is_connection(self) -> bool {
+        self.epoch == Self::NO_EPOCH - 1
+    }
+
     pub fn is_request(self) -> bool {
         self.epoch == Self::NO_EPOCH
     }
+}
+
+/// Who is left out of a collective, as one number. Zero means nobody.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct View(u64);
+
+impl View {
+    /// `news` counts all that has been heard of absences, so it only grows.
+    pub fn new(news: usize, absent: impl Iterator<Item = Rank>) -> Self {
+        let digest = absent.fold(0, |digest, rank| xxh3_64_with_seed(&rank.to_le_bytes(), digest));
+        Self((news as u64) << 32 | digest >> 32)
+    }
+
+    /// Whether a rank with the `other` view may yet come to hold this one.
+    pub fn may_follow(self, other: Self) -> bool {
+        self.0 >> 32 > other.0 >> 32
+    }
+}
+
+/// One of a call's exchanges. A collective starts them again whenever its view changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub view: View,
+    pub number: u32,
 }
 
 /// What a rank can ask of a neighbour's window.
@@ -73,6 +109,8 @@ pub(crate) struct Request {
     /// The key of the call that created the window.
     pub window: Key,
     pub verb: Verb,
+    /// Whether the client knows of a lost rank, and so may have become a neighbour.
+    pub is_after_loss: bool,
 }
 
 /// A sender's half of an edge.
@@ -123,6 +161,8 @@ pub(crate) struct Claim {
     pub offer: Option<Offer>,
     pub want: Want,
     pub via: Via,
+    /// Ranks whose stamps differ have heard of different losses, and so may have other graphs.
+    pub stamp: u64,
 }
 
 impl Claim {
@@ -130,6 +170,23 @@ impl Claim {
     pub fn is_binding(&self) -> bool {
         self.offer.is_some() || matches!(self.want, Want::Bytes { .. })
     }
+}
+
+/// Follows a wait from rank to rank, along claims that have yet to be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    pub origin: Rank,
+    pub serial: u64,
+}
+
+/// What a rank is doing instead of answering.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Doing {
+    Computing,
+    /// It has made the call, and is held up by these ranks, or else by a mutex or its GPU.
+    Taking(Vec<Rank>),
+    /// It waits in another call, for these ranks.
+    Waiting(String, Vec<Rank>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -150,18 +207,35 @@ pub(crate) enum Body {
     Revoked,
     /// Ends the attempt at a NCCL communicator that the key counts.
     NcclFailure(Fault),
+    /// The sender makes no more calls in the key's epoch. If it is idle, all that it has made have
+    /// ended, so it takes part in no collective that the receiver has yet to start.
+    Joined {
+        is_idle: bool,
+    },
+    /// Asks a rank that has joined whether it made the call. If it did so, and well, it is silent.
+    Question,
+    /// `Joined` if it did not, or else how the call failed.
+    Answer(Fault),
+    /// For the claim with this key and step.
+    Probe(Probe),
+    /// To the origin of the probe with that serial number.
+    Sighting(u64, Doing),
 }
 
 /// A header.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub(crate) key: Key,
-    /// Which of the call's exchanges it belongs to.
-    pub(crate) step: u32,
+    pub(crate) step: Step,
     pub(crate) body: Body,
 }
 
 impl Message {
+    /// One that belongs to no exchange.
+    pub(crate) fn about(key: Key, body: Body) -> Self {
+        Self { key, step: Step::default(), body }
+    }
+
     /// Appends the encoding to `bytes`.
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         let start = bytes.len();

@@ -129,10 +129,11 @@ impl Turn<'_> {
     }
 
     /// Drives the engine until `is_done`, or until `check`, which is called once a tick, fails.
+    /// It must let others at the engine.
     pub fn drive<E>(
         &mut self,
         is_done: impl Fn(&Engine) -> bool,
-        mut check: impl FnMut() -> Result<(), E>,
+        mut check: impl FnMut(&mut MutexGuard<'_, Engine>) -> Result<(), E>,
     ) -> Result<(), E> {
         let (mut last_news, mut last_check) = (None, None);
         while !is_done(&self.engine) {
@@ -142,7 +143,7 @@ impl Turn<'_> {
             }
             let now = Instant::now();
             if now - *last_check.get_or_insert(now) >= TICK {
-                MutexGuard::unlocked(&mut self.engine, &mut check)?;
+                check(&mut self.engine)?;
                 last_check = Some(now);
                 continue;
             }

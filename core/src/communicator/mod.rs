@@ -5,28 +5,26 @@
 
 mod driver;
 mod pace;
+mod vigil;
+mod waiting;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crossbeam_utils::atomic::AtomicCell;
 
 use self::driver::Driver;
-use crate::engine::Engine;
+pub use self::vigil::Waiter;
+use crate::engine::{Engine, LAST_EPOCH};
 use crate::gpu::Stage;
 use crate::link::{Bells, Link};
-use crate::{
-    Abort, Error, GpuSettings, Handle, Operation, Outcome, Pool, Rank, SetupError, Stream, ops,
-};
+use crate::{Abort, Error, GpuSettings, Handle, Operation, Pool, Rank, SetupError, ops};
 
-/// The epoch of ranks that have ended for good.
-const LAST_EPOCH: u64 = u64::MAX;
 /// How long an ending rank waits for its last messages to leave.
 const LINGER: Duration = Duration::from_secs(1);
 /// How long an aborting rank waits for its peers to confirm. Only a frozen one takes that long.
 const CONFIRMATION: Duration = Duration::from_secs(5);
-/// How long a call that was cut short waits for its work to leave the GPU.
-const LEFTOVER_WORK: Duration = Duration::from_secs(3);
 
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
@@ -35,6 +33,7 @@ pub struct Communicator {
     rank: Rank,
     size: usize,
     pid: u32,
+    timeout: AtomicCell<Option<Duration>>,
 }
 
 impl Communicator {
@@ -49,7 +48,8 @@ impl Communicator {
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());
         let thread = thread
             .map_err(|source| SetupError::System { action: "start the progress thread", source })?;
-        Ok(Self { driver, thread: Some(thread), rank, size, pid: std::process::id() })
+        let (pid, timeout) = (std::process::id(), AtomicCell::new(None));
+        Ok(Self { driver, thread: Some(thread), rank, size, pid, timeout })
     }
 
     /// This process's number in the job.
@@ -71,6 +71,27 @@ impl Communicator {
     /// left alone: its links belong to the parent.
     pub fn is_forked(&self) -> bool {
         self.pid != std::process::id()
+    }
+
+    /// How long a wait may last. `join` and `finish` wait for as long as others work.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.timeout.store(timeout);
+    }
+
+    /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
+    pub fn set_survival(&self, survives: bool) {
+        self.driver.nudge(|engine| engine.set_survival(survives));
+    }
+
+    /// `rank` has died, as `reason` says in words. Some arbiter must tell all ranks of the same
+    /// losses in the same order, each once that rank can no longer run.
+    pub fn declare_lost(&self, rank: Rank, reason: &str) {
+        self.driver.nudge(|engine| engine.lose(rank, reason));
+    }
+
+    /// The ranks that have been lost, oldest first.
+    pub fn lost(&self) -> Vec<Rank> {
+        self.driver.place.roster.lock().lost.clone()
     }
 
     /// Applies to operations that start from now on.
@@ -125,73 +146,6 @@ impl Communicator {
         self.outwait_gpu(&handle);
     }
 
-    /// Keeps a GPU from writing a tensor that the program believes to be its own again.
-    fn outwait_gpu(&self, handle: &Handle) {
-        if handle.keeps_gpu_busy() {
-            self.drive_at_most(LEFTOVER_WORK, |_| !handle.keeps_gpu_busy());
-        }
-    }
-
-    /// Runs an operation to its end.
-    pub fn run(&self, operation: Operation) -> Result<Outcome, Error> {
-        let Ok(result) = self.run_checking(operation, never);
-        result
-    }
-
-    /// Waits for an operation to end.
-    pub fn wait(&self, handle: Handle) -> Result<Outcome, Error> {
-        let Ok(()) = self.wait_checking(&handle, never);
-        result_of(handle)
-    }
-
-    /// Like [`run`](Self::run), but calls `check` about 20 times a second. An error from that
-    /// abandons the operation.
-    pub fn run_checking<E>(
-        &self,
-        mut operation: Operation,
-        check: impl FnMut() -> Result<(), E>,
-    ) -> Result<Result<Outcome, Error>, E> {
-        self.admit(&mut operation);
-        let mut turn = self.driver.take_turn();
-        let handle = turn.engine().start(operation);
-        let waited = turn.drive(|_| handle.is_done(), check);
-        if waited.is_err() {
-            turn.engine().abandon(&handle);
-        }
-        drop(turn);
-        self.outwait_gpu(&handle);
-        waited.map(|()| result_of(handle))
-    }
-
-    /// Waits until the handle is done or `check` fails; the operation goes on in that case.
-    pub fn wait_checking<E>(
-        &self,
-        handle: &Handle,
-        check: impl FnMut() -> Result<(), E>,
-    ) -> Result<(), E> {
-        if !handle.is_done() {
-            self.driver.take_turn().drive(|_| handle.is_done(), check)?;
-        }
-        self.outwait_gpu(handle);
-        Ok(())
-    }
-
-    /// Like [`wait_checking`](Self::wait_checking), but for gossip on a GPU it returns as soon as
-    /// later work on `stream` is sure to see the result. If the handle is not done then, wait for it
-    /// later to hear of a failure, after which the output holds either its result or the input.
-    pub fn hand_over_checking<E>(
-        &self,
-        handle: &Handle,
-        stream: Stream,
-        mut check: impl FnMut() -> Result<(), E>,
-    ) -> Result<(), E> {
-        self.driver.take_turn().drive(|_| handle.is_done() || handle.is_queued(), &mut check)?;
-        if !handle.is_done() && handle.guard(stream) {
-            return Ok(());
-        }
-        self.wait_checking(handle, check)
-    }
-
     /// Waits, for at most `limit`, until no GPU has work of ours. Call it before CUDA shuts down.
     pub fn drain_gpus(&self, limit: Duration) {
         self.drive_at_most(LINGER, |engine| !engine.uses_gpus());
@@ -225,12 +179,6 @@ impl Communicator {
         })
     }
 
-    fn drive_at_most(&self, limit: Duration, is_done: impl Fn(&Engine) -> bool) {
-        let deadline = Instant::now() + limit;
-        let check = || if Instant::now() < deadline { Ok(()) } else { Err(()) };
-        let _ = self.driver.take_turn().drive(is_done, check);
-    }
-
     /// Tells whoever asks that this rank will make no more calls.
     pub fn retire(&self) {
         self.driver.nudge(|engine| {
@@ -253,14 +201,6 @@ impl Communicator {
     pub fn stop(&self) {
         self.driver.stop();
     }
-}
-
-fn never() -> Result<(), Infallible> {
-    Ok(())
-}
-
-fn result_of(handle: Handle) -> Result<Outcome, Error> {
-    handle.into_result().unwrap_or_else(|_| unreachable!("the handle is done"))
 }
 
 impl Drop for Communicator {

@@ -37,10 +37,6 @@ pub(super) struct Aborts {
     pub unconfirmed: usize,
 }
 
-fn message(epoch: u64, body: Body) -> Message {
-    Message { key: Key { epoch, lane: 0, count: 0 }, step: 0, body }
-}
-
 impl Engine {
     /// How many times the job has resumed.
     pub fn generation(&self) -> u64 {
@@ -62,10 +58,8 @@ impl Engine {
         let (rank, epoch) = (self.desk.rank, self.epoch());
         let [reason, note] = [reason, note].map(|text| crate::wire::shortened(text.into()));
         let abort = Abort { rank, reason, note };
-        for peer in (0..self.place.size).filter(|&peer| peer != rank) {
-            self.desk.outbox.send(peer, message(epoch, Body::Abort(Box::new(abort.clone()))));
-            self.aborts.unconfirmed += 1;
-        }
+        self.tell_all(&Message::about(Key::of_epoch(epoch), Body::Abort(Box::new(abort.clone()))));
+        self.aborts.unconfirmed += self.place.size - 1 - self.lost().len();
         self.take_abort(epoch, abort);
     }
 
@@ -81,8 +75,8 @@ impl Engine {
         }
     }
 
-    pub(super) fn hear_abort(&mut self, epoch: u64, abort: Abort) {
-        self.desk.outbox.send(abort.rank, message(epoch, Body::AbortConfirmed));
+    pub(super) fn hear_abort(&mut self, peer: Rank, epoch: u64, abort: Abort) {
+        self.desk.outbox.send(peer, Message::about(Key::of_epoch(epoch), Body::AbortConfirmed));
         self.take_abort(epoch, abort);
     }
 
@@ -94,12 +88,11 @@ impl Engine {
         if generation > self.aborts.generation {
             (self.aborts.generation, self.aborts.heard) = (generation, Vec::new());
         }
-        let doomed = self.tasks.iter().filter(|(_, task)| task.is_abortable());
-        for id in doomed.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.with_task(id, |task, desk| task.abandon(desk, abort.fault()));
-        }
+        self.with_each_task(|task, desk| {
+            task.is_abortable().then(|| task.abandon(desk, abort.fault()))?
+        });
         if self.aborts.heard.is_empty() {
-            self.place.services.lock().values().for_each(|service| service.release());
+            self.place.services.lock().values().for_each(|service| service.release(None));
         }
         self.aborts.heard.push(abort);
     }

@@ -4,20 +4,23 @@ use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::device::Streams;
-use super::{Exchange, Place};
+use super::{Among, Exchange, Party, Place};
 use crate::gpu::Fence;
 use crate::wire::{Key, shortened};
 use crate::{Error, Fault, Outcome, Rank, Region};
+
+/// The peers whose edges have dropped out of an exchange.
+pub(crate) type Dropped = Vec<Rank>;
 
 #[derive(Default)]
 pub(super) enum Turn {
     #[default]
     Operation,
     Asked(Exchange),
-    Answered(Result<(), Fault>),
+    Answered(Result<Dropped, Fault>),
     Finished(Result<Outcome, Error>),
 }
 
@@ -27,12 +30,15 @@ pub(super) struct Start {
     pub id: u64,
     pub key: Option<Key>,
     pub streams: Option<Box<Streams>>,
+    pub among: Option<Among>,
+    pub stamp: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Shared {
     pub start: OnceLock<Start>,
     pub turn: Mutex<Turn>,
+    pub party: Mutex<Party>,
     pub fence: OnceLock<Fence>,
 }
 
@@ -70,10 +76,18 @@ impl Call {
     }
 
     /// Runs the next step. Both ends of an edge must have run the same number of steps before.
-    pub async fn exchange(&self, mut exchange: Exchange) -> Result<(), Fault> {
+    pub async fn exchange(&self, exchange: Exchange) -> Result<(), Fault> {
+        self.exchange_with_some(exchange).await.map(drop)
+    }
+
+    /// The same, for an exchange that [forgives](Exchange::forgiving).
+    pub async fn exchange_with_some(&self, mut exchange: Exchange) -> Result<Dropped, Fault> {
         if let Some(device) = exchange.device() {
             exchange.permit =
                 Some(Box::pin(self.permit(device, !exchange.actions.is_empty())).await?);
+        }
+        if self.among().is_some() && self.party().is_stale() {
+            return Err(Fault::Regrouped);
         }
         *self.0.turn.lock() = Turn::Asked(exchange);
         poll_fn(|_| match &*self.0.turn.lock() {
@@ -81,6 +95,28 @@ impl Call {
             _ => Poll::Pending,
         })
         .await
+    }
+
+    /// Which ranks it is for, if it is a collective.
+    pub fn among(&self) -> Option<&Among> {
+        self.start().among.as_ref()
+    }
+
+    pub fn stamp(&self) -> u64 {
+        self.start().stamp
+    }
+
+    pub fn party(&self) -> MutexGuard<'_, Party> {
+        self.0.party.lock()
+    }
+
+    pub fn is_absent(&self, rank: Rank) -> bool {
+        self.place().roster.lock().is_absent(rank)
+    }
+
+    /// Waits for news of absences, until `test` gives something.
+    pub async fn until<T>(&self, test: impl Fn(&Self) -> Option<T>) -> T {
+        poll_fn(|_| test(self).map_or(Poll::Pending, Poll::Ready)).await
     }
 
     /// Host memory with arbitrary contents.

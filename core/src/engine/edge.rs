@@ -86,7 +86,7 @@ impl Edge {
         }
     }
 
-    pub fn claim(&self, signature: &Signature) -> Claim {
+    pub fn claim(&self, signature: &Signature, stamp: u64) -> Claim {
         let want = match &self.incoming {
             Some(incoming) => Want::Bytes { len: incoming.len, credit: incoming.granted },
             None if self.declines => Want::Declined,
@@ -94,7 +94,12 @@ impl Edge {
         };
         let offer =
             self.outgoing.as_ref().map(|out| Offer { len: out.data.len(), scale: out.scale });
-        Claim { signature: signature.clone(), offer, want, via: self.route.via() }
+        Claim { signature: signature.clone(), offer, want, via: self.route.via(), stamp }
+    }
+
+    /// The weight of its term, if it brings one.
+    pub fn weight(&self) -> Option<f64> {
+        if let Sink::Term(weight) = self.incoming.as_ref()?.sink { Some(weight) } else { None }
     }
 
     /// Whether the peer's answer is still needed.
@@ -135,27 +140,31 @@ pub(super) fn judge(a: (Rank, &Claim), b: (Rank, &Claim)) -> Result<(), Fault> {
     if !directions.iter().all(is_unused) && !a.1.signature.agrees_with(&b.1.signature) {
         return Err(Fault::calls((a.0, &a.1.signature), (b.0, &b.1.signature)));
     }
+    let mut verdict = Ok(());
     for ((sender, theirs), (receiver, ours)) in directions {
-        match (theirs.offer, ours.want) {
-            (Some(_), Want::Nothing) => return Err(Fault::NotReceived { sender, receiver }),
-            (None, Want::Bytes { .. }) => return Err(Fault::NotSent { sender, receiver }),
-            (Some(offer), Want::Bytes { len, .. }) if offer.len != len => {
-                return Err(Fault::Length { sender, sent: offer.len, receiver, expected: len });
+        verdict = verdict.and(match (theirs.offer, ours.want) {
+            (Some(_), Want::Nothing) | (None, Want::Bytes { .. }) if theirs.stamp != ours.stamp => {
+                return Err(Fault::OtherGraph);
             }
-            _ => {}
-        }
+            (Some(_), Want::Nothing) => Err(Fault::NotReceived { sender, receiver }),
+            (None, Want::Bytes { .. }) => Err(Fault::NotSent { sender, receiver }),
+            (Some(offer), Want::Bytes { len, .. }) if offer.len != len => {
+                Err(Fault::Length { sender, sent: offer.len, receiver, expected: len })
+            }
+            _ => Ok(()),
+        });
     }
-    Ok(())
+    verdict
 }
 
-/// The fault of a claim that found no edge at `rank`, whose own call was `signature` if known.
+/// The fault of a claim that found no edge at `rank`, whose own call had this signature and stamp.
 pub(super) fn judge_stray(
     rank: Rank,
-    signature: Option<&Signature>,
+    (signature, stamp): (&Signature, u64),
     peer: Rank,
     claim: &Claim,
 ) -> Result<(), Fault> {
-    let signature = signature.unwrap_or(&claim.signature).clone();
-    let ours = Claim { signature, offer: None, want: Want::Nothing, via: Via::Host };
+    let signature = signature.clone();
+    let ours = Claim { signature, offer: None, want: Want::Nothing, via: Via::Host, stamp };
     judge((rank, &ours), (peer, claim))
 }

@@ -42,6 +42,9 @@ pub(crate) struct Exchange {
     pub(super) phase: u32,
     pub(super) requests: Vec<(Rank, Request)>,
     pub(super) is_last: bool,
+    pub(super) forgives: bool,
+    /// Replaces the operation's.
+    pub(super) stamp: Option<u64>,
     pub(super) permit: Option<Box<Permit>>,
 }
 
@@ -66,6 +69,16 @@ impl Exchange {
     /// the program's stream can then queue up behind it.
     pub fn last(self) -> Self {
         Self { is_last: true, ..self }
+    }
+
+    /// Lets the edge to an absent peer drop out. Its term's weight goes to the own one, from
+    /// wherever the sum has got to, and what was to be copied from it is arbitrary.
+    pub fn forgiving(self) -> Self {
+        Self { forgives: true, ..self }
+    }
+
+    pub fn stamped(self, stamp: u64) -> Self {
+        Self { stamp: Some(stamp), ..self }
     }
 
     pub(super) fn device(&self) -> Option<Device> {

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Among;
 use super::edge::judge_stray;
-use crate::wire::{Claim, Key};
+use crate::wire::{Claim, Key, Step, View};
 use crate::{Fault, Rank, Signature};
 
 /// How many ended calls are remembered. A claim for an older one gets a less precise refusal.
@@ -16,8 +17,10 @@ const REMEMBERED: usize = 256;
 pub(super) struct Record {
     pub key: Key,
     pub signature: Signature,
-    /// The number of the first step that it did not begin.
-    pub steps: u32,
+    pub among: Option<Among>,
+    pub stamp: u64,
+    /// The first step that it did not begin.
+    pub next: Step,
     pub fault: Option<Fault>,
 }
 
@@ -27,14 +30,21 @@ pub(super) struct Ledger {
     counts: FxHashMap<u64, u64>,
     /// The sum of the digests of the calls that all ranks make, from the last unnamed one on.
     history: u64,
+    /// How many such calls this epoch has had.
+    pub calls: u64,
     requests: u64,
     records: VecDeque<Record>,
+    /// Stands for the stamp of a call that is no longer remembered.
+    pub forgotten_stamp: u64,
 }
 
 /// The lane of the calls under a name.
 pub(super) fn lane(name: Option<&str>) -> u64 {
     name.map_or(0, |name| xxh3_64_with_seed(name.as_bytes(), 1))
 }
+
+/// The lane of `join`, which the ranks reach after different numbers of calls.
+pub(super) const JOIN_LANE: u64 = 1;
 
 /// The lane of those calls on one directed edge.
 pub(super) fn edge_lane(lane: u64, sender: Rank, receiver: Rank) -> u64 {
@@ -50,7 +60,7 @@ impl Ledger {
     pub fn begin_epoch(&mut self, epoch: u64) {
         self.epoch = epoch;
         self.counts.clear();
-        self.history = 0;
+        (self.history, self.calls) = (0, 0);
     }
 
     pub fn take_key(&mut self, lane: u64) -> Key {
@@ -66,6 +76,7 @@ impl Ledger {
         if key.lane == lane(None) {
             self.history = 0;
         }
+        self.calls += 1;
         let words = [key.lane, key.count].map(u64::to_le_bytes);
         self.history =
             self.history.wrapping_add(xxh3_64_with_seed(words.as_flattened(), key.epoch));
@@ -94,26 +105,48 @@ impl Ledger {
         self.records.push_back(record);
     }
 
+    fn find(&self, key: Key) -> Option<&Record> {
+        self.records.iter().rev().find(|record| record.key == key)
+    }
+
+    /// How an ended call failed, if it did and that is remembered.
+    pub fn fault_of(&self, key: Key) -> Option<Fault> {
+        self.find(key)?.fault.clone()
+    }
+
     /// Why `peer`'s claim on a call that is not running here, and never will be, cannot be met.
     pub fn judge_late(
         &self,
         rank: Rank,
         peer: Rank,
         key: Key,
-        step: u32,
+        step: Step,
         claim: &Claim,
     ) -> Result<(), Fault> {
-        match self.records.iter().rev().find(|record| record.key == key) {
+        match self.find(key) {
             // This is how a fault spreads through a collective.
-            Some(Record { fault: Some(fault), steps, .. })
-                if step >= *steps
-                    || matches!(fault, Fault::Abandoned { .. } | Fault::Aborted { .. }) =>
+            Some(Record { fault: Some(fault), next, .. })
+                if step.number >= next.number
+                    || step.view != next.view
+                    || matches!(
+                        fault,
+                        Fault::Abandoned { .. } | Fault::Aborted { .. } | Fault::Stall { .. }
+                    ) =>
             {
                 Err(fault.clone())
             }
-            Some(record) => judge_stray(rank, Some(&record.signature), peer, claim),
+            // The peer is in another attempt, or this rank has learnt that it need not make one.
+            Some(Record { among: Some(among), signature, next, .. })
+                if among.includes(rank, peer)
+                    && signature.agrees_with(&claim.signature)
+                    && (step.view != next.view || step.number >= next.number) =>
+            {
+                Err(Fault::Finished)
+            }
+            Some(record) => judge_stray(rank, (&record.signature, record.stamp), peer, claim),
             None if key.epoch < self.epoch && !key.is_request() => Err(Fault::Ended { rank }),
-            None => judge_stray(rank, None, peer, claim),
+            None if step.view != View::default() => Err(Fault::Finished),
+            None => judge_stray(rank, (&claim.signature, self.forgotten_stamp), peer, claim),
         }
     }
 }

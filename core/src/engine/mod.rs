@@ -4,15 +4,18 @@
 //! and then [`Engine::progress`] until the handle is done. docs/architecture.md gives the rules.
 
 mod abort;
+mod absence;
 mod call;
 mod device;
 mod edge;
 mod exchange;
 mod handle;
+mod inquiry;
 mod ledger;
 mod operation;
 mod outbox;
 mod place;
+mod roster;
 mod task;
 mod transfer;
 
@@ -24,23 +27,30 @@ use smallvec::SmallVec;
 
 pub use self::abort::Abort;
 use self::abort::Aborts;
+use self::absence::Joining;
 pub(crate) use self::call::Call;
 use self::device::Turns;
 pub(crate) use self::exchange::{Exchange, Sum};
 pub use self::handle::Handle;
+use self::inquiry::Blocked;
+pub use self::inquiry::Diagnosis;
 use self::ledger::Ledger;
 use self::operation::Counting;
 pub use self::operation::{Operation, Outcome};
 use self::outbox::Outbox;
 pub(crate) use self::place::{Place, Service};
+pub(crate) use self::roster::{Among, Party, Roster};
 use self::task::{Status, Task};
 use crate::link::{Frame, Link};
-use crate::wire::{Body, Key, Message};
-use crate::{Fault, Rank};
+use crate::wire::{Body, Key, MAX_IN_FLIGHT, Message};
+use crate::{Fault, Kind, Rank};
 
 /// Messages received, and chunks sent to each peer, in one pass. Alternating in small batches
 /// keeps a chunk in cache between being sent and being summed.
 const BATCH: usize = 2;
+
+/// The epoch of ranks that have ended for good.
+pub(crate) const LAST_EPOCH: u64 = u64::MAX;
 
 /// What tasks share.
 struct Desk {
@@ -52,6 +62,7 @@ struct Desk {
     holders: FxHashMap<Key, u64>,
     /// Messages for calls, or steps of calls, that this rank has not reached.
     early: FxHashMap<Key, SmallVec<[Frame; 1]>>,
+    joining: Option<Joining>,
 }
 
 impl Desk {
@@ -71,11 +82,15 @@ impl Desk {
     /// Handles a message whose key no task holds.
     fn handle_unheld(&mut self, frame: Frame) {
         let Message { key, step, ref body } = frame.message;
-        if self.ledger.is_ahead(key) {
+        let has_joined = self.has_joined_before(key);
+        if self.ledger.is_ahead(key) && !has_joined {
             self.keep_for_later(frame);
         } else if let Body::Claim(claim) = body
             && claim.is_binding()
-            && let Err(fault) = self.ledger.judge_late(self.rank, frame.from, key, step, claim)
+            && let Err(fault) = match has_joined {
+                true => Err(Fault::Joined { rank: self.rank }),
+                false => self.ledger.judge_late(self.rank, frame.from, key, step, claim),
+            }
         {
             self.refuse(&frame, fault);
         }
@@ -89,6 +104,10 @@ pub(crate) struct Engine {
     tasks: FxHashMap<u64, Box<Task>>,
     next_id: u64,
     aborts: Aborts,
+    /// A loss that the job does not survive. Every call meets it.
+    fatal: Option<Fault>,
+    blocked: Option<Blocked>,
+    inquiries: u64,
 }
 
 impl Engine {
@@ -100,28 +119,52 @@ impl Engine {
             turns: Turns::default(),
             holders: FxHashMap::default(),
             early: FxHashMap::default(),
+            joining: None,
         };
-        let (tasks, aborts) = Default::default();
-        Self { place, desk, tasks, next_id: 0, aborts }
+        let (tasks, next_id, aborts, fatal, blocked, inquiries) = Default::default();
+        Self { place, desk, tasks, next_id, aborts, fatal, blocked, inquiries }
     }
 
     /// Gives the operation its key and sends its first claims.
-    pub fn start(&mut self, operation: Operation) -> Handle {
+    pub fn start(&mut self, mut operation: Operation) -> Handle {
         let id = self.next_id;
         self.next_id += 1;
         tracing::trace!("rank {} starts {}", self.desk.rank, operation.signature);
+        let (is_join, refusal) = (operation.kind() == Kind::Join, self.objection(&mut operation));
         let (task, handle) = Task::new(id, operation, self.place.clone(), &mut self.desk);
         let fault = self.abort_fault().filter(|_| task.is_abortable());
+        let fault = self.fatal.clone().or(fault).or(refusal);
         self.tasks.insert(id, Box::new(task));
+        if is_join && fault.is_none() {
+            self.begin_joining(id);
+        }
         self.with_task(id, |task, desk| fault.map(Err).or_else(|| task.begin(desk)));
         handle
     }
 
+    /// Why the program cannot make another call now, if it cannot.
+    fn objection(&self, operation: &mut Operation) -> Option<Fault> {
+        let reason = match operation.counting {
+            Counting::Serving(_) | Counting::Fixed(_) => return None,
+            Counting::PerRank | Counting::PerEdge if self.desk.is_joining() => {
+                // Its peers have been told that there will be no such call.
+                (operation.counting, operation.among) = (Counting::OneSided, None);
+                "another thread waits in join, so this rank can make no call".into()
+            }
+            _ if self.tasks.len() < MAX_IN_FLIGHT => return None,
+            _ => format!("{MAX_IN_FLIGHT} calls are in flight, which is the limit; wait for some"),
+        };
+        Some(Fault::Refused { rank: self.desk.rank, reason })
+    }
+
     /// Ends an operation without its result. Peers that depend on it get an error.
     pub fn abandon(&mut self, handle: &Handle) {
-        self.with_task(handle.id, |task, desk| {
-            task.abandon(desk, Fault::Abandoned { rank: desk.rank })
-        });
+        self.give_up(handle, Fault::Abandoned { rank: self.desk.rank });
+    }
+
+    /// The same, for this reason.
+    pub fn give_up(&mut self, handle: &Handle, fault: Fault) {
+        self.with_task(handle.id, |task, desk| task.abandon(desk, fault));
     }
 
     pub fn epoch(&self) -> u64 {
@@ -132,9 +175,25 @@ impl Engine {
     /// call of an earlier epoch are told that this rank has ended.
     pub fn begin_epoch(&mut self, epoch: u64) {
         self.desk.ledger.begin_epoch(epoch);
+        self.place.roster.lock().begin_epoch(epoch);
+        self.review_early();
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        for peer in (0..self.place.size).filter(|&peer| peer != self.place.rank) {
+            self.desk.outbox.send(peer, message.clone());
+        }
+    }
+
+    fn review_early(&mut self) {
         for frame in std::mem::take(&mut self.desk.early).into_values().flatten() {
             self.handle(frame);
         }
+    }
+
+    /// Whether this rank has joined or ended, and so waits for as long as others have work.
+    pub fn waits_for_workers(&self) -> bool {
+        self.desk.is_joining() || self.epoch() == LAST_EPOCH
     }
 
     /// Whether anything of ours is unfinished.
@@ -182,9 +241,7 @@ impl Engine {
         }
         while let Some((peer, fault)) = self.desk.outbox.pop_broken() {
             self.lose_nccl(&fault);
-            for id in self.tasks.keys().copied().collect::<Vec<_>>() {
-                self.with_task(id, |task, desk| task.lose_peer(desk, peer, &fault));
-            }
+            self.with_each_task(|task, desk| task.lose_peer(desk, peer, &fault));
             moved = true;
         }
         moved
@@ -198,10 +255,17 @@ impl Engine {
                 operation.counting = Counting::Serving(key);
                 self.start(operation);
             }
-            Body::Abort(abort) => self.hear_abort(key.epoch, *abort),
-            Body::AbortConfirmed => self.aborts.unconfirmed -= 1,
+            Body::Abort(abort) => self.hear_abort(frame.from, key.epoch, *abort),
+            Body::AbortConfirmed => {
+                self.aborts.unconfirmed = self.aborts.unconfirmed.saturating_sub(1)
+            }
             Body::Revoke => self.desk.revoke(&frame),
             Body::NcclFailure(fault) => self.hear_nccl_failure(key.count, fault),
+            Body::Joined { is_idle } => self.hear_joined(key.epoch, frame.from, is_idle),
+            Body::Question => self.desk.answer_question(frame.from, key),
+            Body::Answer(fault) => self.hear_answer(key, fault),
+            Body::Probe(probe) => self.hear_probe(&frame, probe),
+            Body::Sighting(serial, doing) => self.hear_sighting(frame.from, serial, doing),
             _ => match self.desk.holders.get(&key) {
                 Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
                 None => {
@@ -239,6 +303,13 @@ impl Engine {
             && let Some(task) = self.tasks.remove(&id)
         {
             task.retire(&mut self.desk, result);
+            self.tend_joining();
+        }
+    }
+
+    fn with_each_task(&mut self, action: impl Fn(&mut Task, &mut Desk) -> Status) {
+        for id in self.tasks.keys().copied().collect::<Vec<_>>() {
+            self.with_task(id, &action);
         }
     }
 

@@ -10,9 +10,9 @@ use std::task::{Context, Poll, Waker};
 
 use smallvec::SmallVec;
 
-use super::call::{Call, Start, Turn};
+use super::call::{Call, Dropped, Start, Turn};
 use super::device::Streams;
-use super::{Exchange, Handle, Place};
+use super::{Among, Exchange, Handle, Place};
 use crate::gpu::{Access, Detour, Fence, Gpus};
 use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME};
 use crate::{Device, Error, Fault, Kind, Rank, Signature, Stream, Tensor};
@@ -43,10 +43,12 @@ pub struct Operation {
     /// The ranks that it receives from, and those that it sends to.
     pub(super) edges: [SmallVec<[Rank; 2]>; 2],
     pub(super) survives_abort: bool,
+    pub(super) among: Option<Among>,
+    pub(super) stamp: u64,
     /// Dropped when the operation ends.
     witness: Option<Box<dyn Send>>,
     streams: Option<Box<Streams>>,
-    call: Call,
+    pub(super) call: Call,
     body: Pin<Box<dyn Future<Output = Result<Outcome, Fault>> + Send>>,
 }
 
@@ -71,6 +73,8 @@ impl Operation {
             counting: Counting::PerRank,
             edges: Default::default(),
             survives_abort: false,
+            among: None,
+            stamp: 0,
             witness: None,
             streams: None,
             call,
@@ -92,6 +96,17 @@ impl Operation {
     /// Declares the edges on which it counts under `per_edge`, even if it is then refused.
     pub(crate) fn on_edges(self, edges: [SmallVec<[Rank; 2]>; 2]) -> Self {
         Self { edges, ..self }
+    }
+
+    /// Says how many losses its graph takes into account. Where the ends of an edge differ in
+    /// that, an edge that only one lists drops out, rather than being an error.
+    pub fn after_losses(self, losses: usize) -> Self {
+        Self { stamp: losses as u64, ..self }
+    }
+
+    /// Makes it a collective, which is told of absences.
+    pub(crate) fn among(self, among: Among) -> Self {
+        Self { among: Some(among), ..self }
     }
 
     pub(crate) fn one_sided(self) -> Self {
@@ -164,8 +179,22 @@ impl Operation {
         self.name.as_deref().or(self.signature.window.as_deref())
     }
 
+    /// How messages refer to it.
+    pub(super) fn title(&self) -> String {
+        let kind = self.kind().name();
+        self.name().map_or(kind.into(), |name| format!("{kind} {:?}", format!("{name:.80}")))
+    }
+
     pub(super) fn begin(&self, place: Arc<Place>, id: u64, key: Option<Key>) -> Handle {
-        self.call.0.start.get_or_init(|| Start { place, id, key, streams: self.streams.clone() });
+        let (streams, among) = (self.streams.clone(), self.among.clone());
+        self.call.0.start.get_or_init(|| Start {
+            place,
+            id,
+            key,
+            streams,
+            among,
+            stamp: self.stamp,
+        });
         Handle { id, shared: self.call.0.clone() }
     }
 
@@ -193,7 +222,7 @@ impl Operation {
     }
 
     /// Runs on, with the result of the last exchange if there was one.
-    pub(super) fn resume(&mut self, answer: Result<(), Fault>) -> Resumed {
+    pub(super) fn resume(&mut self, answer: Result<Dropped, Fault>) -> Resumed {
         *self.call.0.turn.lock() = Turn::Answered(answer);
         let waker = self.waker();
         if let Poll::Ready(result) = self.body.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -208,11 +237,9 @@ impl Operation {
     /// Lets go of the operation's tensors, and only then shows the result to its handle.
     pub(super) fn finish(self, result: Result<Outcome, Fault>) {
         let result = result.map_err(|fault| {
-            let kind = self.kind().name();
-            let operation = self.name().map_or(kind.into(), |name| format!("{kind} {name:.80?}"));
             let streams = self.streams.as_ref().filter(|_| matches!(fault, Fault::Device { .. }));
             let context = streams.map(|streams| streams.describe(&self.edges, self.call.place()));
-            Error { operation, rank: self.call.rank(), fault, context }
+            Error { operation: self.title(), rank: self.call.rank(), fault, context }
         });
         match &result {
             Ok(_) => tracing::trace!("rank {} ends {}", self.call.rank(), self.signature),

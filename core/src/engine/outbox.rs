@@ -23,11 +23,14 @@ pub(super) struct Outbox {
     /// Peers whose link has failed, and those of them that the engine has yet to hear of.
     broken: FxHashMap<Rank, Fault>,
     unreported: Vec<Rank>,
+    /// Whether a failed link goes unreported, since its peer is about to be declared lost.
+    pub awaits_verdicts: bool,
 }
 
 impl Outbox {
     pub fn new(link: Box<dyn Link>) -> Self {
-        Self { link, queues: BTreeMap::new(), broken: FxHashMap::default(), unreported: Vec::new() }
+        let (queues, broken, unreported, awaits_verdicts) = Default::default();
+        Self { link, queues, broken, unreported, awaits_verdicts }
     }
 
     pub fn link(&self) -> &dyn Link {
@@ -43,7 +46,15 @@ impl Outbox {
     }
 
     pub fn receive(&mut self) -> Option<Frame> {
-        self.link.receive().map_err(|broken| self.note(broken)).ok()?
+        loop {
+            match self.link.receive() {
+                // A rank that has been declared lost can never write here again.
+                Ok(Some(frame))
+                    if !self.broken.is_empty() && self.broken.contains_key(&frame.from) => {}
+                Ok(frame) => return frame,
+                Err(broken) => self.note(broken),
+            }
+        }
     }
 
     /// Sends now or not at all.
@@ -72,14 +83,28 @@ impl Outbox {
     }
 
     fn note(&mut self, Broken { peer, reason }: Broken) {
-        self.broken.entry(peer).or_insert(Fault::Link { rank: peer, reason });
+        if !self.broken.contains_key(&peer) {
+            self.cut_off(peer, Fault::Link { rank: peer, reason });
+        }
+    }
+
+    /// From now on every edge to `peer` meets this fault.
+    pub fn cut_off(&mut self, peer: Rank, fault: Fault) {
+        self.broken.insert(peer, fault);
+        self.link.forget(peer);
         self.unreported.push(peer);
     }
 
     pub fn pop_broken(&mut self) -> Option<(Rank, Fault)> {
-        let peer = self.unreported.pop()?;
-        self.queues.remove(&peer);
-        Some((peer, self.broken[&peer].clone()))
+        loop {
+            let peer = self.unreported.pop()?;
+            self.unreported.retain(|&other| other != peer);
+            self.queues.remove(&peer);
+            match &self.broken[&peer] {
+                Fault::Link { .. } if self.awaits_verdicts => {}
+                fault => return Some((peer, fault.clone())),
+            }
+        }
     }
 
     /// The first peer from `start` on that has something waiting.

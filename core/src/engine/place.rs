@@ -5,17 +5,17 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Operation;
+use super::{Operation, Roster};
 use crate::gpu::Gpus;
-use crate::wire::{Key, Request, Verb};
+use crate::wire::{Key, Request};
 use crate::{Fault, Kind, Pool, Rank, Signature};
 
 /// Answers peers' requests while this rank's program does something else.
 pub(crate) trait Service: Send + Sync {
-    fn serve(self: Arc<Self>, client: Rank, verb: Verb) -> Operation;
+    fn serve(self: Arc<Self>, client: Rank, request: Request) -> Operation;
 
-    /// Lets go of the locks that programs hold, since those have been aborted.
-    fn release(&self);
+    /// Lets go of the locks of a client that has died, or with `None` of all aborted programs.
+    fn release(&self, client: Option<Rank>);
 }
 
 /// What operations know of the rank that runs them.
@@ -24,6 +24,7 @@ pub(crate) struct Place {
     pub size: usize,
     pub pool: Pool,
     pub gpus: Gpus,
+    pub roster: Mutex<Roster>,
     /// By the key of the call that created each.
     pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
     /// Once this rank has used NCCL: makes its part in building the next communicator.
@@ -34,15 +35,15 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn new(rank: Rank, size: usize, pool: Pool, gpus: Gpus) -> Self {
-        let (services, reconnect, woken) = Default::default();
-        Self { rank, size, pool, gpus, services, reconnect, woken }
+        let (roster, services, reconnect, woken) = Default::default();
+        Self { rank, size, pool, gpus, roster, services, reconnect, woken }
     }
 
     /// The operation that answers a request.
     pub(super) fn serve(&self, client: Rank, request: Request) -> Operation {
         let (service, rank) = (self.services.lock().get(&request.window).cloned(), self.rank);
         match service {
-            Some(service) => service.serve(client, request.verb),
+            Some(service) => service.serve(client, request),
             None => Operation::new(Signature::new(Kind::ANY, None), |_| async move {
                 Err(Fault::NoWindow { rank })
             }),

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::edge::judge_stray;
 use super::exchange::Exchange;
-use super::ledger::{Record, edge_lane, lane};
+use super::inquiry::Inquiry;
+use super::ledger::{JOIN_LANE, Record, edge_lane, lane};
 use super::operation::{Counting, Operation, Outcome, Resumed};
 use super::transfer::{Scope, Transfer};
-use super::{Desk, Handle, Place};
+use super::{Among, Desk, Handle, Place};
 use crate::link::Frame;
-use crate::wire::{Body, Key, Message};
-use crate::{Fault, Rank};
+use crate::wire::{Body, Claim, Key, Message, Step, View};
+use crate::{Fault, Kind, Rank};
 
 /// More than any collective takes.
 const STEPS_PER_PHASE: u32 = 100;
@@ -26,9 +28,11 @@ pub(super) struct Task {
     lane: u64,
     /// One key, or one for each directed edge if calls are counted per edge.
     keys: SmallVec<[Key; 1]>,
-    /// The number of the next step.
-    steps: u32,
+    next: Step,
     pub transfer: Transfer,
+    pub inquiry: Option<Box<Inquiry>>,
+    /// For each origin, the last probe that has been passed on.
+    pub probes: FxHashMap<Rank, u64>,
 }
 
 /// The key in `lane` among `keys`, taking the lane's next if there is none.
@@ -48,14 +52,21 @@ impl Task {
         place: Arc<Place>,
         desk: &mut Desk,
     ) -> (Self, Handle) {
-        let (lane, counting) = (lane(operation.name.as_deref()), operation.counting);
+        let lane = if operation.kind() == Kind::Join {
+            JOIN_LANE
+        } else {
+            lane(operation.name.as_deref())
+        };
+        let counting = operation.counting;
         let mut task = Self {
             id,
             operation,
             lane,
             keys: SmallVec::new(),
-            steps: 0,
+            next: Step::default(),
             transfer: Transfer::default(),
+            inquiry: None,
+            probes: FxHashMap::default(),
         };
         let mut history = 0;
         match counting {
@@ -78,6 +89,7 @@ impl Task {
         if let Some(access) = task.operation.nccl_access() {
             desk.turns.join(id, history, access.clone(), task.operation.waker());
         }
+        task.note_absences(desk);
         (task, handle)
     }
 
@@ -86,7 +98,7 @@ impl Task {
         self.give_up_keys(desk, None);
         desk.holders.insert(key, self.id);
         self.keys.push(key);
-        (self.lane, self.steps) = (key.lane, 0);
+        (self.lane, self.next) = (key.lane, Step::default());
     }
 
     pub fn begin(&mut self, desk: &mut Desk) -> Status {
@@ -102,14 +114,24 @@ impl Task {
         action: impl FnOnce(&mut Transfer, &mut Scope<'_>) -> T,
     ) -> T {
         let (signature, Desk { rank, outbox, turns, .. }) = (&self.operation.signature, desk);
+        let stamp = self.operation.stamp;
         action(
             &mut self.transfer,
-            &mut Scope { rank: *rank, id: self.id, signature, outbox, turns },
+            &mut Scope { rank: *rank, id: self.id, signature, stamp, outbox, turns },
         )
     }
 
     pub fn is_abortable(&self) -> bool {
         !self.operation.survives_abort && !matches!(self.operation.counting, Counting::Serving(_))
+    }
+
+    /// Whether it is a call that the programs of other ranks make too.
+    pub fn is_counted(&self) -> bool {
+        matches!(self.operation.counting, Counting::PerRank | Counting::PerEdge)
+    }
+
+    pub fn title(&self) -> String {
+        self.operation.title()
     }
 
     pub fn uses_gpu(&self) -> bool {
@@ -121,7 +143,7 @@ impl Task {
     }
 
     pub fn is_answering(&self) -> bool {
-        matches!(self.operation.counting, Counting::Serving(_)) && self.steps > 0
+        matches!(self.operation.counting, Counting::Serving(_)) && self.next.number > 0
     }
 
     /// Runs until the operation needs news from a peer.
@@ -144,18 +166,26 @@ impl Task {
             let key = desk.ledger.take_request_key(desk.rank);
             self.move_to(desk, key);
             for &(peer, request) in &exchange.requests {
-                desk.outbox.send(peer, Message { key, step: 0, body: Body::Request(request) });
+                desk.outbox.send(peer, Message::about(key, Body::Request(request)));
             }
         }
-        self.steps = self.steps.max(exchange.phase * STEPS_PER_PHASE);
-        self.transfer = Transfer::new(desk.rank, self.steps, exchange, |sender, receiver| {
-            let lane = match self.operation.counting {
-                Counting::PerEdge => edge_lane(self.lane, sender, receiver),
-                _ => self.lane,
-            };
-            hold_key(&mut self.keys, desk, self.id, lane)
-        });
-        self.steps += 1;
+        if self.operation.among.is_some() {
+            let view = self.operation.call.party().convened;
+            self.next = if view == self.next.view { self.next } else { Step { view, number: 0 } };
+        }
+        self.next.number = self.next.number.max(exchange.phase * STEPS_PER_PHASE);
+        self.operation.stamp = exchange.stamp.unwrap_or(self.operation.stamp);
+        // A collective forgives only the edges to other machines, which do not share its view.
+        let view = if exchange.forgives { View::default() } else { self.next.view };
+        self.transfer =
+            Transfer::new(desk.rank, Step { view, ..self.next }, exchange, |sender, receiver| {
+                let lane = match self.operation.counting {
+                    Counting::PerEdge => edge_lane(self.lane, sender, receiver),
+                    _ => self.lane,
+                };
+                hold_key(&mut self.keys, desk, self.id, lane)
+            });
+        self.next.number += 1;
         self.scoped(desk, Transfer::open);
         for index in 0..self.keys.len() {
             for frame in desk.early.remove(&self.keys[index]).into_iter().flatten() {
@@ -178,7 +208,11 @@ impl Task {
 
     fn handle(&mut self, desk: &mut Desk, frame: Frame) {
         let (key, step) = (frame.message.key, frame.message.step);
-        if step >= self.steps {
+        let is_member =
+            self.operation.among.iter().all(|among| among.includes(desk.rank, frame.from));
+        if step.view != if is_member { self.next.view } else { View::default() } {
+            return self.handle_other_view(desk, frame);
+        } else if step.number >= self.next.number {
             return desk.keep_for_later(frame);
         }
         let is_current = step == self.transfer.step;
@@ -187,13 +221,31 @@ impl Task {
                 transfer.handle(scope, index, frame.message.body, frame.payload)
             });
         } else if let Body::Claim(claim) = &frame.message.body
-            && let Err(fault) =
-                judge_stray(desk.rank, Some(&self.operation.signature), frame.from, claim)
+            && let Err(fault) = self.judge_stray(desk, &frame, claim)
         {
             if is_current {
                 self.transfer.note_stray(fault.clone());
             }
             desk.refuse(&frame, fault);
+        }
+    }
+
+    fn judge_stray(&self, desk: &Desk, frame: &Frame, claim: &Claim) -> Result<(), Fault> {
+        judge_stray(desk.rank, (&self.operation.signature, self.operation.stamp), frame.from, claim)
+    }
+
+    /// The sender has heard of other absences than this rank had when it last convened.
+    fn handle_other_view(&mut self, desk: &mut Desk, frame: Frame) {
+        let claim = if let Body::Claim(claim) = &frame.message.body { Some(claim) } else { None };
+        match claim.filter(|claim| claim.is_binding()) {
+            Some(claim) if !claim.signature.agrees_with(&self.operation.signature) => {
+                if let Err(fault) = self.judge_stray(desk, &frame, claim) {
+                    desk.refuse(&frame, fault);
+                }
+            }
+            _ if frame.message.step.view.may_follow(self.next.view) => desk.keep_for_later(frame),
+            Some(_) => desk.refuse(&frame, Fault::Regrouped),
+            None => {}
         }
     }
 
@@ -213,7 +265,9 @@ impl Task {
         for key in self.keys.drain(..) {
             desk.holders.remove(&key);
             let (signature, fault) = (self.operation.signature.clone(), fault.cloned());
-            desk.ledger.record(Record { key, signature, steps: self.steps, fault });
+            let (among, stamp, next) =
+                (self.operation.among.clone(), self.operation.stamp, self.next);
+            desk.ledger.record(Record { key, signature, among, stamp, next, fault });
             for frame in desk.early.remove(&key).into_iter().flatten() {
                 desk.handle_unheld(frame);
             }
@@ -225,5 +279,71 @@ impl Task {
         desk.turns.leave(self.id);
         self.give_up_keys(desk, result.as_ref().err());
         self.operation.finish(result);
+    }
+}
+
+/// Absences.
+impl Task {
+    /// Tells a new collective what is known, and asks about the rest.
+    fn note_absences(&self, desk: &mut Desk) {
+        if self.operation.among.is_none() {
+            return;
+        }
+        let (roster, mut party) =
+            (self.operation.call.place().roster.lock(), self.operation.call.party());
+        roster.lost.iter().for_each(|&rank| party.add_lost(rank));
+        for (rank, is_idle) in roster.joined() {
+            if !is_idle {
+                self.ask_whether_absent(desk, rank);
+            } else if self.minds_joining_of(desk, rank) {
+                party.absent.insert(rank);
+            }
+        }
+    }
+
+    fn minds_joining_of(&self, desk: &Desk, rank: Rank) -> bool {
+        let among = self.operation.among.as_ref().filter(|among| !matches!(among, Among::Living));
+        among.is_some_and(|among| among.includes(desk.rank, rank))
+    }
+
+    pub fn is_of_epoch(&self, epoch: u64) -> bool {
+        self.keys.first().is_some_and(|key| key.epoch == epoch)
+    }
+
+    /// `rank` has joined, but it may have made this call first.
+    pub fn ask_whether_absent(&self, desk: &mut Desk, rank: Rank) {
+        if self.minds_joining_of(desk, rank) {
+            desk.outbox.send(rank, Message::about(self.keys[0], Body::Question));
+        }
+    }
+
+    /// It has not.
+    pub fn do_without(&mut self, desk: &mut Desk, rank: Rank) -> Status {
+        self.operation.call.party().absent.insert(rank);
+        self.lose_peer(desk, rank, &Fault::Joined { rank })
+    }
+
+    pub fn hear_of_loss(&mut self, rank: Rank) {
+        self.inquiry = None;
+        self.operation.call.party().add_lost(rank);
+    }
+
+    pub fn survive(&mut self, desk: &mut Desk, rank: Rank) -> Status {
+        let fault = Fault::Absent { rank };
+        // The other members have started again and wait for this one, so it must not wait for
+        // another machine, which may be waiting for one of them.
+        if self.operation.among.is_some() && self.transfer.forgives() {
+            self.transfer.break_off(&mut desk.outbox, fault.clone());
+        }
+        self.lose_peer(desk, rank, &fault)
+    }
+
+    /// Whether it serves a rank that has been lost, or builds a communicator before `attempt`.
+    pub fn ends_with(&self, rank: Rank, attempt: u64) -> bool {
+        match self.operation.counting {
+            Counting::Serving(key) => key.lane == rank as u64,
+            Counting::Fixed(key) => key.count < attempt,
+            _ => false,
+        }
     }
 }

@@ -3,13 +3,14 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::call::Dropped;
 use super::device::{OnDevice, Turns};
 use super::edge::{Edge, judge};
 use super::exchange::{Action, Exchange, Sink, Sum};
 use super::outbox::Outbox;
 use crate::gpu::Fence;
 use crate::mix::{Operand, Terms, mix};
-use crate::wire::{Body, Claim, Key, Message, Want};
+use crate::wire::{Body, Claim, Key, Message, Step, Want};
 use crate::{Fault, Rank, Signature};
 
 /// What a transfer needs of the call that it belongs to.
@@ -17,13 +18,14 @@ pub(super) struct Scope<'a> {
     pub rank: Rank,
     pub id: u64,
     pub signature: &'a Signature,
+    pub stamp: u64,
     pub outbox: &'a mut Outbox,
     pub turns: &'a mut Turns,
 }
 
 #[derive(Default)]
 pub(super) struct Transfer {
-    pub step: u32,
+    pub step: Step,
     /// Ordered by peer, then key.
     edges: SmallVec<[Edge; 1]>,
     /// Dropped on a fault; terms are then thrown away as they come.
@@ -32,6 +34,10 @@ pub(super) struct Transfer {
     /// Whether the sum overwrites what is being sent.
     in_place: bool,
     fault: Option<Fault>,
+    /// `Some` if it forgives absences.
+    dropped: Option<Dropped>,
+    /// The factor that a sender is taken to have meant, if it never says: the mean of our own.
+    likely_scale: f64,
     /// The edges before this one are done.
     first_open: usize,
     /// If the regions are on a GPU. It then has the sum.
@@ -42,14 +48,21 @@ impl Transfer {
     /// `key_for` gives the key of a directed edge, from its sender and receiver.
     pub fn new(
         rank: Rank,
-        step: u32,
+        step: Step,
         exchange: Exchange,
         mut key_for: impl FnMut(Rank, Rank) -> Key,
     ) -> Self {
-        let Exchange { mut actions, sum, permit, is_last, .. } = exchange;
+        let Exchange { mut actions, sum, permit, is_last, forgives, .. } = exchange;
         let is_send = |action: &Action| matches!(action, Action::Send { .. });
         actions.sort_unstable_by_key(|(peer, action)| (*peer, is_send(action)));
-        let mut transfer = Self { step, sum, ..Self::default() };
+        let scales = actions.iter().filter_map(|(_, action)| match action {
+            Action::Send { scale, .. } => Some(scale),
+            _ => None,
+        });
+        let (count, total) = scales.fold((0, 0.0), |(count, total), it| (count + 1, total + it));
+        let likely_scale = if count == 0 { 1.0 } else { total / f64::from(count) };
+        let dropped = forgives.then(Vec::new);
+        let mut transfer = Self { step, sum, dropped, likely_scale, ..Self::default() };
         let output = transfer.sum.as_ref().map(|sum| &sum.output);
         for (peer, action) in actions {
             let key = if is_send(&action) { key_for(rank, peer) } else { key_for(peer, rank) };
@@ -89,7 +102,7 @@ impl Transfer {
             let message = Message {
                 key: edge.key,
                 step: self.step,
-                body: Body::Claim(edge.claim(scope.signature)),
+                body: Body::Claim(edge.claim(scope.signature, scope.stamp)),
             };
             match &mut edge.outgoing {
                 Some(out)
@@ -109,6 +122,11 @@ impl Transfer {
             let Sink::Term(weight) = incoming.sink else { return None };
             Some((edge.peer, weight, incoming.chunks.front()))
         })
+    }
+
+    /// The peers that the exchange still needs, each with the key of its edge.
+    pub fn awaited(&self) -> impl Iterator<Item = (Rank, Key)> {
+        self.edges.iter().filter(|edge| !edge.is_done()).map(|edge| (edge.peer, edge.key))
     }
 
     pub fn find(&self, peer: Rank, key: Key) -> Option<usize> {
@@ -137,15 +155,14 @@ impl Transfer {
             _ => Ok(()),
         };
         if let Err(fault) = result.and_then(|()| self.store(scope.rank, index, payload)) {
-            self.edges[index].close();
-            self.fail(fault);
+            self.end_edge(index, fault);
         }
         self.edges[index].pump(scope.outbox, scope.id);
     }
 
     fn accept(edge: &mut Edge, scope: &Scope<'_>, theirs: &Claim) -> Result<(), Fault> {
+        judge((scope.rank, &edge.claim(scope.signature, scope.stamp)), (edge.peer, theirs))?;
         edge.answered = true;
-        judge((scope.rank, &edge.claim(scope.signature)), (edge.peer, theirs))?;
         match (&mut edge.outgoing, theirs.want) {
             (Some(out), Want::Bytes { credit, .. }) => out.credit = credit,
             _ => edge.outgoing = None,
@@ -182,6 +199,19 @@ impl Transfer {
         Ok(())
     }
 
+    fn end_edge(&mut self, index: usize, fault: Fault) {
+        let edge = &mut self.edges[index];
+        let scale = if edge.answered { 1.0 } else { self.likely_scale };
+        let (peer, weight) = (edge.peer, edge.weight().map_or(0.0, |weight| weight * scale));
+        edge.close();
+        let Some(dropped) = self.dropped.as_mut().filter(|_| fault.is_absence()) else {
+            return self.fail(fault);
+        };
+        dropped.push(peer);
+        self.sum.iter_mut().for_each(|sum| sum.own_weight += weight);
+        self.device.iter_mut().for_each(|device| device.drop_edge(index, weight));
+    }
+
     /// Gives up the result, but goes on serving the other edges.
     fn fail(&mut self, fault: Fault) {
         self.fault.get_or_insert(fault);
@@ -196,7 +226,7 @@ impl Transfer {
     /// overwrite its input.
     pub fn note_stray(&mut self, fault: Fault) {
         let has_begun = self.device.as_ref().map_or(self.summed > 0, |device| device.is_summing());
-        if !(self.in_place && has_begun) {
+        if !(self.in_place && has_begun || fault.is_absence()) {
             self.fail(fault);
         }
     }
@@ -204,10 +234,19 @@ impl Transfer {
     pub fn lose_peer(&mut self, peer: Rank, fault: &Fault) {
         for index in 0..self.edges.len() {
             if self.edges[index].peer == peer && !self.edges[index].is_done() {
-                self.edges[index].close();
-                self.fail(fault.clone());
+                self.end_edge(index, fault.clone());
             }
         }
+    }
+
+    pub fn forgives(&self) -> bool {
+        self.dropped.is_some()
+    }
+
+    /// Fails without serving the other edges.
+    pub fn break_off(&mut self, outbox: &mut Outbox, fault: Fault) {
+        self.withdraw(outbox, &fault);
+        self.fail(fault);
     }
 
     /// Tells the peers that still count on us that we have left.
@@ -239,14 +278,13 @@ impl Transfer {
     }
 
     /// Sums what can be summed, and gives the result once every edge is done.
-    pub fn advance(&mut self, scope: &mut Scope<'_>) -> Option<Result<(), Fault>> {
+    pub fn advance(&mut self, scope: &mut Scope<'_>) -> Option<Result<Dropped, Fault>> {
         while self.sum_next(scope.rank) {}
         if let Some(device) = &mut self.device {
             if let Err(fault) =
                 device.advance(&mut self.edges, self.step, self.fault.is_some(), scope)
             {
-                self.withdraw(scope.outbox, &fault);
-                self.fail(fault);
+                self.break_off(scope.outbox, fault);
             }
         } else if self.sum.is_some() || self.fault.is_some() {
             self.grant(scope.outbox);
@@ -261,7 +299,7 @@ impl Transfer {
             return None;
         }
         self.device = None;
-        Some(self.fault.take().map_or(Ok(()), Err))
+        Some(self.fault.take().map_or_else(|| Ok(self.dropped.take().unwrap_or_default()), Err))
     }
 
     /// The point on a GPU's stream at which the operation's result is whole, if that is known.

@@ -1,7 +1,8 @@
 //! Whether this rank has a NCCL communicator, as its threads share that knowledge.
 //!
 //! Communicators are numbered by *attempt*. A failure on any rank ends the attempt on all, and
-//! the next CUDA call begins another.
+//! the next CUDA call begins another. The upper half of the number counts the lost ranks that the
+//! communicator leaves out.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -16,6 +17,14 @@ use crate::{Fault, Rank};
 
 /// How long calls wait for every rank to use a CUDA tensor. Some rank may never do so.
 const GATHERING: Duration = Duration::from_secs(5);
+/// How long NCCL's own error waits for the news of a death that would explain it.
+const VERDICT: Duration = Duration::from_secs(2);
+const LOSSES_SHIFT: u32 = 32;
+
+/// How many lost ranks an attempt leaves out.
+pub(crate) fn losses_before(attempt: u64) -> usize {
+    (attempt >> LOSSES_SHIFT) as usize
+}
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Stage {
@@ -31,6 +40,7 @@ pub(crate) enum Stage {
 
 #[derive(Default)]
 struct State {
+    survives: bool,
     attempt: u64,
     stage: Stage,
     device: Device,
@@ -67,7 +77,7 @@ impl State {
     fn end(&mut self, attempt: u64, fault: &Fault) -> bool {
         let is_news = attempt >= self.attempt && self.stage != Stage::Off;
         if is_news {
-            (self.attempt, self.failure) = (attempt + 1, Some(fault.clone()));
+            (self.attempt, self.failure) = (attempt.saturating_add(1), Some(fault.clone()));
             self.enter(Stage::Unused);
         }
         is_news
@@ -172,6 +182,28 @@ impl Connection {
             self.has_unannounced.store(true, Ordering::SeqCst);
             self.ring();
         }
+    }
+
+    pub fn set_survival(&self, survives: bool) {
+        self.state.lock().survives = survives;
+    }
+
+    /// All ranks hear of loss number `losses`, so none has to be told.
+    pub fn lose_rank(&self, losses: usize, fault: &Fault) {
+        self.state.lock().end(((losses as u64) << LOSSES_SHIFT) - 1, fault);
+    }
+
+    /// The fault for an error of NCCL. That may be the first sign of a death, which the job would
+    /// survive, so this waits a while for the attempt to end otherwise.
+    pub fn verdict(&self, attempt: u64, reason: String) -> Fault {
+        let start = Instant::now();
+        while self.state.lock().survives && start.elapsed() < VERDICT {
+            if let Err(fault) = self.check(attempt) {
+                return fault;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        self.fault(reason)
     }
 
     /// Another rank has ended the attempt.

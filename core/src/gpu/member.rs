@@ -73,7 +73,7 @@ impl Member {
             && !self.is_failing()
             && let Err(reason) = comm.is_ready().and_then(|_| self.check_deadline())
         {
-            self.connection.fail(*attempt, &self.connection.fault(reason));
+            self.connection.fail(*attempt, &self.connection.verdict(*attempt, reason));
         }
         let fault = self.connection.check(*attempt).err()?;
         match self.abort_at {
@@ -113,7 +113,9 @@ impl Member {
             Ok(false) => Poll::Pending,
             ended => {
                 self.is_calling = false;
-                Poll::Ready(ended.map(drop).map_err(|reason| self.connection.fault(reason)))
+                Poll::Ready(
+                    ended.map(drop).map_err(|reason| self.connection.verdict(attempt, reason)),
+                )
             }
         }
     }
@@ -125,11 +127,11 @@ impl Member {
         nccl: &Arc<Nccl>,
         id: UniqueId,
         rank: Rank,
-        size: usize,
+        members: &[Rank],
     ) -> Outcome {
         self.call(attempt, |member| {
             member.comm =
-                Some((attempt, Communicator::join(current, nccl.clone(), id, rank, size)?));
+                Some((attempt, Communicator::join(current, nccl.clone(), id, rank, members)?));
             Ok(())
         })
     }

@@ -203,19 +203,43 @@ pub(crate) struct Group {
 pub(super) struct Communicator {
     nccl: Arc<Nccl>,
     raw: Comm,
+    /// Ascending. NCCL knows each by its place here.
+    members: Vec<Rank>,
     /// The call whose errors may still come.
     last_call: &'static str,
 }
 
 impl Communicator {
     /// Begins to join. Like `post`, it has ended only once `is_ready` says so.
-    pub fn join(_: &Current, nccl: Arc<Nccl>, id: UniqueId, rank: Rank, of: usize) -> Result<Self> {
-        let mut comm = Self { nccl, raw: null_mut(), last_call: "ncclCommInitRankConfig" };
+    pub fn join(
+        _: &Current,
+        nccl: Arc<Nccl>,
+        id: UniqueId,
+        rank: Rank,
+        members: &[Rank],
+    ) -> Result<Self> {
+        let mut comm = Self {
+            nccl,
+            raw: null_mut(),
+            members: members.into(),
+            last_call: "ncclCommInitRankConfig",
+        };
+        let (size, own) = (members.len() as c_int, comm.number_of(rank));
         let (init, mut config) = (comm.nccl.functions.ncclCommInitRankConfig, NONBLOCKING);
         // SAFETY: the pointers are to locals, which NCCL has done with when it returns.
-        let code = unsafe { init(&mut comm.raw, of as c_int, id, rank as c_int, &mut config) };
+        let code = unsafe { init(&mut comm.raw, size, id, own, &mut config) };
         comm.nccl.check(comm.last_call, code)?;
         Ok(comm)
+    }
+
+    fn number_of(&self, rank: Rank) -> c_int {
+        self.members.partition_point(|&member| member < rank) as c_int
+    }
+
+    /// The peer and the bytes of each transfer.
+    fn runs(&self, side: &[(Rank, Region)]) -> impl Iterator<Item = (c_int, (*mut u8, usize))> {
+        side.iter()
+            .flat_map(|(peer, region)| iter::repeat(self.number_of(*peer)).zip(region.runs()))
     }
 
     /// Whether the last call has ended, so that its work is on the stream and another may follow.
@@ -233,17 +257,14 @@ impl Communicator {
         self.last_call = "ncclGroupEnd";
         let (nccl, comm, stream) = (&self.nccl, self.raw, stream.as_ptr());
         let Functions { ncclGroupStart, ncclGroupEnd, ncclSend, ncclRecv, .. } = nccl.functions;
-        fn runs(side: &[(Rank, Region)]) -> impl Iterator<Item = (c_int, (*mut u8, usize))> {
-            side.iter().flat_map(|(peer, region)| iter::repeat(*peer as c_int).zip(region.runs()))
-        }
         // SAFETY: each run is valid for as long as the caller has promised.
         unsafe {
             nccl.check("ncclGroupStart", ncclGroupStart())?;
             let posted = (|| {
-                for (peer, (to, len)) in runs(&group.receives) {
+                for (peer, (to, len)) in self.runs(&group.receives) {
                     nccl.check("ncclRecv", ncclRecv(to.cast(), len, UINT8, peer, comm, stream))?;
                 }
-                for (peer, (from, len)) in runs(&group.sends) {
+                for (peer, (from, len)) in self.runs(&group.sends) {
                     nccl.check("ncclSend", ncclSend(from.cast(), len, UINT8, peer, comm, stream))?;
                 }
                 Ok(true)

@@ -22,7 +22,7 @@ pub(crate) enum Work {
         nccl: Arc<Nccl>,
         id: Box<UniqueId>,
         rank: Rank,
-        size: usize,
+        members: Vec<Rank>,
     },
     Group {
         attempt: u64,

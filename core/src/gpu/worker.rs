@@ -218,8 +218,8 @@ impl Worker {
                 // SAFETY: the order holds both regions until the stream has passed it.
                 Poll::Ready(unsafe { self.current.copy(target, source, stream) }.map_err(blame))
             }
-            Work::Join { attempt, nccl, id, rank, size } => {
-                self.member.join(*attempt, &self.current, nccl, **id, *rank, *size)
+            Work::Join { attempt, nccl, id, rank, members } => {
+                self.member.join(*attempt, &self.current, nccl, **id, *rank, members)
             }
             Work::Group { attempt, group } => {
                 // SAFETY: the order holds the regions until the stream has passed it.

@@ -28,7 +28,7 @@ struct End<'a> {
 fn message(lane: u64, count: usize) -> Message {
     // Headers of many lengths, up to the longest.
     let body = Body::Refusal(Fault::Refused { rank: 0, reason: "x".repeat(count * 37 % 1025) });
-    Message { key: Key { epoch: 0, lane, count: count as u64 }, step: 0, body }
+    Message::about(Key { epoch: 0, lane, count: count as u64 }, body)
 }
 
 fn pattern(from: Rank, count: usize, len: usize) -> Vec<u8> {

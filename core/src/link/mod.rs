@@ -65,6 +65,9 @@ pub(crate) trait Link: Send {
         false
     }
 
+    /// Drops what is on its way to or from a peer that has died.
+    fn forget(&mut self, _peer: Rank) {}
+
     /// Whether every arrival, and all room that comes back, rings this rank's bell. If not, a
     /// waiting rank has to poll.
     fn rings_bell(&self) -> bool;

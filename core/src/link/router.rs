@@ -51,6 +51,10 @@ impl Link for Router {
         self.far.is_sending()
     }
 
+    fn forget(&mut self, peer: Rank) {
+        self.far.forget(peer);
+    }
+
     fn rings_bell(&self) -> bool {
         false
     }

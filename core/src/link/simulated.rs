@@ -62,6 +62,22 @@ impl Network {
         Some(to)
     }
 
+    /// Loses all that `sender` has in flight.
+    pub fn lose_from(&self, sender: Rank) {
+        let state = &mut *self.0.lock();
+        state.travelling.retain(|edge| edge.0 != sender);
+        let edges = state.edges.iter_mut().filter(|(ends, _)| ends.0 == sender);
+        edges.for_each(|(_, edge)| edge.in_flight.clear());
+    }
+
+    /// Lets any bytes arrive as a message.
+    #[cfg(test)]
+    pub fn forge(&self, from: Rank, to: Rank, bytes: Vec<u8>) {
+        let state = &mut *self.0.lock();
+        state.edges.entry((from, to)).or_default().unread += 1;
+        state.arrived.entry(to).or_default().push_back((from, bytes));
+    }
+
     pub fn take_unblocked(&self) -> Vec<Rank> {
         std::mem::take(&mut self.0.lock().unblocked)
     }

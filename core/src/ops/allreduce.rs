@@ -5,37 +5,37 @@
 
 use std::sync::Arc;
 
+use super::collective::collective;
 use super::group::Group;
 use super::roll_call::{SMALL, assemble, roll_call};
 use super::{Operands, check_float};
-use crate::engine::{Call, Exchange, Sum};
+use crate::engine::{Among, Call, Exchange, Sum};
 use crate::{Fault, Kind, Machines, Operation, Region};
 
-/// The mean over all ranks, or with `average` false the sum. Integers can only be summed.
+/// The mean over all ranks that are not absent, or with `average` false the sum. Integers can only
+/// be summed.
 pub fn allreduce(operands: Operands, average: bool) -> Operation {
-    Operation::new(
-        operands.signature(Kind::Allreduce { average, local: false }),
-        |call| async move {
-            reduce(&call, &Group::world(&call), &operands, average).await?;
-            Ok(Some(operands.output))
-        },
-    )
+    reduction(operands, average, Among::Working)
 }
 
 /// The same over the ranks of each machine.
 pub fn machine_allreduce(operands: Operands, average: bool, machines: Arc<Machines>) -> Operation {
-    Operation::new(
-        operands.signature(Kind::Allreduce { average, local: true }),
-        |call| async move {
-            reduce(&call, &Group::machine(&call, &machines)?, &operands, average).await?;
-            Ok(Some(operands.output))
-        },
-    )
+    reduction(operands, average, Among::Machine(machines))
+}
+
+fn reduction(operands: Operands, average: bool, among: Among) -> Operation {
+    let local = matches!(among, Among::Machine(_));
+    Operation::new(operands.signature(Kind::Allreduce { average, local }), |call| async move {
+        let (call, kept) = (&call, &operands.for_attempts(&call).await?);
+        collective(call, |group| async move { reduce(call, &group, kept, average).await }).await?;
+        Ok(Some(operands.output))
+    })
+    .among(among)
 }
 
 pub(super) async fn reduce(
     call: &Call,
-    group: &Group<'_>,
+    group: &Group,
     operands: &Operands,
     average: bool,
 ) -> Result<(), Fault> {
@@ -73,7 +73,7 @@ pub(super) async fn reduce(
 /// Each member gives the others its shard of `data`. The member `complete` has them all already.
 pub(super) async fn share_shards(
     call: &Call,
-    group: &Group<'_>,
+    group: &Group,
     data: &Region,
     complete: Option<usize>,
 ) -> Result<(), Fault> {

@@ -5,25 +5,37 @@
 
 use super::Operands;
 use super::allreduce::share_shards;
+use super::collective::collective;
 use super::group::Group;
 use super::roll_call::{SMALL, assemble, roll_call};
-use crate::engine::{Call, Exchange};
+use crate::engine::{Among, Call, Exchange};
 use crate::{Fault, Kind, Operation, Rank, Region};
 
 /// The tensor of rank `root`, in any dtype.
 pub fn broadcast(operands: Operands, root: Rank) -> Operation {
     Operation::new(operands.signature(Kind::Broadcast { root }), |call| async move {
         call.check_index("root_rank", root, call.size())?;
-        spread(&call, &Group::world(&call), root, &operands.input.region, &operands.output.region)
-            .await?;
+        let (call, kept) = (&call, operands.for_attempts(&call).await?);
+        let (input, output) = (&kept.input.region, &kept.output.region);
+        let attempt = |group: Group| async move {
+            let Some(index) = group.index_of(root) else {
+                assemble(call, &group).await?;
+                // An attempt in which the root died may have written a part.
+                call.copy(output, input).await?;
+                return Err(Fault::Needed { rank: root });
+            };
+            spread(call, &group, index, input, output).await
+        };
+        collective(call, attempt).await?;
         Ok(Some(operands.output))
     })
+    .among(Among::Working)
 }
 
 /// `root` is a member's number.
 pub(super) async fn spread(
     call: &Call,
-    group: &Group<'_>,
+    group: &Group,
     root: usize,
     input: &Region,
     output: &Region,

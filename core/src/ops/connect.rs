@@ -12,7 +12,7 @@ use super::Operands;
 use super::group::Group;
 use super::roll_call::roll_call;
 use crate::engine::Call;
-use crate::gpu::{self, Access, Stage, UniqueId, Work, dotted};
+use crate::gpu::{self, Access, Stage, UniqueId, Work, dotted, losses_before};
 use crate::wire::Key;
 use crate::{Fault, Kind, Operation, Rank, Region, Signature};
 
@@ -32,32 +32,48 @@ fn host() -> u64 {
 }
 
 /// Why these ranks cannot use NCCL, and the rank that should say so.
-fn objection(all: &[Facts], own_trouble: &str) -> Option<(Rank, String)> {
-    if let Some(rank) = all.iter().position(|facts| facts.version == 0) {
+fn objection(all: &[(Rank, Facts)], own_trouble: &str) -> Option<(Rank, String)> {
+    let (leader, first) = all[0];
+    if let Some(&(rank, _)) = all.iter().find(|(_, facts)| facts.version == 0) {
         return Some((rank, format!("rank {rank} cannot use NCCL: {own_trouble}")));
     }
-    if let Some(rank) = all.iter().position(|facts| facts.version != all[0].version) {
-        let [ours, theirs] = [0, rank].map(|rank| dotted(all[rank].version as i32));
-        return Some((0, format!("rank 0 has NCCL {ours}, but rank {rank} has {theirs}")));
+    if let Some(&(rank, other)) = all.iter().find(|(_, facts)| facts.version != first.version) {
+        let [ours, theirs] = [first, other].map(|facts| dotted(facts.version as i32));
+        return Some((
+            leader,
+            format!("rank {leader} has NCCL {ours}, but rank {rank} has {theirs}"),
+        ));
     }
     let mut users = HashMap::new();
-    all.iter().enumerate().find_map(|(rank, facts)| {
+    all.iter().find_map(|&(rank, facts)| {
         let first = facts.gpu.iter().find_map(|&name| users.insert((facts.host, name), rank))?;
-        Some((0, format!("ranks {first} and {rank} share a GPU")))
+        Some((leader, format!("ranks {first} and {rank} share a GPU")))
     })
 }
 
-async fn gather<T: Pod + Send>(call: &Call, own: T, givers: usize) -> Result<Vec<T>, Fault> {
-    let (group, own) = (Group::world(call), Region::from_vec(vec![own]));
-    let roll = roll_call(call, &group, &own, |rank| own.len() * usize::from(rank < givers)).await?;
+async fn gather<T: Pod + Send>(
+    call: &Call,
+    group: &Group,
+    own: T,
+    givers: usize,
+) -> Result<Vec<T>, Fault> {
+    let own = Region::from_vec(vec![own]);
+    let roll = roll_call(call, group, &own, |rank| own.len() * usize::from(rank < givers)).await?;
     Ok((0..givers).flat_map(|rank| roll.entry(rank).to_vec()).collect())
 }
 
 async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, Fault> {
-    let (rank, size, connection) = (call.rank(), call.size(), &access.gpu.connection);
+    let (rank, connection) = (call.rank(), &access.gpu.connection);
+    let lost =
+        |call: &Call| Some(call.place().roster.lock().lost.get(..losses_before(attempt))?.to_vec());
+    let lost = call.until(lost).await;
+    let members: Vec<_> = (0..call.size()).filter(|rank| !lost.contains(rank)).collect();
+    let group = Group::of(call, members.clone());
     let library = connection.library();
     let version = library.as_ref().map_or(0, |nccl| nccl.version.into());
-    let all = gather(call, Facts { host: host(), gpu: access.gpu.names(), version }, size).await?;
+    let own = Facts { host: host(), gpu: access.gpu.names(), version };
+    let all: Vec<_> =
+        members.iter().copied().zip(gather(call, &group, own, group.len).await?).collect();
     let nccl = match (objection(&all, library.as_ref().err().map_or("", |text| text)), library) {
         (None, Ok(nccl)) => nccl.clone(),
         (objection, _) => {
@@ -74,9 +90,10 @@ async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, 
         );
     }
     connection.advance(attempt, Stage::Joining);
-    let id = if rank == 0 { nccl.unique_id() } else { Ok(UniqueId::zeroed()) };
-    let id = Box::new(gather(call, id.map_err(|reason| connection.fault(reason))?, 1).await?[0]);
-    call.work(access, Work::Join { attempt, nccl: nccl.clone(), id, rank, size }).await?;
+    let id = if group.index == 0 { nccl.unique_id() } else { Ok(UniqueId::zeroed()) };
+    let id =
+        Box::new(gather(call, &group, id.map_err(|reason| connection.fault(reason))?, 1).await?[0]);
+    call.work(access, Work::Join { attempt, nccl: nccl.clone(), id, rank, members }).await?;
     tracing::info!("rank {rank} uses {nccl} on cuda:{}", access.gpu.device);
     Ok(Stage::Ready)
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::Weights;
+use super::collective::collective;
 use super::group::Group;
 use super::neighbor::Nodes;
 use super::roll_call::{SMALL, roll_call};
-use crate::engine::{Call, Exchange};
+use crate::engine::{Among, Call, Exchange};
 use crate::{Fault, Form, Kind, Operation, Rank, Region, Signature, Tensor};
 
 const COUNT: usize = size_of::<u64>();
@@ -35,37 +36,54 @@ async fn lay_out(
     Ok((Tensor { region, shape, ..*like }, parts))
 }
 
-/// All ranks' tensors in order of rank. Small ones take 2 ceil(log2 n) rounds in all; large ones
-/// go straight to each rank.
+/// The tensors of all ranks that are not absent, in order of rank. Small ones take 2 ceil(log2 n)
+/// rounds in all; large ones go straight to each rank.
 pub fn allgather(tensor: Tensor) -> Operation {
     Operation::new(Signature::new(Kind::Allgather, Some(&tensor)), |call| async move {
-        let group = Group::world(&call);
-        let roll = roll_call(&call, &group, &row_count(&tensor), |_| COUNT).await?;
-        let counts: Vec<u64> =
-            (0..group.len).flat_map(|index| roll.entry(index).to_vec()).collect();
-        let (output, parts) = lay_out(&call, &tensor, &counts).await?;
-        let part = |index: usize| output.region.slice(parts[index].clone());
-        if output.region.len() <= SMALL {
-            let roll = roll_call(&call, &group, &tensor.region, |index| parts[index].len()).await?;
-            // The table starts with this rank's entry, and wraps round.
-            let (table, len) = (roll.into_table(), output.region.len());
-            let (start, rest) = (parts[group.index].start, len - parts[group.index].start);
-            call.copy(&output.region.slice(start..len), &table.slice(0..rest)).await?;
-            call.copy(&output.region.slice(0..start), &table.slice(rest..len)).await?;
-        } else {
-            let mut exchange = Exchange::default();
-            for (index, peer) in group.others() {
-                exchange.send(peer, tensor.region.share());
-                exchange.receive(peer, part(index));
-            }
-            call.exchange(exchange).await?;
-            call.copy(&part(group.index), &tensor.region).await?;
-        }
-        Ok(Some(output))
+        collective(&call, |group| gather(&call, group, &tensor)).await.map(Some)
     })
+    .among(Among::Working)
 }
 
-/// The tensors of `sources`, in that order. This rank's own goes to `destinations`.
+async fn gather(call: &Call, group: Group, tensor: &Tensor) -> Result<Tensor, Fault> {
+    let roll = roll_call(call, &group, &row_count(tensor), |_| COUNT).await?;
+    let counts: Vec<u64> = (0..group.len).flat_map(|index| roll.entry(index).to_vec()).collect();
+    let (output, parts) = lay_out(call, tensor, &counts).await?;
+    let part = |index: usize| output.region.slice(parts[index].clone());
+    if output.region.len() <= SMALL {
+        let roll = roll_call(call, &group, &tensor.region, |index| parts[index].len()).await?;
+        // The table starts with this rank's entry, and wraps round.
+        let (table, len) = (roll.into_table(), output.region.len());
+        let (start, rest) = (parts[group.index].start, len - parts[group.index].start);
+        call.copy(&output.region.slice(start..len), &table.slice(0..rest)).await?;
+        call.copy(&output.region.slice(0..start), &table.slice(rest..len)).await?;
+    } else {
+        let mut exchange = Exchange::default();
+        for (index, peer) in group.others() {
+            exchange.send(peer, tensor.region.share());
+            exchange.receive(peer, part(index));
+        }
+        call.exchange(exchange).await?;
+        call.copy(&part(group.index), &tensor.region).await?;
+    }
+    Ok(output)
+}
+
+/// A copy of `whole` without the parts whose counts are now zero.
+async fn compacted(
+    call: &Call,
+    whole: &Tensor,
+    parts: &[Range<usize>],
+    counts: &[u64],
+) -> Result<Tensor, Fault> {
+    let (output, kept) = lay_out(call, whole, counts).await?;
+    for (to, from) in kept.into_iter().zip(parts).filter(|(to, _)| !to.is_empty()) {
+        call.copy(&output.region.slice(to), &whole.region.slice(from.clone())).await?;
+    }
+    Ok(output)
+}
+
+/// The tensors of `sources`, in that order, but for those that are absent. This rank's own goes to `destinations`.
 pub fn neighbor_allgather(
     tensor: Tensor,
     sources: Vec<Rank>,
@@ -93,10 +111,11 @@ pub fn neighbor_allgather(
                     None => exchange.decline(peer),
                 }
             }
-            exchange
+            exchange.forgiving()
         };
         let (count, counts) = (row_count(&tensor), call.allocate(sources.len() * COUNT)?);
         let count_of = |index| counts.slice(index * COUNT..(index + 1) * COUNT);
+        counts.zero();
         own.into_iter().for_each(|index| count_of(index).copy_from(&count));
         let first = round(&count, &|index| Some(count_of(index)));
         let layout = match call.exchange(first).await {
@@ -107,12 +126,21 @@ pub fn neighbor_allgather(
         let second = round(&tensor.region, &|index| {
             layout.as_ref().ok().map(|(output, parts)| output.region.slice(parts[index].clone()))
         });
-        let sent = call.exchange(second).await;
-        let (output, parts) = layout.and_then(|layout| sent.map(|()| layout))?;
+        let dropped = match call.exchange_with_some(second).await {
+            // The loss has ended NCCL's communicator, and with it all edges.
+            Err(Fault::Absent { .. }) => Ok(sources.clone()),
+            dropped => dropped,
+        };
+        let ((output, parts), dropped) = (layout?, dropped?);
         if let Some(index) = own {
             call.copy(&output.region.slice(parts[index].clone()), &tensor.region).await?;
         }
-        Ok(Some(output))
+        if dropped.is_empty() {
+            return Ok(Some(output));
+        }
+        let others = sources.iter().enumerate().filter(|at| Some(at.0) != own);
+        others.filter(|at| dropped.contains(at.1)).for_each(|at| count_of(at.0).zero());
+        compacted(&call, &output, &parts, &counts.to_vec()).await.map(Some)
     })
     .on_edges(edges)
 }

@@ -2,43 +2,55 @@
 
 use std::ops::Range;
 
-use crate::engine::Call;
-use crate::{Fault, Machines, Rank};
+use crate::engine::{Among, Call};
+use crate::{Fault, Rank};
 
 /// Members are numbered from 0 in order of rank.
-pub(super) struct Group<'a> {
+#[derive(Clone)]
+pub(super) struct Group {
     pub len: usize,
     /// This rank's number.
     pub index: usize,
     /// `None` if all ranks are members.
-    ranks: Option<&'a [Rank]>,
+    ranks: Option<Vec<Rank>>,
 }
 
-impl<'a> Group<'a> {
-    pub fn world(call: &Call) -> Self {
-        Self { len: call.size(), index: call.rank(), ranks: None }
+impl Group {
+    /// `ranks` ascend, and include this one.
+    pub fn of(call: &Call, ranks: Vec<Rank>) -> Self {
+        let index = ranks.partition_point(|&rank| rank < call.rank());
+        Self { len: ranks.len(), index, ranks: Some(ranks) }
     }
 
-    /// The ranks of this rank's machine.
-    pub fn machine(call: &Call, machines: &'a Machines) -> Result<Self, Fault> {
-        if machines.ranks() != call.size() {
-            return Err(call.refuse(format!(
-                "the machines hold {} ranks, but the job has {}",
-                machines.ranks(),
-                call.size()
-            )));
+    /// The members of a collective, as far as is known now. Its next step is its first with them.
+    pub fn convene(call: &Call) -> Result<Self, Fault> {
+        let mut party = call.party();
+        party.convene();
+        let is_present = |rank: &Rank| !party.absent.contains(rank);
+        match call.among() {
+            Some(Among::Machine(machines)) if machines.ranks() != call.size() => {
+                let (held, size) = (machines.ranks(), call.size());
+                Err(call.refuse(format!("the machines hold {held} ranks, but the job has {size}")))
+            }
+            Some(Among::Machine(machines)) => {
+                let ranks = machines.members(machines.machine_of(call.rank())).iter().copied();
+                Ok(Self::of(call, ranks.filter(is_present).collect()))
+            }
+            _ if party.absent.is_empty() => {
+                Ok(Self { len: call.size(), index: call.rank(), ranks: None })
+            }
+            _ => Ok(Self::of(call, (0..call.size()).filter(is_present).collect())),
         }
-        let ranks = machines.members(machines.machine_of(call.rank()));
-        Ok(Self {
-            len: ranks.len(),
-            index: ranks.partition_point(|&rank| rank < call.rank()),
-            ranks: Some(ranks),
-        })
+    }
+
+    /// The number of a rank, if it is a member.
+    pub fn index_of(&self, rank: Rank) -> Option<usize> {
+        self.ranks.as_ref().map_or(Some(rank), |ranks| ranks.binary_search(&rank).ok())
     }
 
     /// The rank of member `index`, counting round and round.
     pub fn rank(&self, index: usize) -> Rank {
-        self.ranks.map_or(index % self.len, |ranks| ranks[index % self.len])
+        self.ranks.as_ref().map_or(index % self.len, |ranks| ranks[index % self.len])
     }
 
     /// The number and rank of each other member.

@@ -2,22 +2,25 @@
 
 mod allreduce;
 mod broadcast;
+mod collective;
 mod connect;
 mod gather;
 mod group;
 mod hierarchical;
+mod join;
 mod neighbor;
 mod roll_call;
 mod window;
 
 pub use allreduce::{allreduce, machine_allreduce};
 pub use broadcast::broadcast;
+pub use collective::barrier;
 pub(crate) use connect::connect;
 pub use connect::echo_by_nccl;
 pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
+pub use join::join;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
-pub use roll_call::barrier;
 pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use crate::engine::Call;

@@ -86,7 +86,7 @@ impl Weights {
     /// The round as an exchange. `peer_of` gives the rank behind a node, or `None` for one's own.
     pub(super) fn exchange(&self, sum: Sum, peer_of: impl Fn(usize) -> Option<Rank>) -> Exchange {
         let input = sum.own.share();
-        let mut exchange = Exchange::summing(sum);
+        let mut exchange = Exchange::summing(sum).forgiving();
         let peers = |&(node, weight): &(usize, f64)| Some((peer_of(node)?, weight));
         for (peer, scale) in self.destinations.iter().filter_map(peers) {
             exchange.send_scaled(peer, input.share(), scale);
@@ -102,7 +102,7 @@ impl Weights {
 }
 
 /// Mixes this rank's tensor with its neighbours'. After a mismatch, a tensor that was to be mixed
-/// in place is unchanged.
+/// in place is unchanged. The weight of an absent source goes to the own tensor.
 pub fn neighbor_allreduce(operands: Operands, weights: Weights) -> Operation {
     gossip(Kind::NeighborAllreduce, operands, weights)
 }
@@ -123,11 +123,16 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         let (own_weight, rank) = (weights.checked_own(&call, &Nodes::ranks(&call))?, call.rank());
         let sum = Sum {
             dtype: input.dtype,
-            own: input.region,
+            own: input.region.share(),
             own_weight,
             output: output.region.share(),
         };
-        call.exchange(weights.exchange(sum, |peer| (peer != rank).then_some(peer)).last()).await?;
+        let exchange = weights.exchange(sum, |peer| (peer != rank).then_some(peer));
+        match call.exchange(exchange.last()).await {
+            // The loss has ended NCCL's communicator, and with it all edges.
+            Err(Fault::Absent { .. }) => call.copy(&output.region, &input.region).await?,
+            result => result?,
+        }
         Ok(Some(output))
     })
     .on_edges(edges)

@@ -6,7 +6,7 @@
 
 use super::group::Group;
 use crate::engine::{Call, Exchange};
-use crate::{Fault, Kind, Operation, Region, Signature};
+use crate::{Fault, Region};
 
 /// A collective whose entries total at most this many bytes sends them along, and needs no more.
 pub(super) const SMALL: usize = 64 << 10;
@@ -34,7 +34,7 @@ impl Roll {
 /// `entry_len` gives the length of each member's entry, which is the start of its `own`.
 pub(super) async fn roll_call(
     call: &Call,
-    group: &Group<'_>,
+    group: &Group,
     own: &Region,
     entry_len: impl Fn(usize) -> usize,
 ) -> Result<Roll, Fault> {
@@ -59,14 +59,6 @@ pub(super) async fn roll_call(
 }
 
 /// A roll call with empty entries.
-pub(super) async fn assemble(call: &Call, group: &Group<'_>) -> Result<(), Fault> {
+pub(super) async fn assemble(call: &Call, group: &Group) -> Result<(), Fault> {
     roll_call(call, group, &call.allocate(0)?, |_| 0).await.map(drop)
-}
-
-/// Ends once every rank has started it.
-pub fn barrier() -> Operation {
-    Operation::new(Signature::new(Kind::Barrier, None), |call| async move {
-        assemble(&call, &Group::world(&call)).await?;
-        Ok(None)
-    })
 }

@@ -7,6 +7,7 @@ mod gathers;
 mod gossip;
 mod machines;
 mod pairs;
+mod waits;
 mod windows;
 
 use bluefog_core::ops::{Operands, Weights};

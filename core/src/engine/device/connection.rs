@@ -57,10 +57,8 @@ impl Engine {
         }
         let failures = connection.take_unannounced();
         for (attempt, fault) in &failures {
-            let (key, body) = (Key::of_connection(*attempt), Body::NcclFailure(fault.clone()));
-            for peer in (0..self.place.size).filter(|&peer| peer != self.place.rank) {
-                self.desk.outbox.send(peer, Message { key, step: 0, body: body.clone() });
-            }
+            let body = Body::NcclFailure(fault.clone());
+            self.tell_all(&Message::about(Key::of_connection(*attempt), body));
         }
         !failures.is_empty()
     }
@@ -78,7 +76,8 @@ impl Engine {
     /// NCCL would wait for ever for a peer whose link has failed.
     pub(in crate::engine) fn lose_nccl(&mut self, fault: &Fault) {
         let connection = &self.place.gpus.connection;
-        if matches!(connection.stage(), Stage::Joining | Stage::Ready) {
+        let is_news = matches!(fault, Fault::Link { .. });
+        if is_news && matches!(connection.stage(), Stage::Joining | Stage::Ready) {
             connection.fail(connection.attempt(), fault);
         }
     }

@@ -96,9 +96,11 @@ impl Call {
             Some(detour) => connection.explain(detour),
             None => {
                 let current = connection.attempt();
+                let is_usable = poll_fn(|_| connection.poll_usable(current, device, &waker)).await;
+                // After a loss that the job survives, this call goes through the host.
                 let is_usable =
-                    poll_fn(|_| connection.poll_usable(current, device, &waker)).await?;
-                attempt = is_usable.then_some(current);
+                    is_usable.or_else(|it| if it.is_absence() { Ok(false) } else { Err(it) });
+                attempt = is_usable?.then_some(current);
             }
         }
         Ok(Box::new(Permit { access, waker, attempt }))

@@ -22,7 +22,7 @@ use super::edge::Edge;
 use super::exchange::{Sink, Sum};
 use super::transfer::Scope;
 use crate::gpu::{Access, Detour, Fence, Group, Plan, Receipt, Space, Work};
-use crate::wire::{Body, Message, Ticket, Via};
+use crate::wire::{Body, Message, Step, Ticket, Via};
 use crate::{Fault, Rank, Region};
 
 /// What an exchange needs to use a GPU.
@@ -66,13 +66,9 @@ pub(super) struct OnDevice {
     has_withdrawn: bool,
 }
 
-fn weight_of(edge: &Edge) -> Option<f64> {
-    if let Sink::Term(weight) = edge.incoming.as_ref()?.sink { Some(weight) } else { None }
-}
-
 impl OnDevice {
     pub fn new(permit: Permit, sum: Option<Sum>, is_last: bool, edges: &[Edge]) -> Self {
-        let terms = edges.iter().filter_map(weight_of).count();
+        let terms = edges.iter().filter_map(Edge::weight).count();
         let scratch = sum
             .as_ref()
             .filter(|_| terms > 0)
@@ -139,11 +135,17 @@ impl OnDevice {
         }
     }
 
+    /// An edge has dropped out, and left this weight to the own term.
+    pub fn drop_edge(&mut self, index: usize, weight: f64) {
+        self.passages[index] = Passage::default();
+        self.sum.iter_mut().for_each(|sum| sum.own_weight += weight);
+    }
+
     /// Orders whatever can be done now. After an error the caller must withdraw.
     pub fn advance(
         &mut self,
         edges: &mut [Edge],
-        step: u32,
+        step: Step,
         has_failed: bool,
         scope: &mut Scope<'_>,
     ) -> Result<(), Fault> {
@@ -176,7 +178,7 @@ impl OnDevice {
         let (Some(receipt), Some(sum)) = (&self.scratch, &self.sum) else { return Ok(()) };
         let Some(scratch) = receipt.region()? else { return Ok(()) };
         let room = sum.own.padded_len();
-        let terms = self.passages.iter_mut().zip(edges).filter(|(_, e)| weight_of(e).is_some());
+        let terms = self.passages.iter_mut().zip(edges).filter(|(_, e)| e.weight().is_some());
         for (index, (passage, _)) in terms.enumerate() {
             passage.target =
                 Some(scratch.slice(index * room..(index + 1) * room).cut_like(&sum.own));
@@ -186,7 +188,7 @@ impl OnDevice {
     }
 
     /// Launches the group, once no peer can join it any more and its turn has come.
-    fn launch(&mut self, edges: &mut [Edge], step: u32, scope: &mut Scope<'_>) {
+    fn launch(&mut self, edges: &mut [Edge], step: Step, scope: &mut Scope<'_>) {
         if scope.turns.is_hurried(scope.id) {
             for edge in edges.iter_mut().filter(|edge| edge.is_promised()) {
                 if edge.route.begin_revocation() {
@@ -244,19 +246,21 @@ impl OnDevice {
     /// Whether all but the group's payloads are where they belong, and the group has been ordered.
     fn has_moved(&self, edges: &[Edge]) -> bool {
         let uploads = self.passages.iter().filter_map(|passage| passage.upload.as_ref());
+        let downloads = self.passages.iter().filter_map(|it| self.downloads.get(it.download?));
         !self.is_bound
             && self.scratch.is_none()
             && edges.iter().all(Edge::is_done)
-            && uploads.chain(&self.downloads).all(Staging::is_done)
+            && uploads.chain(downloads).all(Staging::is_done)
     }
 
     fn order_sum(&mut self, edges: &[Edge], rank: Rank) {
         let Some(Sum { dtype, own, own_weight, output }) = self.sum.take() else { return };
         let term = |(edge, passage): (&Edge, &Passage)| {
-            Some((passage.target.as_ref()?.share(), weight_of(edge)?))
+            Some((passage.target.as_ref()?.share(), edge.weight()?))
         };
         let mut terms: Vec<_> = edges.iter().zip(&self.passages).filter_map(term).collect();
-        let position = edges.iter().filter(|edge| edge.peer < rank).filter_map(weight_of).count();
+        let position =
+            edges.iter().filter(|edge| edge.peer < rank).filter_map(Edge::weight).count();
         terms.insert(position, (own, own_weight));
         let (plan, after) = (Plan::new(dtype, terms, position, output), self.group.clone());
         self.kernel = Some(self.permit.submit(Work::Mix { plan, after }));

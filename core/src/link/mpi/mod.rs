@@ -136,6 +136,11 @@ impl Link for MpiLink {
         !self.sends.is_empty()
     }
 
+    fn forget(&mut self, peer: Rank) {
+        self.sends.remove(&peer);
+        self.receives.remove(&peer);
+    }
+
     fn rings_bell(&self) -> bool {
         false
     }

@@ -21,6 +21,7 @@ pub struct Update {
 
 impl Window {
     /// Mixes into `output`, or else into the registered tensor. Sums run in order of rank.
+    /// Unless it resets, the weight of an absent source goes to the tensor.
     pub fn update(&self, update: Update, output: Option<Tensor>) -> Operation {
         let Update { own, mut sources, resets, locks, push_sum } = update;
         sources.sort_unstable_by_key(|edge| edge.0);
@@ -29,7 +30,15 @@ impl Window {
             window.check_weights(&call, own, "source", &sources)?;
             let used =
                 sources.iter().map(|&(rank, weight)| Ok((window.slot_of(&call, rank)?, weight)));
-            let used = used.collect::<Result<Vec<_>, _>>()?;
+            let mut used = used.collect::<Result<Vec<_>, _>>()?;
+            let mut own = own;
+            // A slot that is zeroed holds a share, which stays good when its giver has gone.
+            for (index, weight) in used.iter_mut().filter(|_| !resets) {
+                let slot = &window.state.lock().slots[*index];
+                if slot.is_vacant() || call.is_absent(slot.source) {
+                    own += std::mem::take(weight);
+                }
+            }
             let mut mutexes = Vec::new();
             for &(index, _) in &used {
                 let locking = window.state.lock().slots[index].lock(End::Owner, locks);
@@ -85,8 +94,9 @@ impl Window {
         self.call(Kind::WinRead, move |call, window| async move {
             window.check_form(&call, &output)?;
             let copy = call.host_side(&output.region).await?;
+            let index = window.slot_of(&call, source)?;
             {
-                let slot = &mut window.state.lock().slots[window.slot_of(&call, source)?];
+                let slot = &mut window.state.lock().slots[index];
                 sum_into(window.dtype(), [slot.term(1.0)], &copy);
                 report(slot.facts());
                 if resets {
@@ -118,7 +128,8 @@ impl Window {
         let window = self.0.clone();
         let operation = Operation::new(window.signature(Kind::WinMutex), |call| async move {
             for source in sources {
-                window.state.lock().slots[window.slot_of(&call, source)?].unlock(End::Owner);
+                let index = window.slot_of(&call, source)?;
+                window.state.lock().slots[index].unlock(End::Owner);
             }
             Ok(None)
         });

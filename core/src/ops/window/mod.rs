@@ -22,11 +22,10 @@ pub use self::local::Update;
 pub use self::remote::Write;
 pub use self::slot::SlotFacts;
 use self::slot::{Slot, Staging};
-use super::group::Group;
+use super::collective::meet;
 use super::neighbor::{Nodes, check_weight};
-use super::roll_call::assemble;
-use crate::engine::{Call, Place};
-use crate::wire::Key;
+use crate::engine::{Among, Call, Place};
+use crate::wire::{Key, Request, Verb};
 use crate::{DType, Fault, Form, Kind, Operation, Outcome, Rank, Region, Signature, Tensor};
 
 /// What becomes of the push-sum weight p, which starts as 1 for the tensor and 0 in each slot.
@@ -47,6 +46,7 @@ struct State {
     /// What neighbours fetch: the tensor itself, or its last copy on the host.
     published: Region,
     p: f64,
+    /// One is added for each rank that becomes a neighbour after a loss.
     slots: Vec<Slot>,
 }
 
@@ -54,8 +54,6 @@ struct Inner {
     name: Box<str>,
     form: Form,
     len: usize,
-    /// Ascending, as are the slots.
-    sources: Vec<Rank>,
     /// Where the window is served, and under which key.
     home: OnceLock<(Weak<Place>, Key)>,
     state: Mutex<State>,
@@ -77,12 +75,11 @@ impl Window {
     pub fn new(name: &str, tensor: Tensor, mut sources: Vec<Rank>) -> Self {
         sources.sort_unstable();
         sources.dedup();
-        let slots = sources.iter().map(|_| Slot::default()).collect();
+        let slots = sources.into_iter().map(Slot::new).collect();
         Self(Arc::new(Inner {
             name: name.into(),
             form: Form::of(&tensor),
             len: tensor.region.len(),
-            sources,
             home: OnceLock::new(),
             state: Mutex::new(State {
                 published: tensor.region.share(),
@@ -119,10 +116,11 @@ impl Window {
             // Served from now on, since a neighbour may end the roll call first.
             call.place().services.lock().insert(key, window.clone());
             let opening = scopeguard::guard(&window, |window| window.close());
-            assemble(&call, &Group::world(&call)).await?;
+            meet_all(&call).await?;
             scopeguard::ScopeGuard::into_inner(opening);
             Ok(None)
         })
+        .among(Among::Working)
     }
 
     /// Collective. All ranks' earlier calls on the window end first.
@@ -130,10 +128,11 @@ impl Window {
         let window = self.0.clone();
         Operation::new(window.signature(Kind::WinFree), |call| async move {
             let _turn = window.turn.lock().await;
-            assemble(&call, &Group::world(&call)).await?;
+            meet_all(&call).await?;
             window.close();
             Ok(None)
         })
+        .among(Among::Working)
     }
 
     /// Stops serving, without telling anyone. Neighbours that still use the window get an error.
@@ -154,13 +153,17 @@ impl Window {
     /// For each source, the puts and gets that have reached its slot since the last update.
     pub fn versions(&self) -> Vec<(Rank, u64)> {
         let state = self.0.state.lock();
-        self.0.sources.iter().zip(&state.slots).map(|(&rank, slot)| (rank, slot.version)).collect()
+        state.slots.iter().map(|slot| (slot.source, slot.version)).collect()
     }
 
     /// Whether anything has ever reached the slot of `source`.
     pub fn has_heard_from(&self, source: Rank) -> bool {
-        let index = self.0.sources.binary_search(&source);
-        index.is_ok_and(|index| self.0.state.lock().slots[index].facts().writes > 0)
+        self.0
+            .state
+            .lock()
+            .slots
+            .iter()
+            .any(|slot| slot.source == source && slot.facts().writes > 0)
     }
 
     /// A call of this rank alone, which waits for the earlier ones.
@@ -180,6 +183,18 @@ impl Window {
         })
         .one_sided()
     }
+}
+
+fn is_after_loss(call: &Call) -> bool {
+    !call.place().roster.lock().lost.is_empty()
+}
+
+/// A rank that has joined would be left with other windows than the rest.
+async fn meet_all(call: &Call) -> Result<(), Fault> {
+    meet(call).await?;
+    let (roster, party) = (call.place().roster.lock(), call.party());
+    let joined = party.absent.iter().find(|rank| !roster.lost.contains(rank));
+    joined.map_or(Ok(()), |&rank| Err(Fault::Needed { rank }))
 }
 
 impl Inner {
@@ -214,9 +229,22 @@ impl Inner {
         key.ok_or_else(|| call.refuse("the window has been freed, or was never created"))
     }
 
+    /// After a loss any rank may have become a neighbour.
+    fn find_slot(&self, source: Rank, is_after_loss: bool) -> Option<usize> {
+        let slots = &mut self.state.lock().slots;
+        slots.iter().position(|slot| slot.source == source).or_else(|| {
+            slots.extend(is_after_loss.then(|| Slot::added(source)));
+            is_after_loss.then(|| slots.len() - 1)
+        })
+    }
+
     fn slot_of(&self, call: &Call, source: Rank) -> Result<usize, Fault> {
-        let index = self.sources.binary_search(&source);
-        index.map_err(|_| call.refuse(format!("rank {source} is not an in-neighbour")))
+        let index = self.find_slot(source, is_after_loss(call) && source < call.size());
+        index.ok_or_else(|| call.refuse(format!("rank {source} is not an in-neighbour")))
+    }
+
+    fn request(&self, call: &Call, verb: Verb) -> Result<Request, Fault> {
+        Ok(Request { window: self.key(call)?, verb, is_after_loss: is_after_loss(call) })
     }
 
     fn check_form(&self, call: &Call, tensor: &Tensor) -> Result<(), Fault> {

@@ -3,7 +3,7 @@
 use super::slot::End;
 use super::{PushSum, Window};
 use crate::engine::{Call, Exchange};
-use crate::wire::{Request, Verb};
+use crate::wire::Verb;
 use crate::{Fault, Kind, Operation, Rank, Region, Tensor};
 
 /// A put or an accumulate.
@@ -29,20 +29,23 @@ async fn acknowledged(
 ) -> Result<(), Fault> {
     let nothing = call.allocate(0)?;
     peers.for_each(|peer| step.send(peer, nothing.share()));
-    call.exchange(step).await
+    call.exchange(step.forgiving()).await
 }
 
 impl Window {
     /// Writes `tensor` to this rank's slot at each destination. It ends once all can see it.
+    /// Absent ones are left out, and if it gives away shares, it keeps theirs.
     pub fn write(&self, tensor: Tensor, write: Write) -> Operation {
-        let Write { adds, destinations, own, locks, push_sum } = write;
+        let Write { adds, mut destinations, mut own, locks, push_sum } = write;
         self.call(
             if adds { Kind::WinAccumulate } else { Kind::WinPut },
             move |call, window| async move {
                 window.check_form(&call, &tensor)?;
                 window.check_weights(&call, own, "destination", &destinations)?;
-                let (key, p) = (window.key(&call)?, window.state.lock().p);
-                let mut step = Exchange::default();
+                let gives_shares = adds && own != 1.0 && tensor.dtype.is_float();
+                let absent = destinations.extract_if(.., |edge| call.is_absent(edge.0));
+                let mut unsent: f64 = absent.map(|edge| edge.1).sum();
+                let (p, mut step) = (window.state.lock().p, Exchange::default().forgiving());
                 for &(peer, weight) in &destinations {
                     let (scale, p) = match push_sum {
                         PushSum::Off => (weight, None),
@@ -51,11 +54,18 @@ impl Window {
                     };
                     step.request(
                         peer,
-                        Request { window: key, verb: Verb::Write { adds, scale, p, locks } },
+                        window.request(&call, Verb::Write { adds, scale, p, locks })?,
                     );
                     step.send(peer, tensor.region.share());
                 }
-                call.exchange(step).await?;
+                let dropped = call.exchange_with_some(step).await?;
+                unsent += destinations
+                    .extract_if(.., |it| dropped.contains(&it.0))
+                    .map(|it| it.1)
+                    .sum::<f64>();
+                if gives_shares {
+                    own += unsent;
+                }
                 acknowledged(&call, Exchange::default(), destinations.iter().map(|edge| edge.0))
                     .await?;
                 if own != 1.0 && push_sum != PushSum::Divided {
@@ -79,17 +89,21 @@ impl Window {
             window.check_weights(&call, 1.0, "source", &sources)?;
             let indices = sources.iter().map(|edge| window.slot_of(&call, edge.0));
             let indices = indices.collect::<Result<Vec<_>, _>>()?;
-            let request = Request { window: window.key(&call)?, verb: Verb::Get { with_p } };
+            let request = window.request(&call, Verb::Get { with_p })?;
             for (index, (peer, weight)) in indices.into_iter().zip(sources) {
                 let locking = window.state.lock().slots[index].lock(End::Owner, locks);
                 let _mutex = locking.await;
                 let (staged, buffer) = window.fetched.acquire(&call, window.len).await?;
                 let mut step = Exchange::of(|step| step.request(peer, request));
                 step.receive(peer, buffer);
-                call.exchange(step).await?;
+                let mut dropped = call.exchange_with_some(step.forgiving()).await?;
                 let p = Region::from_vec(vec![0f64]);
-                if with_p {
-                    call.exchange(Exchange::of(|step| step.receive(peer, p.share()))).await?;
+                if with_p && dropped.is_empty() {
+                    let step = Exchange::of(|step| step.receive(peer, p.share()));
+                    dropped = call.exchange_with_some(step.forgiving()).await?;
+                }
+                if !dropped.is_empty() {
+                    continue;
                 }
                 let p = with_p.then(|| weight * p.to_vec::<f64>()[0]);
                 window.state.lock().slots[index].commit(window.dtype(), staged, false, weight, p);
@@ -107,7 +121,7 @@ impl Window {
             let edges: Vec<_> = destinations.iter().map(|&peer| (peer, 1.0)).collect();
             window.check_weights(&call, 1.0, "destination", &edges)?;
             let verb = if locks { Verb::Lock } else { Verb::Unlock };
-            let request = Request { window: window.key(&call)?, verb };
+            let request = window.request(&call, verb)?;
             for peers in destinations.chunks(if locks { 1 } else { usize::MAX }) {
                 let step =
                     Exchange::of(|step| peers.iter().for_each(|&peer| step.request(peer, request)));

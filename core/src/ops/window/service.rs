@@ -5,37 +5,40 @@ use std::sync::Arc;
 use super::Inner;
 use super::slot::End;
 use crate::engine::{Call, Exchange, Service};
-use crate::wire::Verb;
+use crate::wire::{Request, Verb};
 use crate::{Fault, Kind, Operation, Rank, Region};
 
 impl Service for Inner {
-    fn serve(self: Arc<Self>, client: Rank, verb: Verb) -> Operation {
-        let kind = match verb {
+    fn serve(self: Arc<Self>, client: Rank, request: Request) -> Operation {
+        let kind = match request.verb {
             Verb::Write { adds: false, .. } => Kind::WinPut,
             Verb::Write { adds: true, .. } => Kind::WinAccumulate,
             Verb::Get { .. } => Kind::WinGet,
             Verb::Lock | Verb::Unlock => Kind::WinMutex,
         };
         Operation::new(self.signature(kind), |call| async move {
-            self.answer(&call, client, verb).await.map(|()| None)
+            self.answer(&call, client, request).await.map(|()| None)
         })
     }
 
-    fn release(&self) {
+    fn release(&self, client: Option<Rank>) {
         for slot in &mut self.state.lock().slots {
-            slot.unlock(End::Owner);
-            slot.unlock(End::Neighbour);
+            if client.is_none() {
+                slot.unlock(End::Owner);
+            }
+            if client.is_none_or(|client| client == slot.source) {
+                slot.unlock(End::Neighbour);
+            }
         }
     }
 }
 
 impl Inner {
-    async fn answer(&self, call: &Call, client: Rank, verb: Verb) -> Result<(), Fault> {
-        let index = || {
-            let index = self.sources.binary_search(&client);
-            index.map_err(|_| Fault::NotReceived { sender: client, receiver: call.rank() })
-        };
-        match verb {
+    async fn answer(&self, call: &Call, client: Rank, request: Request) -> Result<(), Fault> {
+        let may_add = request.is_after_loss && !matches!(request.verb, Verb::Get { .. });
+        let found = self.find_slot(client, may_add);
+        let index = || found.ok_or(Fault::NotReceived { sender: client, receiver: call.rank() });
+        match request.verb {
             Verb::Get { with_p } => return self.give(call, client, with_p).await,
             Verb::Write { adds, scale, p, locks } => {
                 let locking = self.state.lock().slots[index()?].lock(End::Neighbour, locks);

@@ -7,7 +7,7 @@ use tokio::sync::{Mutex as Gate, MutexGuard, OwnedMutexGuard};
 
 use crate::engine::Call;
 use crate::mix::{Operand, Terms, mix};
-use crate::{DType, Fault, Region};
+use crate::{DType, Fault, Rank, Region};
 
 /// A buffer that transfers queue for. It is allocated on first use.
 #[derive(Default)]
@@ -47,6 +47,9 @@ pub struct SlotFacts {
 /// Its value is `scale` times `data`, so that neither scaling nor zeroing takes a pass.
 #[derive(Default)]
 pub(super) struct Slot {
+    pub source: Rank,
+    /// Whether it came after the window's creation, and so holds nothing until written.
+    is_added: bool,
     data: Option<Region>,
     scale: f64,
     pub p: f64,
@@ -60,6 +63,18 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    pub fn new(source: Rank) -> Self {
+        Self { source, ..Self::default() }
+    }
+
+    pub fn added(source: Rank) -> Self {
+        Self { is_added: true, ..Self::new(source) }
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        self.is_added && self.writes == 0
+    }
+
     pub fn start_as(&mut self, tensor: &Region, data: Region) {
         data.copy_from(tensor);
         (self.data, self.scale) = (Some(data), 1.0);

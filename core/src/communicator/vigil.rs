@@ -1,0 +1,100 @@
+//! What a long wait does besides waiting: it finds out why, says so, and at last gives up.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use crate::Handle;
+use crate::engine::Engine;
+
+/// When a wait first looks for a deadlock, and first says whom it waits for.
+const FIRST_INQUIRY: Duration = Duration::from_secs(1);
+const FIRST_REPORT: Duration = Duration::from_secs(60);
+/// How long the ranks get to answer an inquiry.
+const HEARING: Duration = Duration::from_secs(1);
+/// A longer gap between two looks means that this process was suspended, and does not count.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
+/// The program that waits. It is consulted about 20 times a second, on the waiting thread.
+pub trait Waiter {
+    /// What ends the wait early.
+    type Interruption;
+
+    /// An error ends the wait.
+    fn check(&mut self) -> Result<(), Self::Interruption>;
+
+    /// Whether no other thread could make a call meanwhile. Only then is a deadlock certain.
+    fn is_alone(&mut self) -> bool {
+        false
+    }
+
+    /// Where in the program it waits, as in "train.py:12".
+    fn place(&mut self) -> Option<String> {
+        None
+    }
+}
+
+/// Waits for as long as it may.
+pub(super) struct Patient;
+
+impl Waiter for Patient {
+    type Interruption = Infallible;
+
+    fn check(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+/// One wait, from its first tick on.
+pub(super) struct Vigil {
+    limit: Duration,
+    last_look: Instant,
+    waited: Duration,
+    next_report: Duration,
+    /// How long it had waited at the last inquiry.
+    inquired: Duration,
+    has_found_deadlock: bool,
+    losses: usize,
+}
+
+impl Vigil {
+    pub fn new(limit: Duration, losses: usize) -> Self {
+        let (waited, inquired, has_found_deadlock) = Default::default();
+        let (last_look, next_report) = (Instant::now(), FIRST_REPORT.min(limit / 2));
+        Self { limit, last_look, waited, next_report, inquired, has_found_deadlock, losses }
+    }
+
+    /// Returns a line to log, if one is due.
+    pub fn look(&mut self, engine: &mut Engine, handle: &Handle) -> Option<String> {
+        let losses = engine.lost().len();
+        if losses != self.losses {
+            // It may have been the lost rank that it waited for.
+            *self = Self::new(self.limit, losses);
+        }
+        let now = Instant::now();
+        self.waited += (now - std::mem::replace(&mut self.last_look, now)).min(LONGEST_GAP);
+        let hearing = self.next_report - HEARING.min(self.limit / 4);
+        if [FIRST_INQUIRY, hearing].iter().any(|&time| self.inquired < time && time <= self.waited)
+        {
+            self.inquired = self.waited;
+            engine.inquire(handle);
+            return None;
+        }
+        let diagnosis = engine.diagnose(handle)?;
+        // One more tick lets the sightings come that explain a deadlock.
+        let had_found = std::mem::replace(&mut self.has_found_deadlock, diagnosis.is_deadlock);
+        let how = match self.next_report {
+            _ if had_found && diagnosis.is_deadlock => "is in a deadlock, as it waits".into(),
+            time if self.waited < time => return None,
+            time if time >= self.limit => format!("has reached BLUEFOG_TIMEOUT, waiting {time:?}"),
+            time => {
+                self.next_report = time.saturating_mul(2).min(self.limit);
+                return Some(format!(
+                    "has waited {time:?} in {} for {}",
+                    diagnosis.call, diagnosis.awaited
+                ));
+            }
+        };
+        engine.give_up(handle, diagnosis.into_fault(&how));
+        None
+    }
+}

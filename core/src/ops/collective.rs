@@ -1,0 +1,79 @@
+//! How a collective gets one result on all its members, although ranks join or die meanwhile.
+//!
+//! Whenever a member hears of an absence, it starts again without that rank. Each attempt opens with
+//! a roll call, which passes only if all members are in that same attempt, and writes nothing before.
+//!
+//! A rank that has joined never takes part, so no attempt that counts on it gets that far. A rank
+//! that dies may do so at any point. So in a job that survives, a second roll call ends the attempt,
+//! and a member finishes only once all have the result. If one has finished, the others then learn
+//! that from their next attempt, and keep what they have. No result has to be stored or sent again.
+
+use super::Operands;
+use super::group::Group;
+use super::roll_call::assemble;
+use crate::engine::{Among, Call};
+use crate::{Fault, Kind, Operation, Signature, Tensor};
+
+fn survives(call: &Call) -> bool {
+    call.place().roster.lock().survives
+}
+
+/// `attempt` must begin with a roll call. The operation must say whom it is [among](Among).
+pub(super) async fn collective<T, Attempt>(
+    call: &Call,
+    attempt: impl Fn(Group) -> Attempt,
+) -> Result<T, Fault>
+where
+    Attempt: Future<Output = Result<T, Fault>>,
+{
+    let mut result = None;
+    loop {
+        let group = Group::convene(call)?;
+        let closing = survives(call).then(|| group.clone());
+        let fault = match (attempt(group).await, closing) {
+            (Ok(value), None) => return Ok(value),
+            (Ok(value), Some(group)) => match assemble(call, &group).await {
+                Ok(()) => return Ok(value),
+                Err(fault) => {
+                    result = Some(value);
+                    fault
+                }
+            },
+            (Err(fault), _) => fault,
+        };
+        match fault {
+            // The last two come from a peer that has finished, and forgotten it since.
+            Fault::Finished | Fault::Ended { .. } | Fault::OtherGraph => {
+                return result.ok_or(fault);
+            }
+            Fault::Regrouped | Fault::Joined { .. } | Fault::Absent { .. } => {
+                call.until(|call| call.party().is_stale().then_some(())).await;
+            }
+            _ => return Err(fault),
+        }
+    }
+}
+
+impl Operands {
+    /// The same with an input that every attempt can read, at the cost of a copy if need be.
+    pub(super) async fn for_attempts(&self, call: &Call) -> Result<Self, Fault> {
+        let (mut input, output) = (self.input.share(), self.output.share());
+        if input.region.aliases(&output.region) && survives(call) {
+            let region = call.allocate_like(&input.region, input.region.len()).await?;
+            call.copy(&region, &input.region).await?;
+            input = Tensor { region, ..input };
+        }
+        Ok(Self { input, output })
+    }
+}
+
+/// Waits for all members.
+pub(super) async fn meet(call: &Call) -> Result<(), Fault> {
+    collective(call, |group| async move { assemble(call, &group).await }).await
+}
+
+/// Ends once every rank has started it, but for those that are absent.
+pub fn barrier() -> Operation {
+    let body = |call| async move { meet(&call).await.map(|()| None) };
+    Operation::new(Signature::new(Kind::Barrier, None), body).among(Among::Working)
+}

@@ -1,0 +1,34 @@
+//! Whole programs on the simulated link, while ranks run out of work and are killed.
+//!
+//! Every run must end, each call in a right result or a named error. SEEDS chooses the runs, as in
+//! `SEEDS=0..100000` or `SEEDS=17`.
+
+mod calls;
+mod run;
+
+use std::collections::BTreeMap;
+use std::panic::catch_unwind;
+
+/// How often each kind of fault has fired.
+type Tally = BTreeMap<String, usize>;
+
+#[test]
+fn every_run_ends_in_right_results_or_named_errors() {
+    let text = std::env::var("SEEDS").unwrap_or("0..600".into());
+    let bounds: Vec<u64> = text.split("..").map(|it| it.parse().expect("a seed")).collect();
+    let seeds = bounds[0]..bounds.get(1).copied().unwrap_or(bounds[0] + 1);
+    let mut tally = Tally::new();
+    for seed in seeds.clone() {
+        let fired =
+            catch_unwind(|| run::run(seed)).unwrap_or_else(|_| panic!("SEEDS={seed} fails"));
+        fired.into_iter().for_each(|(fault, count)| *tally.entry(fault).or_default() += count);
+    }
+    println!("{tally:#?}");
+    if seeds.count() >= 600 {
+        let kills = calls::Kind::ALL.map(|kind| format!("kill in {kind:?}"));
+        let others = run::EVENTS.map(String::from);
+        for fault in kills.iter().chain(&others) {
+            assert!(tally.contains_key(fault), "no run had {fault:?}");
+        }
+    }
+}
