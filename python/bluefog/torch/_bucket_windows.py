@@ -38,12 +38,16 @@ class BucketWindows:
     def _open(self) -> list[Window]:
         return [w for w in self._windows if current().windows.get(w.name) is w]
 
+    def are_open(self) -> bool:
+        """False once they have been freed, also by `win_free`."""
+        return bool(self._windows) and self._open() == self._windows
+
     def follow(self, buckets: Buckets, topology: Neighbourhood) -> None:
         """Put the windows on `buckets`. Collective, unless they are the same or have only moved."""
         # Other parameters of the same shapes must not meet what the slots hold.
         held = self._buckets.tensors if self._buckets else []
         is_same = list(map(id, held)) == list(map(id, buckets.tensors))
-        if is_same and self._windows and self._open() == self._windows:
+        if is_same and self.are_open():
             with suppress(ValueError):
                 for window, bucket in zip(self._windows, buckets, strict=True):
                     window.move_to(bucket.view, current().job)

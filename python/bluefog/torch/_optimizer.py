@@ -224,8 +224,11 @@ class GossipOptimizer(Routing, Optimizer):
         """Load the state of a wrapped optimizer, or of a plain one."""
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gossip"})
         if gossip := state_dict.get("gossip"):
-            self._round, self._passes = gossip["round"], gossip["passes"]
-            self._algorithm.load_state_dict(gossip)
+            self._load_gossip(gossip)
+
+    def _load_gossip(self, gossip: dict[str, Any]) -> None:
+        self._round, self._passes = gossip["round"], gossip["passes"]
+        self._algorithm.load_state_dict(gossip)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As for the inner optimizer. The new parameters are mixed too."""

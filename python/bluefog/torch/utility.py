@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -43,6 +43,12 @@ def _tensors(operation: str, model: Models, with_buffers: bool) -> list[Tensor]:
     )
 
 
+def drop_algorithm_state(state: dict[str, Any]) -> None:
+    """Keep the place in the schedule. The rest, such as push-sum's weight, is one rank's own."""
+    if gossip := state.get("gossip"):
+        state["gossip"] = {name: gossip[name] for name in ("round", "passes")}
+
+
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) -> None:
     """Give every rank the state and hyperparameters of `root_rank`'s optimizer, wrapped or not."""
     session = current()
@@ -50,9 +56,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
         is_root = as_index(root_rank, session.size, "root_rank") == session.rank
         parameters = [p for group in as_optimizer(optimizer).param_groups for p in group["params"]]
         state = optimizer.state_dict() if is_root else {}
-    if gossip := state.get("gossip"):
-        # The rest, such as push-sum's weight, is each rank's own.
-        state["gossip"] = {name: gossip[name] for name in ("round", "passes")}
+    drop_algorithm_state(state)
     agreed_tensors("broadcast_optimizer_state", parameters)
     # A pickled CUDA tensor would come back on the root's GPU.
     state = broadcast_object(tree_map_only(Tensor, Tensor.cpu, state), root_rank)

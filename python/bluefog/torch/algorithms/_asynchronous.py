@@ -7,9 +7,11 @@ which makes a run repeatable.
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from bluefog import _native
 from bluefog._native import Operation
@@ -51,6 +53,10 @@ class _OnWindows(Algorithm):
 
     def end(self, step: Step) -> None:
         self._windows.free()
+
+    def restart(self, step: Step) -> None:
+        self._windows.free()
+        self._follow(step)
 
     def _meet(self, step: Step) -> None:
         if step.optimizer.force_barrier:
@@ -134,6 +140,15 @@ class PushSum(_OnWindows):
         step.adapt()
         for x, start, gain in starts:
             x.detach().lerp_(start, 1 - gain)
+
+    def settle(self, step: Step) -> None:
+        if self._windows.are_open():
+            self._windows.load(publish=False)
+            self._windows.update(self._update)
+
+    def weights(self) -> Iterable[tuple[Tensor, float]]:
+        pairs = self._windows.with_buckets()
+        return [(x, window.native.p) for window, bucket in pairs for x in bucket.tensors]
 
     def state_dict(self) -> dict[str, Any]:
         return {"p": [window.native.p for window in self._windows]}

@@ -1,6 +1,7 @@
 """What `GossipOptimizer` asks of an algorithm."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,17 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take that back. The state may come from another algorithm."""
+
+    def settle(self, step: Step) -> None:
+        """A checkpoint is about to be saved, and no rank is stepping. Take in what has come."""
+
+    def restart(self, step: Step) -> None:
+        """All ranks have loaded a checkpoint's parameters. Drop what stems from the old ones;
+        `load_state_dict` follows."""
+
+    def weights(self) -> Iterable[tuple[Tensor, float]]:
+        """How much this rank's parameters count in the mean over ranks, where that is not 1."""
+        return ()
 
     def overrides(self, hook: str) -> bool:
         """Hooks cost time, so only those in use are installed."""
