@@ -2,5 +2,6 @@
 
 from bluefog._api import *
 from bluefog.torch import _adapter as _adapter
+from bluefog.torch._checkpoint import *
 from bluefog.torch.optimizers import *
 from bluefog.torch.utility import *

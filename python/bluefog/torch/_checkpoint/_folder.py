@@ -1,0 +1,131 @@
+"""A checkpoint's folder: generations of files, and the manifest that names the one that counts.
+
+A generation starts with an empty draft of its manifest. Moving the filled draft up into the folder
+is the commit, so a generation that has parts but no draft has been committed.
+"""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bluefog.torch._checkpoint._part import Seal, damaged, sync, writing
+from bluefog.torch._checkpoint._team import CheckpointError
+
+VERSION = 1
+MANIFEST = "bluefog-checkpoint.json"
+DRAFT = "draft.json"
+_GENERATION = re.compile(r"bluefog-[0-9a-f]{16}")
+#: The second form is what safetensors calls a file until it is complete.
+_PART = re.compile(r"rank\d+\.safetensors|\.tmp[0-9A-Za-z]{6}")
+
+
+class Manifest(NamedTuple):
+    generation: str
+    #: By rank, ascending.
+    seals: dict[int, Seal]
+
+
+def part_path(folder: Path, generation: str, rank: int) -> Path:
+    return folder / generation / f"rank{rank}.safetensors"
+
+
+def _generations(folder: Path) -> Iterator[Path]:
+    for path in folder.glob("bluefog-*"):
+        if _GENERATION.fullmatch(path.name) and path.is_dir() and not path.is_symlink():
+            yield path
+
+
+def _parts(generation: Path) -> list[Path]:
+    return [path for path in generation.iterdir() if _PART.fullmatch(path.name)]
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a whole number")
+    return value
+
+
+def _parsed(path: Path, text: bytes) -> Manifest:
+    fields = json.loads(text)
+    if (version := _count(fields["version"])) > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, but this bluefog reads only up to {VERSION}; "
+            "upgrade bluefog-rs"
+        )
+    if version < 1:
+        raise ValueError(f"there is no version {version}")
+    # Paths are built from this name and from numbers alone, so none can leave the folder.
+    if not _GENERATION.fullmatch(generation := fields["generation"]):
+        raise ValueError(f"{generation!r} is not the name of a generation")
+    parts = fields["parts"]
+    seals = {_count(p["rank"]): Seal(_count(p["bytes"]), _count(p["crc32"])) for p in parts}
+    if not seals or len(seals) != len(parts):
+        raise ValueError("it must list one part or more, each once")
+    return Manifest(generation, dict(sorted(seals.items())))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if no checkpoint has been committed."""
+    path = folder / MANIFEST
+    try:
+        text = path.read_bytes()
+    except FileNotFoundError:
+        for generation in _generations(folder):
+            if _parts(generation) and not (generation / DRAFT).exists():
+                raise CheckpointError(
+                    f"{path} is missing; to start afresh, remove {generation} too"
+                ) from None
+        return None
+    with damaged(path):
+        return _parsed(path, text)
+
+
+def begin(folder: Path) -> str:
+    """Make a generation for the ranks to write in, and give its name."""
+    generation = folder / f"bluefog-{secrets.token_hex(8)}"
+    new = [path for path in (generation, *generation.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    # What killed saves have left may be what fills the disk.
+    sweep(folder)
+    generation.mkdir()
+    (generation / DRAFT).touch()
+    for path in [generation, *(path.parent for path in new)]:
+        sync(path)
+    return generation.name
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    """Make a generation whose parts are on the disk the checkpoint, and remove the others."""
+    parts = [
+        {"rank": rank, "bytes": seal.length, "crc32": seal.crc32}
+        for rank, seal in manifest.seals.items()
+    ]
+    fields = {"version": VERSION, "generation": manifest.generation, "parts": parts}
+    draft = folder / manifest.generation / DRAFT
+    with writing(draft):
+        draft.write_text(json.dumps(fields, indent=2) + "\n")
+    os.replace(draft, folder / MANIFEST)
+    sweep(folder)
+
+
+def sweep(folder: Path) -> None:
+    """Remove our files that the manifest does not name. What cannot go waits for the next save."""
+    # The manifest that we go by must be the one that a power cut would leave.
+    sync(folder)
+    try:
+        manifest = read_manifest(folder)
+    except CheckpointError:
+        return
+    named = manifest and {part_path(folder, manifest.generation, r) for r in manifest.seals}
+    for generation in list(_generations(folder)):
+        with suppress(OSError):
+            for path in [*_parts(generation), generation / DRAFT]:
+                if path not in (named or ()):
+                    path.unlink(missing_ok=True)
+            # This fails, as it should, while parts or someone else's files are in it.
+            generation.rmdir()

@@ -1,0 +1,162 @@
+"""One rank's part of a checkpoint: a safetensors file, in which one entry describes the others."""
+
+import errno
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._tensors import as_bytes, from_bytes
+from bluefog.torch._checkpoint._values import Decoder, Encoder, Node, child
+
+#: The entry that holds the JSON. The names of all others begin with those of its sections.
+_TREE = "tree"
+
+
+class Seal(NamedTuple):
+    """What the manifest knows of a part. The tree in turn has the checksum of each other entry."""
+
+    length: int
+    crc32: int
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems have no such call for folders.
+        if error.errno != errno.EINVAL or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The block writes a file, which is on the disk afterwards. Errors name it."""
+    try:
+        yield
+        sync(path)
+        sync(path.parent)
+    except Exception as error:
+        raise CheckpointError(f"cannot write {path}: {error}") from error
+
+
+@contextmanager
+def damaged(path: Path) -> Iterator[None]:
+    """The block makes sense of a file, which is to blame if that fails."""
+    try:
+        yield
+    except (CheckpointError, MemoryError, torch.cuda.OutOfMemoryError):
+        raise
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    except Exception as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path} is damaged: {reason}") from error
+
+
+def _require_safetensors() -> None:
+    if find_spec("safetensors") is None:
+        raise CheckpointError("checkpoints need safetensors; install it, or bluefog-rs[torch]")
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor).numpy().data)
+
+
+class _Entries:
+    """The tensors of a file to be. Tied ones are stored once."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._references: dict[object, Node] = {}
+        self._storages: set[int] = set()
+        # Held so that no address in the keys above is used again.
+        self._sources: list[Tensor] = []
+
+    def add(self, tensor: Tensor, path: str) -> Node:
+        place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if place not in self._references:
+            self._sources.append(tensor)
+            stored = tensor.cpu().contiguous()
+            # safetensors refuses entries that share memory.
+            if (storage := stored.untyped_storage().data_ptr()) in self._storages:
+                stored = stored.clone()
+            self._storages.add(storage)
+            name = path if path not in self.tensors else f"{path}#{len(self.tensors)}"
+            self.tensors[name] = stored
+            self._references[place] = {"entry": name, "crc32": _checksum(stored)}
+        return self._references[place]
+
+
+def write_part(path: Path, sections: Mapping[str, Any]) -> Seal:
+    """Nothing is written if a value is refused."""
+    _require_safetensors()
+    from safetensors.torch import save_file
+
+    entries = _Entries()
+    encoder = Encoder(entries.add)
+    nodes = {name: encoder.encode(value, name) for name, value in sections.items()}
+    tree = from_bytes(json.dumps(nodes, allow_nan=False, separators=(",", ":")).encode())
+    with writing(path):
+        save_file(entries.tensors | {_TREE: tree}, path)
+        # safetensors makes files private, whatever the umask.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+    return Seal(path.stat().st_size, _checksum(tree))
+
+
+class Part:
+    """Reads the values that are asked for, and checks each."""
+
+    def __init__(self, path: Path, seal: Seal) -> None:
+        self.path, self.seal = path, seal
+
+    @contextmanager
+    def opened(self) -> Iterator["Reader"]:
+        _require_safetensors()
+        from safetensors import safe_open
+
+        with damaged(self.path):
+            if (length := self.path.stat().st_size) != self.seal.length:
+                raise ValueError(f"it has {length} bytes, but was written with {self.seal.length}")
+            file = safe_open(self.path, framework="pt")
+        with file:
+            yield Reader(self, file)
+
+
+class Reader:
+    """An open part."""
+
+    def __init__(self, part: Part, file: Any) -> None:
+        self._path, self._file = part.path, file
+        with damaged(self._path):
+            tree = self._entry({"entry": _TREE, "crc32": part.seal.crc32})
+            self._sections = json.loads(tree.numpy().tobytes())
+
+    def _entry(self, reference: Node) -> Tensor:
+        # A copy, since what safetensors gives may be a mapping of the file.
+        tensor: Tensor = self._file.get_tensor(reference["entry"]).clone()
+        if _checksum(tensor) != reference["crc32"]:
+            raise ValueError(f"the checksum of {reference['entry']} is wrong")
+        return tensor
+
+    def read(self, section: str, *keys: str | int, gpu: torch.device | None = None) -> Any:
+        """A section, or a value inside it. Tensors from a GPU go to `gpu`, if one is given."""
+        with damaged(self._path):
+            node = self._sections[section]
+            for key in keys:
+                node = child(node, key)
+            return Decoder(self._entry, gpu).decode(node)

@@ -1,0 +1,156 @@
+"""Python values as JSON. Only the types listed here are ever built, so a file can run no code.
+
+None, booleans, strings, lists and most numbers are themselves. Any other value is an object whose
+"type" says how to read its "value".
+"""
+
+import io
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._tensors import (
+    Fetch,
+    Store,
+    decode_tensor,
+    dtype_named,
+    encode_tensor,
+    from_bytes,
+    objection_to,
+)
+from bluefog.torch._checkpoint._tensors import Node as Node
+
+#: Far below Python's limit of recursion, so that what is saved can be loaded.
+MAX_DEPTH = 64
+
+#: The types that are written as text, and the functions there and back.
+_TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    int: (hex, lambda text: int(text, 16)),
+    float: (repr, float),
+    complex: (repr, complex),
+    Fraction: (str, Fraction),
+    Decimal: (str, Decimal),
+    torch.dtype: (str, dtype_named),
+}
+_BYTES = (bytes, bytearray)
+_COLLECTIONS = (tuple, set, frozenset, torch.Size)
+_MAPPINGS = (dict, OrderedDict, Counter)
+_TYPES: dict[str, Any] = {t.__name__: t for t in (*_TEXTS, *_BYTES, *_COLLECTIONS, *_MAPPINGS)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is int:
+        return abs(value) <= 2**53
+    return math.isfinite(value) if type(value) is float else type(value) in (type(None), bool, str)
+
+
+def _refusal(path: str, kind: str) -> CheckpointError:
+    return CheckpointError(
+        f"cannot save {path}, of type {kind}; a checkpoint holds numbers, strings, bytes, None, "
+        "tensors and numpy arrays, and lists, tuples, sets and dicts of them"
+    )
+
+
+class Encoder:
+    """Types must match exactly, since a subclass would come back as something else."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Node:
+        """`path` names the value in errors and in the file."""
+        if depth > MAX_DEPTH:
+            raise CheckpointError(
+                f"cannot save {path[:60]}...: it holds itself, or is over {MAX_DEPTH} levels deep"
+            )
+        kind = type(value)
+        if _is_plain(value):
+            return value
+        if kind is list or kind in _COLLECTIONS:
+            items = [self.encode(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+            return items if kind is list else {"type": kind.__name__, "value": items}
+        if kind in _MAPPINGS:
+            return self._mapping(value, path, depth + 1)
+        if kind in _TEXTS:
+            return {"type": kind.__name__, "value": _TEXTS[kind][0](value)}
+        if kind in _BYTES:
+            return {"type": kind.__name__, "value": self._blob(value, path)}
+        if isinstance(value, Tensor):
+            if objection := objection_to(value):
+                raise _refusal(path, objection)
+            return {"type": "Tensor", "value": encode_tensor(value, path, self._store)}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._array(value, path)
+        raise _refusal(path, kind.__qualname__)
+
+    def _mapping(self, mapping: dict[Any, Any], path: str, depth: int) -> Node:
+        pairs = [
+            [self.encode(key, f"a key of {path}", depth), self.encode(v, f"{path}[{key!r}]", depth)]
+            for key, v in mapping.items()
+        ]
+        node = {"type": type(mapping).__name__, "value": pairs}
+        # A module's state_dict() notes here the versions by which its layers load.
+        if hasattr(mapping, "_metadata"):
+            node["metadata"] = self.encode(mapping._metadata, f"{path}._metadata", depth)
+        return node
+
+    def _blob(self, data: bytes | bytearray, path: str) -> Node:
+        return encode_tensor(from_bytes(data), path, self._store)
+
+    def _array(self, value: Any, path: str) -> Node:
+        if value.dtype.hasobject:
+            raise _refusal(path, f"numpy array of {value.dtype}")
+        file = io.BytesIO()
+        np.save(file, value, allow_pickle=False)
+        kind = "ndarray" if isinstance(value, np.ndarray) else "generic"
+        return {"type": kind, "value": self._blob(file.getvalue(), path)}
+
+
+class Decoder:
+    """Undoes `Encoder`. Tensors that were on a GPU go to `gpu`, or else to the CPU."""
+
+    def __init__(self, fetch: Fetch, gpu: torch.device | None) -> None:
+        self._fetch, self._gpu = fetch, gpu
+
+    def decode(self, node: Node) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        name, value = node["type"], node["value"]
+        if name == "Tensor":
+            return decode_tensor(value, self._fetch, self._gpu)
+        if name in ("ndarray", "generic"):
+            array = np.lib.format.read_array(io.BytesIO(self._blob(value)), allow_pickle=False)
+            return array if name == "ndarray" else array[()]
+        if (kind := _TYPES.get(name)) is None:
+            raise ValueError(f"there is no type {name!r}")
+        if kind in _TEXTS:
+            return _TEXTS[kind][1](value)
+        if kind in _BYTES:
+            return kind(self._blob(value))
+        if kind in _COLLECTIONS:
+            return kind(self.decode(value))
+        mapping = kind(dict(self.decode(value)))
+        if "metadata" in node:
+            mapping._metadata = self.decode(node["metadata"])
+        return mapping
+
+    def _blob(self, node: Node) -> bytes:
+        return decode_tensor(node, self._fetch, None).numpy().tobytes()
+
+
+def child(node: Node, key: str | int) -> Node:
+    """An item of an encoded list or mapping, without decoding the others."""
+    for found, item in enumerate(node) if isinstance(node, list) else node["value"]:
+        if found == key:
+            return item
+    raise KeyError(key)
