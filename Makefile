@@ -12,13 +12,13 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py 
 	core/src/gpu/mix.ptx \
 	$(wildcard */Cargo.toml) $(shell find topology/src core/src launcher/src python/src -name '*.rs')
 GPU_BIN := $(CURDIR)/.venv-gpu/bin
-GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout
+GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout safetensors
 GPU_PYTHON ?= 3.12
 GPU_RANKS ?= 2
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= real apart
 
-.PHONY: demo test test-cluster test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-cluster test-seeds test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -30,6 +30,10 @@ test: build .venv/cuda/synced
 # Needs root, and the packages that .ci/run installs.
 test-cluster: build
 	pytest tests/cluster
+
+SEEDS ?= 0..100000
+test-seeds: build
+	SEEDS=$(SEEDS) $(CARGO) test --locked --release -p bluefog-core --test chaos -- --nocapture
 
 lint: build
 	cargo fmt --check
@@ -49,7 +53,7 @@ bench-launch: build
 # These two need no compiler and no network: only `make gpu-kit`'s dist/, and a $(PYTHON) with torch.
 test-gpu: .venv-gpu/installed
 	status=0; for gpus in $(TEST_GPUS); do \
-		TEST_GPUS=$$gpus $(GPU_BIN)/python -m pytest tests/gpu tests/operations \
+		TEST_GPUS=$$gpus $(GPU_BIN)/python -m pytest tests/gpu tests/operations tests/checkpoints tests/faults \
 			-m 'cuda and not stand_ins and not slow' || status=1; \
 	done; exit $$status
 

@@ -10,7 +10,7 @@ use mpi::traits::{Communicator as _, CommunicatorCollectives, Root};
 use crate::link::mpi::{MpiLink, Session};
 use crate::link::shm::{Address, Segment, ShmLink};
 use crate::link::{Bells, Link, Router};
-use crate::{Communicator, Rank, SetupError};
+use crate::{Communicator, Fault, Rank, SetupError};
 
 /// Which links to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -101,7 +101,10 @@ impl Job {
 
     fn finish(&self) {
         if !self.communicator.is_forked() && !self.finished.swap(true, Ordering::SeqCst) {
-            if let Err(error) = self.communicator.finish() {
+            // Whoever declares a loss also reports it.
+            if let Err(error) = self.communicator.finish()
+                && !matches!(error.fault, Fault::Lost { .. })
+            {
                 tracing::warn!("not every rank ended normally: {error}");
             }
             self.communicator.stop();

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use signal_hook::consts::{SIGKILL, SIGPIPE};
 
@@ -12,7 +13,7 @@ use crate::checks::Problem;
 use crate::control::Rank;
 use crate::hosts::HostError;
 use crate::process::{Exit, signal_name};
-use crate::words::counted;
+use crate::words::{counted, listed};
 
 /// One fault can show on every host, or between every two.
 const MOST_PROBLEMS: usize = 6;
@@ -35,8 +36,23 @@ pub enum Error {
     NoMpirun { tried: Vec<PathBuf> },
     #[error("cannot run `{}`", program.display())]
     CannotRun { rank: Rank, program: OsString, source: io::Error },
-    #[error("rank {rank} {exit}{}", after(*lost))]
-    RankFailed { rank: Rank, exit: Exit, lost: Option<Rank> },
+    #[error("rank {rank} {exit}")]
+    RankFailed { rank: Rank, exit: Exit },
+    /// `rank` has failed only because of `peer`, which has not.
+    #[error("rank {peer} {} rank {rank} waiting for a call", if *is_stall { "kept" } else { "left" })]
+    Followed { peer: Rank, is_stall: bool, rank: Rank, exit: Exit },
+    #[error("rank {rank} froze: it gave no sign of life for {:.1} s", silence.as_secs_f32())]
+    RankFrozen { rank: Rank, silence: Duration },
+    #[error("rank {0} exited with code 0, but without waiting for the others")]
+    RankVanished(Rank),
+    #[error("lost contact with rank {0} and the process that watches it")]
+    Unreachable(Rank),
+    #[error("rank {0} cannot finish bf.init(), since another rank has died")]
+    StuckStarting(Rank),
+    #[error("cannot start the job again without {}", listed(.0, " and "))]
+    HostsSilent(Vec<String>),
+    #[error("{error}")]
+    TooFew { error: Box<Error>, left: usize, least: usize },
     #[error("rank {rank} raised an exception{} and did not exit", after(*lost))]
     RankStuck { rank: Rank, lost: Option<Rank> },
     #[error("rank {rank} exited without calling bf.init()")]
@@ -45,8 +61,9 @@ pub enum Error {
     KeeperLost(Rank),
     #[error("{error} (on {host})")]
     OnHost { host: String, error: Box<Error> },
-    #[error("lost contact with {0}")]
-    HostLost(String),
+    /// With its first rank.
+    #[error("lost contact with {host}")]
+    HostLost { host: String, rank: Rank },
     #[error("Open MPI's daemon on {host} {exit} before its ranks started")]
     DaemonFailed { host: String, exit: Exit },
     #[error("mpirun asked for something other than one daemon on each host")]
@@ -80,8 +97,10 @@ impl Error {
             Self::Usage(_) | Self::Internal(_) | Self::Hosts(_) => 2,
             Self::CannotRun { source, .. } if source.kind() == ErrorKind::NotFound => 127,
             Self::CannotRun { .. } => 126,
-            Self::RankFailed { exit, .. } | Self::Mpirun(Some(exit)) => exit.code().max(1),
-            Self::OnHost { error, .. } => error.exit_code(),
+            Self::RankFailed { exit, .. }
+            | Self::Followed { exit, .. }
+            | Self::Mpirun(Some(exit)) => exit.code().max(1),
+            Self::OnHost { error, .. } | Self::TooFew { error, .. } => error.exit_code(),
             Self::Signalled(signal) => Exit::Signal(*signal).code(),
             _ if self.is_closed_pipe() => Exit::Signal(SIGPIPE).code(),
             _ => 1,
@@ -95,8 +114,36 @@ impl Error {
             | Self::RankFailed { rank, .. }
             | Self::RankStuck { rank, .. }
             | Self::NeverJoined { rank, .. }
+            | Self::Followed { peer: rank, .. }
+            | Self::RankFrozen { rank, .. }
+            | Self::RankVanished(rank)
+            | Self::Unreachable(rank)
             | Self::KeeperLost(rank) => Some(rank),
+            Self::TooFew { ref error, .. } => error.rank(),
             _ => None,
+        }
+    }
+
+    /// The rank whose end the others should hear of.
+    pub fn dead_rank(&self) -> Option<Rank> {
+        match *self {
+            Self::Followed { rank, .. } | Self::HostLost { rank, .. } => Some(rank),
+            // The others are still in MPI's start, where they hear nothing.
+            Self::CannotRun { .. } | Self::NeverJoined { .. } => None,
+            _ => self.rank(),
+        }
+    }
+
+    /// Whether starting the job again might help.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::OnHost { error, .. } => error.may_pass(),
+            Self::CannotRun { .. } => false,
+            Self::HostLost { .. }
+            | Self::DaemonFailed { .. }
+            | Self::Mpirun(_)
+            | Self::StuckStarting(_) => true,
+            _ => self.rank().is_some(),
         }
     }
 
@@ -162,6 +209,14 @@ impl Explain for Error {
         match self {
             Self::Hosts(error) => error.reason(),
             Self::OnHost { error, .. } => error.reason(),
+            Self::Followed { is_stall, rank, exit, .. } => Some(match is_stall {
+                true => format!("rank {rank} gave up, and {exit}; its StallError says more"),
+                false => format!("it had ended or left the call, so rank {rank} {exit}"),
+            }),
+            Self::TooFew { left, least, .. } => Some(format!(
+                "that leaves {}, but the job needs {least} (--min-np)",
+                counted(*left, "rank")
+            )),
             Self::Exchange(reason) => Some(reason.clone()),
             Self::NeverJoined { waiting, .. } => {
                 Some(format!("rank {waiting} has called it, and it waits for every rank"))
@@ -179,7 +234,13 @@ impl Explain for Error {
     fn hint(&self) -> Option<String> {
         Some(match self {
             Self::Hosts(error) => return error.hint(),
-            Self::OnHost { error, .. } => return error.hint(),
+            Self::OnHost { error, .. } | Self::TooFew { error, .. } => return error.hint(),
+            Self::Followed { is_stall: false, .. } => {
+                "a rank that runs out of data before the others should call bf.join()".into()
+            }
+            Self::RankVanished(_) => {
+                "end a rank by returning or by sys.exit(), not os._exit()".into()
+            }
             Self::Usage(_) | Self::Internal(_) => {
                 "a job starts like `bfrun -np 4 python train.py`; see `bfrun --help`".into()
             }
@@ -201,7 +262,7 @@ impl Explain for Error {
                 format!("rank {rank} may have run out of memory; `dmesg` would say so")
             }
             Self::NeverJoined { .. } => "call bf.init() on every rank before any exits".into(),
-            Self::HostLost(_) => {
+            Self::HostLost { .. } | Self::Unreachable(_) => {
                 "the host or its network may be down; `bfrun doctor` checks both".into()
             }
             Self::StrangeDaemon(_) => {

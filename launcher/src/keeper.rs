@@ -77,7 +77,7 @@ impl Keeper {
                         self.family.signal_group(rank, signal);
                     },
                     Order::Kill => self.family.signal_all(Signal::KILL),
-                    Order::Start(_) | Order::Release => {}
+                    Order::Start(_) | Order::Release | Order::Tell(_) => {}
                 },
                 recv(self.signals) -> signal => if signal != Ok(SIGCHLD) {
                     self.report(Report::Aborted);

@@ -14,7 +14,7 @@
 //!          └─ keeper (each)
 //! ```
 //!
-//! The library inside a rank talks to bfrun through [`notify`].
+//! The library inside a rank talks to bfrun as a [`Member`], and through [`notify`].
 
 mod checks;
 mod control;
@@ -35,7 +35,7 @@ mod words;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-pub use control::{Notice, notify};
+pub use control::{Loss, Member, Notice, notify};
 use launch::daemon;
 use options::Request;
 use survey::gpu;

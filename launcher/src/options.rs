@@ -30,6 +30,13 @@ pub struct Options {
     #[arg(long = "num-proc", value_name = "N", value_parser = parse_count)]
     #[arg(allow_negative_numbers = true)]
     pub ranks: usize,
+    /// Go on while at least K ranks live
+    #[arg(long = "min-np", value_name = "K", value_parser = parse_count)]
+    #[arg(allow_negative_numbers = true)]
+    pub min_ranks: Option<usize>,
+    /// After a failure, start the job again up to N times, on the hosts that still answer
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
+    pub max_restarts: u32,
     #[command(flatten)]
     pub cluster: ClusterOptions,
     /// More flags for mpirun, split as a shell would
@@ -153,6 +160,9 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Request> {
         _ => Options::try_parse_from(normalize(arguments)).map(Request::Launch),
     };
     match request {
+        Ok(Request::Launch(Options { ranks, min_ranks: Some(least), .. })) if least > ranks => {
+            Err(Error::Usage(format!("--min-np is {least}, but the job has only {ranks} ranks")))
+        }
         Ok(request) => Ok(request),
         Err(text) if !text.use_stderr() => Ok(Request::Print(text.to_string())),
         Err(error) => {

@@ -14,6 +14,8 @@ pub const TIMELINE: &str = "BLUEFOG_TIMELINE";
 pub const OPS_ON_CPU: &str = "BLUEFOG_OPS_ON_CPU";
 /// The address at which every rank reaches the launching host.
 pub const LAUNCHER_ADDRESS: &str = "BLUEFOG_LAUNCHER_ADDRESS";
+/// How often the job has been started again.
+pub const RESTARTS: &str = "BLUEFOG_RESTARTS";
 /// Internal: where bfrun listens for control connections.
 pub const CONTROL: &str = "BLUEFOG_CONTROL";
 /// Internal: what a control connection must know. It never appears on a command line.

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, 
 from bluefog import _native
 from bluefog._adapter import Views, adapter_for, viewed
 from bluefog._refusal import arguments_of, refuse
-from bluefog._session import Session, current
+from bluefog._session import Session, current, take_losses
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -74,7 +74,9 @@ def wait(handle: Handle[T]) -> T:
     finish = handle._finish
     # A spent handle should not keep the tensors alive.
     del handle._finish
-    return finish(memory)
+    result = finish(memory)
+    take_losses()
+    return result
 
 
 Planner: TypeAlias = Callable[Concatenate[Mode, P], Plan[T]]
@@ -110,7 +112,10 @@ def _form(planner: Planner[P, T], mode: Mode, one_sided: bool) -> Callable[P, An
             raise
         if mode.background:
             return Handle(session.job.start(operation, name), finish)
-        return finish(session.job.run(operation, name))
+        result = finish(session.job.run(operation, name))
+        if session.survives:
+            session.take_losses()
+        return result
 
     return _describe(form, planner, mode)
 

@@ -66,13 +66,23 @@ class Neighbourhood:
 
     def __init__(self, graph: _native.Graph, own: int, noun: str, weighted: bool) -> None:
         self.native, self.noun, self.is_weighted = graph, noun, weighted
-        self.count = graph.size
-        self.own_weight, self.sources, destinations = graph.weights(own)
+        self.count, self._own = graph.size, own
+        self._lost: list[int] = []
+        self._graph: nx.Graph | None = None
+        self._use(graph)
+
+    def leave_out(self, lost: list[int]) -> None:
+        """Go round these nodes from now on. `graph` stays as it was given."""
+        if lost != self._lost:
+            self._lost = lost
+            self._use(self.native.without(lost))
+
+    def _use(self, graph: _native.Graph) -> None:
+        self.own_weight, self.sources, destinations = graph.weights(self._own)
         self.in_neighbours = [node for node, _ in self.sources]
         self.out_neighbours = [node for node, _ in destinations]
         self._destinations = [(node, 1.0) for node in self.out_neighbours]
         self._default = _native.Weights(self.own_weight, self.sources, self._destinations, [])
-        self._graph: nx.Graph | None = None
 
     @classmethod
     def read(
@@ -118,7 +128,7 @@ class Neighbourhood:
         """Refuse nodes that are not neighbours on that side."""
         allowed = self.in_neighbours if incoming else self.out_neighbours
         for node, _ in edges:
-            if node not in allowed:
+            if node not in allowed and node not in self._lost:
                 raise ValueError(
                     f"{argument} names {self.noun} {node}, which is not among the "
                     f"{'in' if incoming else 'out'}-neighbours {allowed}{hint}"

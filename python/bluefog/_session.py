@@ -27,6 +27,11 @@ class Session:
         self.job.set_gpu_settings(
             settings.nccl_library or None, settings.operations_by_host(), settings.timeout
         )
+        self.job.set_timeout(settings.timeout)
+        self.survives = self.job.survives
+        #: The lost ranks that the graphs leave out, and whom to tell of more.
+        self.lost = self.job.take_losses()
+        self.on_loss: list[Callable[[list[int]], object]] = []
         self.rank, hosts = self.job.rank, self.job.hosts
         self.size = len(hosts)
         if per_machine := settings.nodes_per_machine:
@@ -47,7 +52,31 @@ class Session:
         self.activities: dict[str, list[_native.Span]] = {}
 
     def default_topology(self, weighted: bool = False) -> Neighbourhood:
-        return Neighbourhood(_native.Graph.exponential(self.size, 2), self.rank, "rank", weighted)
+        graph = _native.Graph.exponential(self.size, 2)
+        return self.over_survivors(Neighbourhood(graph, self.rank, "rank", weighted))
+
+    def alive_ranks(self) -> list[int]:
+        return sorted(set(range(self.size)).difference(self.lost))
+
+    def over_survivors(self, topology: Neighbourhood) -> Neighbourhood:
+        """Rebuild a graph without the lost ranks, or the machines that have no other."""
+        lost = self.lost
+        if topology.noun == "machine":
+            places = filter(None, map(self.machines.locate, lost))
+            lost = sorted({machine for machine, ranks in places if set(ranks) <= set(self.lost)})
+        topology.leave_out(lost)
+        return topology
+
+    def take_losses(self) -> None:
+        """Act on the losses that have been announced. Only between calls do the graphs change."""
+        if len(lost := self.job.take_losses()) == len(self.lost):
+            return
+        self.lost = lost
+        of_windows = (window.topology for window in self.windows.values())
+        for topology in filter(None, {self.topology, self.machine_topology, *of_windows}):
+            self.over_survivors(topology)
+        for callback in self.on_loss:
+            callback(self.alive_ranks())
 
     def machine_weights(
         self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None
@@ -93,7 +122,7 @@ def join(settings: Settings) -> _native.Job:
     global _job
     if _job is None:
         refuse_foreign_launcher(os.environ)
-        _job = _native.Job(force_mpi=settings.transport == "mpi")
+        _job = _native.Job(force_mpi=settings.transport == "mpi", timeout=settings.timeout)
         atexit.register(_flush_timelines)
         atexit.register(_drain_gpus, _job)
         # Before the interpreter waits for other threads, which `atexit` would come after.
@@ -148,6 +177,12 @@ def resume() -> None:
 def served_windows() -> list[Window]:
     """Those whose memory a neighbour may read at any moment."""
     return [*_lingering, *(_session.windows.values() if _session else ())]
+
+
+def take_losses() -> None:
+    """For the end of a call. See `Session.take_losses`."""
+    if _session and _session.survives:
+        _session.take_losses()
 
 
 def is_active() -> bool:

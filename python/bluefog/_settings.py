@@ -68,6 +68,9 @@ class Settings:
     launcher_address: str = _variable(
         "", str, "Set by `bfrun`: the address at which every rank reaches the launching host."
     )
+    restarts: int = _variable(
+        0, _whole_number(0), "Set by `bfrun`: how often the job has been started again."
+    )
     nodes_per_machine: int | None = _variable(
         None, _whole_number(1), "Makes every so many consecutive ranks count as one machine."
     )
@@ -84,7 +87,9 @@ class Settings:
     )
     log_hide_time: bool = _variable(False, _flag, "Leaves the time out of log lines.")
     timeout: float = _variable(
-        1800.0, _seconds, "The seconds for which NCCL may finish nothing. 0 means no limit."
+        1800.0,
+        _seconds,
+        "The seconds that a wait or a rank's silence may last; 0 for no limit.",
     )
     nccl_library: str = _variable(
         "", str, "The path of a NCCL to use instead of torch's. It is loaded once in a process."

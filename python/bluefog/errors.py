@@ -6,8 +6,12 @@ class MismatchError(ValueError):
 
 
 class PeerLostError(RuntimeError):
-    """A rank that this call depends on has ended, been interrupted or been cut off."""
+    """A rank that this call depends on has died, ended, been interrupted or been cut off."""
 
 
 class DeviceError(RuntimeError):
     """NCCL or the CUDA driver has failed, on this rank or another. The next call starts afresh."""
+
+
+class StallError(TimeoutError):
+    """A wait has lasted for BLUEFOG_TIMEOUT, or ranks wait for one another in different calls."""

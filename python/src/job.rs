@@ -2,27 +2,32 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bluefog_core::{
-    Cause, Communicator, Error, GpuSettings, Handle, Outcome, Rank, Region, Span, Transport, ops,
+    Cause, Communicator, Error, GpuSettings, Outcome, Rank, Region, Span, Transport, ops,
 };
-use bluefog_launcher::{Notice, notify};
+use bluefog_launcher::{Member, Notice, notify};
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 
-use crate::device::Device;
 use crate::errors::exception;
 use crate::exit;
 use crate::memory::Memory;
 use crate::operation::Operation;
+use crate::pending::Pending;
 use crate::timeline::Timeline;
+use crate::waiter::Program;
 
 /// This process's membership of its job. Make one at most; it lasts until the process ends.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Job {
     job: Arc<bluefog_core::Job>,
+    member: Option<Member>,
+    /// How many losses the program has taken into account.
+    losses: AtomicUsize,
     timeline: Mutex<Option<Py<Timeline>>>,
 }
 
@@ -40,7 +45,7 @@ impl Job {
         operation: &Operation,
         name: Option<&str>,
     ) -> PyResult<(bluefog_core::Operation, Option<Span>)> {
-        let operation = operation.take(name)?;
+        let operation = operation.take(name)?.after_losses(self.losses.load(Ordering::Relaxed));
         Ok(match self.timeline.lock().as_ref() {
             Some(timeline) => {
                 let by_nccl = self.job.communicator().would_use_nccl(&operation);
@@ -53,7 +58,7 @@ impl Job {
     }
 }
 
-fn communicator(job: &bluefog_core::Job) -> PyResult<&Communicator> {
+pub fn communicator(job: &bluefog_core::Job) -> PyResult<&Communicator> {
     if job.communicator().is_forked() {
         return Err(PyRuntimeError::new_err(
             "a forked process, such as a DataLoader worker, cannot communicate; only the rank itself can",
@@ -62,25 +67,59 @@ fn communicator(job: &bluefog_core::Job) -> PyResult<&Communicator> {
     Ok(job.communicator())
 }
 
-/// Runs on the waiting caller's own thread.
-fn check_signals() -> PyResult<()> {
-    Python::attach(|py| py.check_signals())
+/// `None` for infinity.
+fn duration(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds).ok()
 }
 
-fn convert(result: Result<Outcome, Error>) -> PyResult<Option<Memory>> {
+pub fn convert(result: Result<Outcome, Error>) -> PyResult<Option<Memory>> {
     Ok(result.map_err(exception)?.map(Memory::of_tensor))
 }
 
 #[pymethods]
 impl Job {
     #[new]
-    fn new(py: Python<'_>, force_mpi: bool) -> PyResult<Self> {
+    fn new(py: Python<'_>, force_mpi: bool, timeout: f64) -> PyResult<Self> {
         let transport = if force_mpi { Transport::Mpi } else { Transport::Auto };
-        py.detach(|| notify(Notice::Joining));
+        let member = py.detach(|| Member::attach(duration(timeout)));
+        let member = member
+            .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
         let job = py.detach(|| bluefog_core::Job::join(transport));
         let job = job.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
         exit::leave_at_exit(job.clone());
-        Ok(Self { job, timeline: Mutex::default() })
+        if let Some(member) = &member {
+            let hearer = job.clone();
+            job.communicator().set_survival(member.survives);
+            job.on_finishing(|| notify(Notice::Finished));
+            member
+                .listen(move |loss| hearer.communicator().declare_lost(loss.rank, &loss.reason))?;
+            py.detach(|| notify(Notice::Ready));
+        }
+        Ok(Self { job, member, losses: AtomicUsize::new(0), timeline: Mutex::default() })
+    }
+
+    /// Whether the job goes on after a loss.
+    #[getter]
+    fn survives(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.survives)
+    }
+
+    /// The ranks that have been lost, oldest first. Later calls count as knowing of them.
+    fn take_losses(&self) -> PyResult<Vec<Rank>> {
+        let lost = communicator(&self.job)?.lost();
+        self.losses.store(lost.len(), Ordering::Relaxed);
+        Ok(lost)
+    }
+
+    /// The other ranks that are known to wait in `join`.
+    fn joined(&self) -> PyResult<Vec<Rank>> {
+        Ok(communicator(&self.job)?.joined())
+    }
+
+    /// In seconds.
+    fn set_timeout(&self, timeout: f64) {
+        self.job.communicator().set_timeout(duration(timeout));
+        self.member.iter().for_each(|member| member.set_timeout(duration(timeout)));
     }
 
     #[getter]
@@ -101,7 +140,7 @@ impl Job {
 
     /// `by_host` names the operations that keep off NCCL, and `timeout` is in seconds.
     fn set_gpu_settings(&self, nccl_library: Option<PathBuf>, by_host: Vec<String>, timeout: f64) {
-        let timeout = Duration::try_from_secs_f64(timeout).ok();
+        let timeout = duration(timeout);
         self.job.communicator().set_gpu_settings(GpuSettings { nccl_library, by_host, timeout });
     }
 
@@ -131,7 +170,7 @@ impl Job {
     ) -> PyResult<Option<Memory>> {
         let communicator = communicator(&self.job)?;
         let (operation, _span) = self.prepare(operation, name)?;
-        py.detach(|| convert(communicator.run_checking(operation, check_signals)?))
+        py.detach(|| convert(communicator.run_checking(operation, &mut Program)?))
     }
 
     /// Bad arguments raise here; other errors at `wait`.
@@ -146,7 +185,7 @@ impl Job {
         let handle = py.detach(|| communicator.start(operation));
         match handle.error().filter(|error| error.cause() == Cause::Arguments) {
             Some(error) => Err(exception(error)),
-            None => Ok(Pending { job: self.job.clone(), handle: Mutex::new(Some(handle)) }),
+            None => Ok(Pending::new(self.job.clone(), handle)),
         }
     }
 
@@ -191,65 +230,6 @@ impl Job {
     fn next_epoch(&self, py: Python<'_>) {
         if let Ok(communicator) = communicator(&self.job) {
             py.detach(|| communicator.next_epoch());
-        }
-    }
-}
-
-/// An operation in flight.
-#[pyclass(frozen, module = "bluefog._native")]
-pub struct Pending {
-    job: Arc<bluefog_core::Job>,
-    /// Taken out while a thread uses it, and for good once it has given its result.
-    handle: Mutex<Option<Handle>>,
-}
-
-impl Pending {
-    fn take(&self) -> PyResult<Handle> {
-        let handle = self.handle.lock().take();
-        handle.ok_or_else(|| {
-            PyValueError::new_err(
-                "this handle has been waited for already; each gives its result once",
-            )
-        })
-    }
-}
-
-#[pymethods]
-impl Pending {
-    fn poll(&self, py: Python<'_>) -> PyResult<bool> {
-        let (communicator, handle) = (communicator(&self.job)?, self.take()?);
-        let is_done = py.detach(|| communicator.poll(&handle));
-        *self.handle.lock() = Some(handle);
-        Ok(is_done)
-    }
-
-    /// After Ctrl-C the operation goes on, and can be waited for again.
-    fn wait(&self, py: Python<'_>) -> PyResult<Option<Memory>> {
-        let (communicator, handle) = (communicator(&self.job)?, self.take()?);
-        py.detach(|| match communicator.wait_checking(&handle, check_signals) {
-            Ok(()) => convert(communicator.wait(handle)),
-            Err(interruption) => {
-                *self.handle.lock() = Some(handle);
-                Err(interruption)
-            }
-        })
-    }
-
-    /// Waits only until the device's current stream is sure to see the result. Returns true if the
-    /// operation is still running then; otherwise `wait` returns at once.
-    fn hand_over(&self, py: Python<'_>, device: &Device) -> PyResult<bool> {
-        let (communicator, stream) = (communicator(&self.job)?, device.stream(py)?);
-        let handle = self.take()?;
-        let handed = py.detach(|| communicator.hand_over_checking(&handle, stream, check_signals));
-        let is_running = !handle.is_done();
-        *self.handle.lock() = Some(handle);
-        handed.map(|()| is_running)
-    }
-
-    /// Ends the operation, unless it has been waited for.
-    fn abandon(&self, py: Python<'_>) {
-        if let (Ok(communicator), Ok(handle)) = (communicator(&self.job), self.take()) {
-            py.detach(|| communicator.abandon(handle));
         }
     }
 }

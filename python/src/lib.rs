@@ -8,9 +8,11 @@ mod job;
 mod logging;
 mod memory;
 mod operation;
+mod pending;
 mod plain;
 mod timeline;
 mod topology;
+mod waiter;
 mod window;
 
 use pyo3::prelude::*;
@@ -20,7 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<device::Device>()?;
     module.add_class::<job::Job>()?;
-    module.add_class::<job::Pending>()?;
+    module.add_class::<pending::Pending>()?;
     module.add_class::<memory::DType>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<memory::View>()?;

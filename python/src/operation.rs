@@ -171,6 +171,11 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn join() -> Self {
+        ops::join().into()
+    }
+
+    #[staticmethod]
     fn barrier() -> Self {
         ops::barrier().into()
     }

@@ -29,6 +29,7 @@ pub mod limits;
 mod schedule;
 pub mod schedules;
 mod spectrum;
+mod survivors;
 
 pub use error::{Error, Result};
 pub use graph::{Edge, Graph, Weights};

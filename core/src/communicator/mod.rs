@@ -94,6 +94,11 @@ impl Communicator {
         self.driver.place.roster.lock().lost.clone()
     }
 
+    /// The other ranks that are known to wait in [`join`](ops::join).
+    pub fn joined(&self) -> Vec<Rank> {
+        self.driver.place.roster.lock().joined().map(|(rank, _)| rank).collect()
+    }
+
     /// Applies to operations that start from now on.
     pub fn set_gpu_settings(&self, settings: GpuSettings) {
         *self.driver.place.gpus.connection.settings() = settings;

@@ -19,17 +19,13 @@ pub trait Waiter {
     /// What ends the wait early.
     type Interruption;
 
-    /// An error ends the wait.
-    fn check(&mut self) -> Result<(), Self::Interruption>;
-
-    /// Whether no other thread could make a call meanwhile. Only then is a deadlock certain.
-    fn is_alone(&mut self) -> bool {
-        false
-    }
+    /// An error ends the wait. Otherwise this gives whether no other thread could make a call
+    /// meanwhile, without which a deadlock is never certain.
+    fn check(&mut self) -> Result<bool, Self::Interruption>;
 
     /// Where in the program it waits, as in "train.py:12".
-    fn place(&mut self) -> Option<String> {
-        None
+    fn place(&mut self) -> Result<Option<String>, Self::Interruption> {
+        Ok(None)
     }
 }
 
@@ -39,8 +35,8 @@ pub(super) struct Patient;
 impl Waiter for Patient {
     type Interruption = Infallible;
 
-    fn check(&mut self) -> Result<(), Infallible> {
-        Ok(())
+    fn check(&mut self) -> Result<bool, Infallible> {
+        Ok(false)
     }
 }
 

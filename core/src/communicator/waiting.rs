@@ -90,8 +90,7 @@ impl Communicator {
     ) -> Result<(), W::Interruption> {
         let mut vigil = None;
         let tick = |engine: &mut MutexGuard<'_, Engine>| {
-            let is_alone =
-                MutexGuard::unlocked(engine, || waiter.check().map(|()| waiter.is_alone()))?;
+            let is_alone = MutexGuard::unlocked(engine, || waiter.check())?;
             if engine.waits_for_workers() {
                 return Ok(());
             }
@@ -99,7 +98,7 @@ impl Communicator {
             let vigil =
                 vigil.get_or_insert_with(|| Vigil::new(self.longest_wait(), engine.lost().len()));
             if let Some(line) = vigil.look(engine, handle) {
-                let place = MutexGuard::unlocked(engine, || waiter.place());
+                let place = MutexGuard::unlocked(engine, || waiter.place())?;
                 let place = place.map_or_else(String::new, |place| format!(" (at {place})"));
                 tracing::warn!("rank {} {line}{place}", self.rank);
             }

@@ -88,6 +88,12 @@ fn ring(nodes: &[usize], own: usize, shift: usize) -> Weights {
 }
 
 impl Call {
+    /// Otherwise it stays in flight during the next call.
+    pub fn is_blocking_on(&self, rank: Rank) -> bool {
+        let always = matches!(self.kind, Kind::Join | Kind::Lock | Kind::Unlock);
+        always || (rank + self.number).is_multiple_of(2)
+    }
+
     /// The graph is rebuilt over the ranks that this one believes to live.
     pub fn weights(&self, at: &Standpoint<'_>) -> Weights {
         let living: Vec<_> = (0..at.size).filter(|rank| !at.lost.contains(rank)).collect();

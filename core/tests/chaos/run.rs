@@ -29,6 +29,9 @@ pub const EVENTS: [&str; 9] = [
 /// A place in the program: the epoch, and the call's index there.
 type Place = (usize, usize);
 
+/// A rank, and the ranks in its result unless the call has failed.
+type Got = (Rank, Option<Vec<Rank>>);
+
 struct Started {
     place: Place,
     handle: Handle,
@@ -51,7 +54,7 @@ struct Run {
     started: Vec<VecDeque<Started>>,
     killed: Ranks,
     /// What each rank has got from each collective.
-    results: HashMap<Place, Vec<(Rank, Option<Vec<Rank>>)>>,
+    results: HashMap<Place, Vec<Got>>,
     tally: Tally,
 }
 
@@ -145,12 +148,7 @@ impl Run {
             return true;
         }
         let Some(&place) = self.ahead[rank].front() else { return false };
-        // Some calls are nonblocking, and stay in flight during the next one.
-        let is_blocking = |it: &Started| {
-            let call = self.call(it.place);
-            (rank + call.number) % 2 == 0
-                || matches!(call.kind, Kind::Join | Kind::Lock | Kind::Unlock)
-        };
+        let is_blocking = |it: &Started| self.call(it.place).is_blocking_on(rank);
         if self.started[rank].len() > 1 || self.started[rank].iter().any(is_blocking) {
             return false;
         }
@@ -161,6 +159,9 @@ impl Run {
         let at = Standpoint { rank, size: self.size, lost, machines, window };
         let sources = call.weights(&at).sources.iter().map(|edge| edge.0).collect();
         let handle = self.sim.start(rank, call.operation(&at));
+        if call.is_blocking_on(rank) {
+            self.sim.block(rank, &handle);
+        }
         let is_join = call.kind == Kind::Join;
         self.count("join with no call", is_join && place.1 > 0 && self.stamina[place.0][rank] == 0);
         let is_busy = self.started[rank].iter().any(|it| !it.handle.is_done());

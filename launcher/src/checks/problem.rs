@@ -46,6 +46,16 @@ pub enum Problem {
     LockedMemory { host: String, limit: u64 },
 }
 
+impl Problem {
+    /// The other host that cannot be reached, if that is the problem.
+    pub fn silent_host(&self) -> Option<&str> {
+        match self {
+            Self::Silent { host, access, .. } if *access != Access::Local => Some(host),
+            _ => None,
+        }
+    }
+}
+
 impl Explain for Problem {
     fn reason(&self) -> Option<String> {
         Some(match self {

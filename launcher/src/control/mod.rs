@@ -5,6 +5,7 @@
 //! of bfrun's output never delays an order or a report.
 
 pub mod frame;
+mod member;
 mod socket;
 
 use std::ffi::OsString;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::process::Exit;
+pub use member::Member;
 pub use socket::{Client, Connection, Server, random_token};
 
 pub type Rank = usize;
@@ -27,6 +29,9 @@ pub enum Purpose {
     Input,
     /// Nothing follows.
     Notice(Notice),
+    /// From the library in a rank. bfrun sends whether the job survives losses, and then each
+    /// [`Loss`]. The rank sends its heartbeats, each with its timeout.
+    Member,
     /// From a guard. Nothing follows, and the connection's end means that bfrun is gone.
     Lifeline,
     /// From mpirun's ssh. One frame follows, with its arguments.
@@ -49,6 +54,17 @@ pub enum Order {
     Kill,
     /// Exit with the rank's code, which lets mpirun see it.
     Release,
+    /// Not for the keeper, but for the library in its rank.
+    Tell(Loss),
+}
+
+/// A rank that has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    /// Its number.
+    pub rank: usize,
+    /// As in "rank 2 was killed by SIGKILL".
+    pub reason: String,
 }
 
 /// What a rank runs. It bypasses mpirun, which would interpret arguments such as `:`.
@@ -74,9 +90,12 @@ pub enum Report {
 /// What the library inside a rank can tell bfrun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    /// This rank is about to wait for all others to join. If one has exited, or exits, without
-    /// this notice, bfrun stops the job with code 1.
-    Joining,
+    /// This rank has met all the others, so that from now on they can do without it.
+    Ready,
+    /// This rank has waited for all others to end. An exit without this is a failure.
+    Finished,
+    /// This rank has given up a wait, at the end of which was that peer.
+    Stalled(usize),
     /// This rank got an error because that peer had ended. If this rank then fails, bfrun waits up
     /// to 2 s for a rank that sent no such notice to fail too, and names that one as the cause.
     LostPeer(usize),
@@ -88,7 +107,7 @@ pub enum Notice {
 /// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.
 ///
 /// Does nothing in a process that bfrun did not start. If bfrun does not answer, it gives up after
-/// half a second, except on [`Notice::Joining`], whose loss would fail a sound job.
+/// half a second, except on [`Notice::Finished`], whose loss would fail a sound job.
 ///
 /// ```
 /// use bluefog_launcher::{Notice, notify};
@@ -97,7 +116,7 @@ pub enum Notice {
 /// ```
 pub fn notify(notice: Notice) {
     if let Some(client) = Client::of_rank() {
-        let timeout = (notice != Notice::Joining).then_some(Duration::from_millis(500));
+        let timeout = (notice != Notice::Finished).then_some(Duration::from_millis(500));
         let _ = client.connect(Purpose::Notice(notice), timeout);
     }
 }

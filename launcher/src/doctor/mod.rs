@@ -26,7 +26,7 @@ const PAIR_LIMIT: Duration = Duration::from_secs(5);
 /// Returns the exit code, which is 1 if a job could not start.
 pub fn run(options: &DoctorOptions) -> Result<u8> {
     let (cluster, environment) = (&options.cluster, Environment::current());
-    let hosts = hosts::place(cluster, options.ranks, &environment, true)?;
+    let hosts = hosts::place(cluster, options.ranks, &[], &environment, true)?;
     let executable = env::current_exe().context("find the bfrun executable")?;
     let installation = Installation::find(cluster.prefix.as_deref(), &executable, &environment);
     let findings = checks::run(&Subject {

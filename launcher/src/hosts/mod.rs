@@ -61,22 +61,30 @@ impl Host {
 ///
 /// Without `ranks`, every slot gets one. Without `may_ask`, neither Slurm nor a name server is
 /// contacted, so another name for this host passes for another host.
+///
+/// The ranks of the hosts named in `lost` go to spare slots, as far as there are any.
 pub fn place(
     options: &ClusterOptions,
     ranks: Option<usize>,
+    lost: &[String],
     environment: &Environment,
     may_ask: bool,
 ) -> Result<Vec<Host>> {
     let allocation = slurm::allocation(environment);
     let (mut entries, allocation) = match listed(options)? {
         // An unreadable allocation is no obstacle to hosts that the user names.
-        Some(listed) => (fill(listed, ranks)?, allocation.unwrap_or_default()),
+        Some(mut listed) => {
+            listed.retain(|entry| !lost.contains(&entry.name));
+            let slots =
+                if lost.is_empty() { usize::MAX } else { listed.iter().map(|it| it.slots).sum() };
+            (fill(listed, ranks.map(|ranks| ranks.min(slots)))?, allocation.unwrap_or_default())
+        }
         None => {
             let allocation = allocation?;
             (unlisted(&allocation, ranks, environment)?, allocation)
         }
     };
-    entries.retain(|entry| entry.slots > 0);
+    entries.retain(|entry| entry.slots > 0 && !lost.contains(&entry.name));
 
     let here = Here::new(environment);
     let mut resolved = vec![Vec::new(); entries.len()];

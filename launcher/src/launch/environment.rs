@@ -34,6 +34,10 @@ impl Chooser<'_> {
         let uses_tcp = self.is_spread && !cluster.use_infiniband;
         let links = if uses_tcp { "self,vader,tcp" } else { "self,vader" };
         settings.push(("OMPI_MCA_btl", links.into()));
+        if self.options.min_ranks.is_some() {
+            // Finalizing must not wait for a rank that has died.
+            settings.push(("OMPI_MCA_async_mpi_finalize", "1".into()));
+        }
         if let Some((columns @ 1.., lines @ 1..)) = terminal {
             // The ranks write to pipes, so this is how a progress bar learns its width.
             settings.push(("COLUMNS", columns.to_string().into()));

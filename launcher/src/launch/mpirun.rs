@@ -63,7 +63,7 @@ impl Installation {
         executable: &Path,
     ) -> Vec<OsString> {
         let extra = options.extra_mpi_flags.as_deref().unwrap_or_default();
-        let ranks = options.ranks.to_string();
+        let ranks = hosts.iter().map(|host| host.ranks.len()).sum::<usize>().to_string();
         let workers = hosts.iter().zip(labels(hosts)).filter(|(host, _)| !host.ranks.is_empty());
         let slots = workers.map(|(host, label)| format!("{label}:{}", host.ranks.len()));
         let slots = slots.collect::<Vec<_>>().join(",");
@@ -79,6 +79,10 @@ impl Installation {
 
         let mut line = vec![self.mpirun.clone().into(), "-np".into(), ranks.into()];
         line.extend(defaults.flatten().map(Into::into));
+        if options.min_ranks.is_some() && !self.is_version_4() {
+            // Otherwise a rank whose peer's connection breaks aborts the job.
+            line.extend(["--with-ft", "ulfm"].map(Into::into));
+        }
         line.extend(extra.iter().map(Into::into));
         line.extend([executable.into(), keeper::MODE.into()]);
         line
@@ -115,7 +119,7 @@ mod tests {
     fn extra_flags_replace_ours_and_the_command_stays_off_the_line() {
         let installation = Installation { mpirun: "mpirun".into(), ..Installation::default() };
         let options = options("-np 2 --extra-mpi-flags '-bind-to core -x host' python a.py");
-        let hosts = place(&options.cluster, Some(2), &Environment::default(), false).unwrap();
+        let hosts = place(&options.cluster, Some(2), &[], &Environment::default(), false).unwrap();
         let line = installation.command_line(&options, &hosts, Path::new("bfrun"));
         assert_eq!(
             line.join(" ".as_ref()),

@@ -34,12 +34,16 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(options: &'a Options, users: &'a Environment) -> Result<Self> {
+    /// `lost` names the hosts to leave out.
+    pub fn new(options: &'a Options, users: &'a Environment, lost: &[String]) -> Result<Self> {
         let mut hosts =
-            hosts::place(&options.cluster, Some(options.ranks), users, !options.dry_run)?;
+            hosts::place(&options.cluster, Some(options.ranks), lost, users, !options.dry_run)?;
         let executable = env::current_exe().context("find the bfrun executable")?;
         let installation =
             Installation::find(options.cluster.prefix.as_deref(), &executable, users)?;
+        if installation.is_version_4() && options.min_ranks.is_some() && hosts.len() > 1 {
+            return Err(Error::Usage("--min-np across hosts needs Open MPI 5".into()));
+        }
         if installation.is_version_4() {
             hosts::put_local_first(&mut hosts); // It would, whatever we asked for.
         }
@@ -58,6 +62,10 @@ impl<'a> Plan<'a> {
             installation,
             chooser,
         })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.hosts.iter().map(|host| host.ranks.len()).sum()
     }
 
     /// The index of the launching host.

@@ -9,16 +9,18 @@ use crate::error::{Context, Result};
 
 pub struct Copies {
     tags: bool,
+    is_restart: bool,
     folder: Option<PathBuf>,
 }
 
 impl Copies {
-    /// Creates or empties every file now, so that a bad folder fails before any rank starts.
-    pub fn new(tags: bool, folder: Option<&Path>, ranks: usize) -> Result<Self> {
+    /// Creates every file now, so that a bad folder fails before any rank starts. Only after a
+    /// restart is what they hold kept.
+    pub fn new(tags: bool, folder: Option<&Path>, ranks: usize, is_restart: bool) -> Result<Self> {
         if let Some(folder) = folder {
             fs::create_dir_all(folder).context(format!("create {}", folder.display()))?;
         }
-        let copies = Self { tags, folder: folder.map(Into::into) };
+        let copies = Self { tags, is_restart, folder: folder.map(Into::into) };
         for rank in 0..ranks {
             copies.open(rank, Stream::Stdout)?;
             copies.open(rank, Stream::Stderr)?;
@@ -29,7 +31,9 @@ impl Copies {
     pub fn open(&self, rank: Rank, stream: Stream) -> Result<Copy> {
         let create = |folder: &PathBuf| {
             let path = folder.join(format!("rank{rank}.{stream:?}").to_lowercase());
-            let file = File::create(&path).context(format!("create {}", path.display()));
+            let mut options = File::options();
+            options.create(true).write(true).append(self.is_restart).truncate(!self.is_restart);
+            let file = options.open(&path).context(format!("create {}", path.display()));
             file.map(|file| (file, path))
         };
         Ok(Copy {
@@ -83,7 +87,8 @@ mod tests {
     fn tags_follow_lines_and_bars_however_they_are_cut() {
         let text = b"a\n\nb\r\n\r1%\r2%\nc";
         for length in 1..=text.len() {
-            let mut copy = Copies::new(true, None, 4).unwrap().open(3, Stream::Stdout).unwrap();
+            let mut copy =
+                Copies::new(true, None, 4, false).unwrap().open(3, Stream::Stdout).unwrap();
             let tagged: Vec<_> = text.chunks(length).flat_map(|chunk| copy.tag(chunk)).collect();
             assert_eq!(tagged, b"[3] a\n[3] \n[3] b\r\n\r[3] 1%\r[3] 2%\n[3] c");
         }

@@ -39,7 +39,7 @@ enum Message {
     Finish { end_line: bool },
 }
 
-/// A handle on the thread. Any call but `mute_mpirun` may block while bfrun's output is not being read.
+/// A handle on the thread. Any call but `tell` and `mute_mpirun` may block while bfrun's output is not being read.
 #[derive(Clone)]
 pub struct Printer {
     sender: Sender<Message>,
@@ -76,6 +76,14 @@ impl Printer {
         });
     }
 
+    /// Prints a notice of bfrun's own between the ranks' lines. This never blocks.
+    pub fn tell(&self, notice: &str) {
+        // No rank has this number, so the line waits for theirs as any other would.
+        let source = Source { rank: Some(Rank::MAX), stream: Stream::Stderr };
+        let (printer, line) = (self.clone(), format!("notice: {notice}\n"));
+        thread::spawn(move || printer.send(Message::Write(source, line.into_bytes())));
+    }
+
     /// Drops what mpirun says from now on.
     pub fn mute_mpirun(&self) {
         self.is_mpirun_muted.store(true, Ordering::SeqCst);
@@ -99,6 +107,11 @@ impl Printer {
 /// For bfrun's own text, when there is no job.
 pub fn print_text(text: impl AsRef<[u8]>) -> Result<(), Error> {
     write_all(io::stdout().as_fd(), text.as_ref()).map_err(Error::Output)
+}
+
+/// A notice of bfrun's own, when there is no job.
+pub fn tell(notice: &str) -> Result<(), Error> {
+    write_all(io::stderr().as_fd(), format!("notice: {notice}\n").as_bytes()).map_err(Error::Output)
 }
 
 struct Destination<'a> {

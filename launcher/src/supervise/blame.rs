@@ -16,8 +16,8 @@ pub struct Blame {
     joined: HashSet<Rank>,
     /// The first rank that exited with 0 and had not joined.
     absent: Option<(Rank, Instant)>,
-    /// The followers, each with the first peer that it lost.
-    lost: HashMap<Rank, Rank>,
+    /// The followers, each with the first peer that it lost, and whether that one only stalled.
+    lost: HashMap<Rank, (Rank, bool)>,
     /// Oldest first.
     failures: Vec<Failure>,
 }
@@ -39,11 +39,30 @@ impl Blame {
             return; // From a process that the rank left behind.
         }
         match notice {
-            Notice::Joining => _ = self.joined.insert(rank),
-            Notice::LostPeer(_) if self.failure_of(rank).is_some() => {} // It failed by itself.
-            Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert(peer),
+            Notice::Ready | Notice::Finished => {}
             Notice::Failing => self.record(now, rank, None),
+            _ if self.failure_of(rank).is_some() => {} // It failed by itself.
+            Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert((peer, false)),
+            Notice::Stalled(peer) => _ = self.lost.entry(rank).or_insert((peer, true)),
         }
+    }
+
+    pub fn handle_joining(&mut self, rank: Rank) {
+        self.joined.insert(rank);
+    }
+
+    pub fn is_follower(&self, rank: Rank) -> bool {
+        self.lost.contains_key(&rank)
+    }
+
+    /// The rank's failure is being dealt with.
+    pub fn forget(&mut self, rank: Rank) {
+        self.failures.retain(|failure| failure.rank != rank);
+    }
+
+    /// A cause has been found that explains the failures of all followers.
+    pub fn forget_followers(&mut self) {
+        self.failures.retain(|failure| !self.lost.contains_key(&failure.rank));
     }
 
     pub fn handle_exit(&mut self, now: Instant, rank: Rank, exit: Exit) {
@@ -51,7 +70,7 @@ impl Blame {
         if exit != Exit::SUCCESS {
             return self.record(now, rank, Some(exit));
         }
-        self.failures.retain(|failure| failure.rank != rank);
+        self.forget(rank);
         if !self.joined.contains(&rank) {
             self.absent.get_or_insert((rank, now));
         }
@@ -71,11 +90,15 @@ impl Blame {
         let Failure { rank, at, exit } = *origin.or(self.failures.first())?;
         let lost = self.lost.get(&rank).copied();
         let Some(exit) = exit else {
-            return Some((Error::RankStuck { rank, lost }, at + PATIENCE));
+            return Some((Error::RankStuck { rank, lost: lost.map(|it| it.0) }, at + PATIENCE));
         };
         let is_final = origin.is_some() || self.running.iter().all(is_follower);
         let final_at = if is_final { at } else { at + PATIENCE };
-        Some((Error::RankFailed { rank, exit, lost }, final_at))
+        let error = match lost {
+            Some((peer, is_stall)) => Error::Followed { peer, is_stall, rank, exit },
+            None => Error::RankFailed { rank, exit },
+        };
+        Some((error, final_at))
     }
 
     fn failure_of(&mut self, rank: Rank) -> Option<&mut Failure> {
@@ -107,7 +130,7 @@ mod tests {
         let (mut blame, now) = (Blame::new(3), Instant::now());
         for step in steps {
             match *step {
-                Joins(rank) => blame.handle_notice(now, rank, Notice::Joining),
+                Joins(rank) => blame.handle_joining(rank),
                 Lost(rank, peer) => blame.handle_notice(now, rank, Notice::LostPeer(peer)),
                 Raises(rank) => blame.handle_notice(now, rank, Notice::Failing),
                 Exits(rank, code) => blame.handle_exit(now, rank, Exit::Code(code)),
@@ -120,7 +143,7 @@ mod tests {
     #[test]
     fn the_first_failure_that_follows_no_other_is_the_cause() {
         let first = "rank 1 exited with code 7";
-        let follower = "rank 0 exited with code 1 after losing rank 1";
+        let follower = "rank 1 left rank 0 waiting for a call";
         let stuck = "rank 1 raised an exception and did not exit";
         let cases: [(&[Step], _, _); 7] = [
             (&[Exits(1, 7), Exits(0, 1)], first, true),

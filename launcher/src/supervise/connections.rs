@@ -24,6 +24,8 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Connections {
     server: Server,
     keepers: Vec<OnceLock<Connection>>,
+    members: Vec<OnceLock<Connection>>,
+    survives: bool,
     messages: Sender<Message>,
     printer: Printer,
     copies: Copies,
@@ -33,12 +35,15 @@ impl Connections {
     pub fn serve(
         server: Server,
         ranks: usize,
+        survives: bool,
         messages: Sender<Message>,
         printer: Printer,
         copies: Copies,
     ) -> Arc<Self> {
         let connections = Arc::new(Self {
             keepers: (0..ranks).map(|_| OnceLock::new()).collect(),
+            members: (0..ranks).map(|_| OnceLock::new()).collect(),
+            survives,
             server,
             messages,
             printer,
@@ -55,6 +60,11 @@ impl Connections {
 
     /// A keeper that cannot be reached is disconnected, which its own thread then reports.
     pub fn order(&self, rank: Rank, order: &Order) {
+        if let Order::Tell(loss) = order {
+            // A rank that cannot hear is dead or frozen, which its keeper or its silence shows.
+            let _ = self.members[rank].get().map(|member| frame::send(member, loss));
+            return;
+        }
         let keeper = self.keepers[rank].get();
         if keeper.is_some_and(|keeper| frame::send(keeper, order).is_err()) {
             self.disconnect(rank);
@@ -86,6 +96,7 @@ impl Connections {
         let (rank, purpose) = self.server.identify(&connection)?;
         match purpose {
             Purpose::Keeper => self.serve_keeper(rank, connection),
+            Purpose::Member => self.serve_member(rank, connection),
             Purpose::Notice(notice) => {
                 self.tell(Event::Notice(rank, notice));
                 Server::welcome(&connection)
@@ -134,6 +145,19 @@ impl Connections {
             self.tell(Event::Report(rank, report));
         }
         self.tell(Event::Left(rank));
+        Ok(())
+    }
+
+    fn serve_member(&self, rank: Rank, connection: Connection) -> io::Result<()> {
+        connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
+        Server::welcome(&connection)?;
+        frame::send(&connection, &self.survives)?;
+        let taken = self.members[rank].set(connection);
+        taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
+        self.tell(Event::Attached(rank));
+        for timeout in frame::receive_all(self.members[rank].wait()) {
+            self.tell(Event::Beat(rank, timeout));
+        }
         Ok(())
     }
 

@@ -1,16 +1,23 @@
 //! The life of a job: events and time in, orders and an outcome out. No I/O and no clock.
 
+mod losses;
+
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
 
+use self::losses::Eviction;
 use super::blame::Blame;
-use crate::control::{Notice, Order, Program, Rank, Report};
+use super::vitals::Vitals;
+use crate::control::{Loss, Notice, Order, Program, Rank, Report};
 use crate::error::{Error, Result};
 use crate::process::Exit;
 
+/// How long the ranks that have heard of a death get to raise, before they are signalled.
+const FAREWELL: Duration = Duration::from_secs(1);
 /// Between the signal that asks the ranks to stop and their killing.
 const GRACE: Duration = Duration::from_secs(3);
 /// How long a signalled bfrun waits for the last output of killed ranks.
@@ -25,6 +32,10 @@ pub enum Event {
     Report(Rank, Report),
     /// A keeper's connection has closed.
     Left(Rank),
+    /// The library in a rank has connected.
+    Attached(Rank),
+    /// Its heartbeat, with how long it may be silent.
+    Beat(Rank, Option<Duration>),
     Notice(Rank, Notice),
     /// bfrun is asked to stop.
     Signal(i32),
@@ -54,24 +65,43 @@ pub struct Job {
     program: Program,
     keepers: Vec<Keeper>,
     blame: Blame,
+    vitals: Vitals,
+    /// With how few ranks the job goes on, if it survives at all.
+    min_ranks: Option<usize>,
+    evictions: BTreeMap<Rank, Eviction>,
+    /// Those that the job has survived.
+    losses: Vec<Error>,
+    first_loss: Option<Instant>,
+    announced: Vec<Loss>,
+    /// For the user, until they are taken.
+    pub notices: Vec<String>,
     orders: Vec<(Rank, Order)>,
     /// Why the job is stopping. The first cause stands.
     cause: Option<Error>,
     signalled_at: Option<Instant>,
+    terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     /// When to stop waiting for keepers and mpirun.
     give_up_at: Option<Instant>,
 }
 
 impl Job {
-    pub fn new(ranks: usize, program: Program) -> Self {
+    pub fn new(ranks: usize, min_ranks: Option<usize>, program: Program) -> Self {
         Self {
             program,
             keepers: vec![Keeper::Expected; ranks],
             blame: Blame::new(ranks),
+            vitals: Vitals::default(),
+            min_ranks,
+            evictions: BTreeMap::new(),
+            losses: Vec::new(),
+            first_loss: None,
+            announced: Vec::new(),
+            notices: Vec::new(),
             orders: Vec::new(),
             cause: None,
             signalled_at: None,
+            terminate_at: None,
             kill_at: None,
             give_up_at: None,
         }
@@ -91,7 +121,22 @@ impl Job {
                 }
                 self.clear(rank);
             }
-            Event::Notice(rank, notice) => self.blame.handle_notice(now, rank, notice),
+            Event::Attached(rank) if self.keepers[rank] == Keeper::Running => {
+                self.blame.handle_joining(rank);
+                self.vitals.attach(now, rank);
+                self.orders.extend(self.announced.iter().map(|it| (rank, Order::Tell(it.clone()))));
+            }
+            // From a process that the rank left behind, or one that has died since.
+            Event::Attached(_) => {}
+            Event::Beat(rank, timeout) => self.vitals.beat(now, rank, timeout),
+            Event::Notice(rank, notice) => {
+                self.vitals.handle_notice(now, rank, notice);
+                self.blame.handle_notice(now, rank, notice);
+                // A wait may begin before its peer freezes, and so end before that is evicted.
+                if matches!(notice, Notice::Stalled(_)) && self.cause.is_none() {
+                    self.condemn_silent(now, 0.5);
+                }
+            }
             Event::Signal(signal) => self.handle_signal(now, signal),
             Event::Failed(error) => self.stop(now, error),
             Event::MpirunEnded(exit) => {
@@ -103,7 +148,9 @@ impl Job {
                 }
                 self.give_up_by(now);
             }
-            Event::HostEnded { host, exit: None, .. } => self.stop(now, Error::HostLost(host)),
+            Event::HostEnded { host, ranks, exit: None } => {
+                self.stop(now, Error::HostLost { host, rank: ranks.start });
+            }
             Event::HostEnded { host, ranks, exit: Some(exit) } => {
                 // mpirun would wait for ever for a daemon that never called. It misses any other.
                 let is_early = self.keepers[ranks].iter().all(|&it| it == Keeper::Expected);
@@ -115,10 +162,22 @@ impl Job {
     }
 
     pub fn poll_orders(&mut self, now: Instant) -> Vec<(Rank, Order)> {
-        match self.blame.verdict() {
+        if self.vitals.begin_round(now) && self.cause.is_none() {
+            self.take_pulses(now);
+        }
+        match self.blame.verdict().filter(|_| self.cause.is_none()) {
+            Some((cause @ Error::RankStuck { rank, lost: None }, at))
+                if now >= at && self.min_ranks.is_some() =>
+            {
+                self.blame.forget(rank);
+                self.condemn(now, rank, cause);
+            }
             Some((cause, final_at)) if now >= final_at => self.stop(now, cause),
             None if self.cause.is_none() => self.release(now),
             _ => {}
+        }
+        if self.terminate_at.take_if(|at| now >= *at).is_some() {
+            self.signal_running(now, SIGTERM);
         }
         if self.kill_at.take_if(|at| now >= *at).is_some() {
             self.order_running(&Order::Kill);
@@ -128,7 +187,8 @@ impl Job {
 
     pub fn poll_deadline(&self) -> Option<Instant> {
         let verdict = self.blame.verdict().filter(|_| self.cause.is_none());
-        let deadlines = [verdict.map(|(_, at)| at), self.kill_at, self.give_up_at];
+        let (verdict, round) = (verdict.map(|(_, at)| at), self.vitals.next_round());
+        let deadlines = [verdict, round, self.terminate_at, self.kill_at, self.give_up_at];
         deadlines.into_iter().flatten().min()
     }
 
@@ -150,7 +210,7 @@ impl Job {
     fn handle_report(&mut self, now: Instant, rank: Rank, report: Report) {
         self.keepers[rank] = Keeper::Clearing;
         match report {
-            Report::Ended(exit) => self.blame.handle_exit(now, rank, exit),
+            Report::Ended(exit) => self.handle_exit(now, rank, exit),
             Report::NotStarted { errno } => {
                 let program = self.program.name.clone();
                 let source = io::Error::from_raw_os_error(errno);
@@ -171,25 +231,50 @@ impl Job {
         }
         self.signalled_at.get_or_insert(now);
         self.stop(now, Error::Signalled(signal));
-        self.give_up_by(self.kill_at.unwrap_or(now) + DRAIN);
+        self.terminate_at.iter_mut().for_each(|at| *at = now);
+        self.give_up_by(
+            self.kill_at.unwrap_or(if self.terminate_at.is_some() { now + GRACE } else { now })
+                + DRAIN,
+        );
     }
 
     /// A failure that is still awaiting its verdict came before `cause`, and takes its place.
     fn stop(&mut self, now: Instant, cause: Error) {
-        if self.cause.is_none() {
-            let signal = match cause {
-                Error::Signalled(SIGINT) => SIGINT,
-                _ => SIGTERM,
-            };
-            self.cause = Some(self.blame.verdict().map_or(cause, |(earlier, _)| earlier));
-            self.kill_at = Some(now + GRACE);
-            self.order_running(&Order::Signal(signal));
-            self.order_running(&Order::Signal(SIGCONT)); // A stopped rank would not see it.
+        if self.cause.is_some() {
+            return;
         }
+        let signal = if matches!(cause, Error::Signalled(SIGINT)) { SIGINT } else { SIGTERM };
+        let is_asked = matches!(cause, Error::Signalled(_));
+        let cause = self.blame.verdict().map_or(cause, |(earlier, _)| earlier);
+        // Ranks that survive would take the news for a reason to go on.
+        let dead = cause.dead_rank().filter(|_| self.min_ranks.is_none() && !is_asked);
+        if dead.is_some_and(|rank| self.announce(rank, cause.to_string())) {
+            self.terminate_at = Some(now + FAREWELL);
+        } else {
+            self.signal_running(now, signal);
+        }
+        if matches!(cause, Error::Unreachable(_) | Error::RankFrozen { .. }) {
+            // Its keeper may be cut off too.
+            self.give_up_by(now + FAREWELL + GRACE + DRAIN);
+        }
+        self.cause = Some(cause);
     }
 
-    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`.
+    fn signal_running(&mut self, now: Instant, signal: i32) {
+        self.kill_at.get_or_insert(now + GRACE);
+        self.order_running(&Order::Signal(signal));
+        self.order_running(&Order::Signal(SIGCONT)); // A stopped rank would not see it.
+    }
+
+    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`. In a job
+    /// that survives they may have had to, so it sees none.
     fn release(&mut self, now: Instant) {
+        if self.min_ranks.is_some() {
+            if self.keepers.iter().all(|&it| it == Keeper::Cleared) {
+                self.give_up_by(now);
+            }
+            return;
+        }
         for (rank, keeper) in self.keepers.iter_mut().enumerate() {
             if *keeper == Keeper::Cleared {
                 *keeper = Keeper::Released;

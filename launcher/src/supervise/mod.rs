@@ -4,6 +4,7 @@ mod blame;
 mod connections;
 mod job;
 mod posts;
+mod vitals;
 
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use signal_hook::consts::{
 use crate::control::{Order, Server};
 use crate::error::{Context, Error, Result};
 use crate::launch::{Plan, Post};
-use crate::output::{Copies, Printer};
+use crate::output::{Copies, Printer, tell};
 use crate::process::{self, Exit};
 use connections::Connections;
 use job::{Event, Job};
@@ -39,20 +40,21 @@ enum Message {
 
 /// Returns when nothing is left of the job.
 pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
-    let ranks = plan.options.ranks;
+    let (ranks, min_ranks) = (plan.ranks(), plan.options.min_ranks);
     let mut watched = [&STOPPING[..], &[SIGTSTP, SIGUSR1, SIGUSR2]].concat();
     watched.retain(|&signal| signal != SIGHUP || !process::is_ignored(signal));
     let signals = process::watch_signals(&watched)?;
-    process::raise_limit(Resource::Nofile); // Each rank takes three connections.
+    process::raise_limit(Resource::Nofile); // Each rank takes four connections.
     let network = posts[plan.local()].link.as_ref().map(|link| link.address);
     let server = Server::bind(ranks, network).context("listen for the ranks")?;
     let (sender, messages) = unbounded();
     let (printer, output_errors) = Printer::start();
     let mut posts =
         Posts::start(plan, posts, &server, &printer, &sender).context("start the job")?;
-    let connections = Connections::serve(server, ranks, sender, printer.clone(), copies);
+    let connections =
+        Connections::serve(server, ranks, min_ranks.is_some(), sender, printer.clone(), copies);
 
-    let mut job = Job::new(ranks, plan.program.clone());
+    let mut job = Job::new(ranks, min_ranks, plan.program.clone());
     while !job.is_over(Instant::now()) {
         let event = select! {
             recv(messages) -> message => message.ok().and_then(|message| match message {
@@ -74,11 +76,15 @@ pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
         for (rank, order) in job.poll_orders(now) {
             connections.order(rank, &order);
         }
+        job.notices.drain(..).for_each(|notice| printer.tell(&notice));
     }
-    let was_signalled = job.was_signalled();
+    let (was_signalled, summary) = (job.was_signalled(), job.summary());
     let outcome = job.into_outcome();
-    let is_explained =
-        !matches!(outcome, Ok(()) | Err(Error::Mpirun(_) | Error::DaemonFailed { .. }));
+    let is_explained = match outcome {
+        Ok(()) => min_ranks.is_some(),
+        Err(Error::Mpirun(_) | Error::DaemonFailed { .. }) => false,
+        Err(_) => true,
+    };
     if is_explained && !plan.options.verbose {
         printer.mute_mpirun(); // All it can add is a complaint about being killed.
     }
@@ -86,9 +92,10 @@ pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
     // Keepers remain only if a guard was killed.
     (0..ranks).for_each(|rank| connections.disconnect(rank));
 
-    let end_line = outcome.is_err();
+    let end_line = outcome.is_err() || summary.is_some();
     thread::spawn(move || printer.finish(end_line));
     let outcome = await_output(outcome, was_signalled, &output_errors, &signals);
+    summary.into_iter().for_each(|summary| _ = tell(&summary));
     // The last of the output may have failed to reach its file.
     messages.try_iter().fold(outcome, |outcome, message| match message {
         Message::Event(Event::Failed(error)) => outcome.and(Err(error)),

@@ -4,6 +4,7 @@ from bluefog import _numpy_adapter as _numpy_adapter
 from bluefog._api.collectives import *
 from bluefog._api.gossip import *
 from bluefog._api.graphs import *
+from bluefog._api.membership import *
 from bluefog._api.objects import *
 from bluefog._api.one_sided import *
 from bluefog._api.parameters import *
@@ -17,5 +18,6 @@ from bluefog.common.topology_util import *
 from bluefog.errors import DeviceError as DeviceError
 from bluefog.errors import MismatchError as MismatchError
 from bluefog.errors import PeerLostError as PeerLostError
+from bluefog.errors import StallError as StallError
 
 synchronize = wait

@@ -5,7 +5,7 @@ from typing import SupportsIndex, TypeVar
 from bluefog._calls import Mode, Plan, blocking, nonblocking
 from bluefog._native import Operation
 from bluefog._neighbourhood import as_index
-from bluefog._session import current
+from bluefog._session import current, take_losses
 
 __all__ = [
     "allgather",
@@ -85,3 +85,4 @@ def barrier() -> None:
         session.job.run(Operation.barrier(), None)
     if session.timeline:
         session.timeline.flush()
+    take_losses()

@@ -46,6 +46,7 @@ def set_topology(topology: nx.Graph | Schedule | None = None, is_weighted: bool 
         chosen = session.default_topology(weighted)
     else:
         chosen = Neighbourhood.read(topology, session.size, session.rank, "rank", weighted)
+        session.over_survivors(chosen)
     if session.windows and not chosen.has_graph_of(session.topology):
         return False
     for window in session.windows.values():
@@ -81,6 +82,7 @@ def set_machine_topology(topology: nx.Graph | Schedule, is_weighted: bool = Fals
     session.machine_topology = Neighbourhood.read(
         topology, session.machines.count, session.machine, "machine", bool(is_weighted)
     )
+    session.over_survivors(session.machine_topology)
     return True
 
 

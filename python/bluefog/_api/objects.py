@@ -1,5 +1,6 @@
 """Collectives on Python objects. They unpickle what peers send, so they trust the job's ranks."""
 
+import io
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -50,12 +51,20 @@ def broadcast_object(obj: T, root_rank: SupportsIndex = 0, name: str | None = No
     return obj if is_root else pickle.loads(data.data)
 
 
-def allgather_object(obj: T, name: str | None = None) -> list[T]:
-    """Every rank's picklable object, in order of rank."""
+def gather_by_rank(obj: T, name: str | None = None) -> dict[int, T]:
+    """As `allgather_object`. It is one call, so that a loss cannot fall between its parts."""
     with preparing(name):
-        data = _pickled(obj)
-    ends = np.cumsum(allgather(np.array([len(data)]), name))
-    return [pickle.loads(part.data) for part in np.split(allgather(data, name), ends[:-1])]
+        data = _pickled((current().rank, obj))
+    gathered = allgather(data, name)
+    stream, objects = io.BytesIO(gathered.data), {}
+    while stream.tell() < len(gathered):
+        rank, objects[rank] = pickle.load(stream)
+    return objects
+
+
+def allgather_object(obj: T, name: str | None = None) -> list[T]:
+    """Every rank's picklable object, in order of rank, but for ranks that have joined or died."""
+    return list(gather_by_rank(obj, name).values())
 
 
 def _infer(ranks: Iterable[SupportsIndex], are_destinations: bool, with_matrix: bool) -> Inferred:
@@ -68,18 +77,19 @@ def _infer(ranks: Iterable[SupportsIndex], are_destinations: bool, with_matrix: 
         listed = as_ranks(ranks, session.size, argument)
         if len(set(listed)) != len(listed):
             raise ValueError(f"in {argument}, a rank is listed twice: {listed}")
-    calls = allgather_object((operation, listed))
-    for rank, (called, _) in enumerate(calls):
-        if called != calls[0][0]:
+    calls = gather_by_rank((operation, listed))
+    first = min(calls)
+    for rank, (called, _) in calls.items():
+        if called != calls[first][0]:
             raise MismatchError(
                 f"{operation} on rank {session.rank}: "
-                f"rank 0 called {calls[0][0]}, but rank {rank} called {called}"
+                f"rank {first} called {calls[first][0]}, but rank {rank} called {called}"
             )
-    inferred = [rank for rank, (_, named) in enumerate(calls) if session.rank in named]
+    inferred = [rank for rank, (_, named) in calls.items() if session.rank in named]
     if not with_matrix:
         return inferred
     matrix = np.eye(session.size)
-    for rank, (_, named) in enumerate(calls):
+    for rank, (_, named) in calls.items():
         matrix[(rank, named) if are_destinations else (named, rank)] = 1
     return inferred, matrix / matrix.sum(axis=0)
 

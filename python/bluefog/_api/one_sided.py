@@ -10,7 +10,7 @@ from bluefog._api.windows import find
 from bluefog._calls import Handle, Mode, Plan, blocking, nonblocking, poll, wait
 from bluefog._native import PushSum
 from bluefog._neighbourhood import Side, WeightMap, as_weight
-from bluefog._session import current
+from bluefog._session import current, take_losses
 from bluefog._window import Window
 
 __all__ = [
@@ -169,6 +169,7 @@ def win_update(
         output, own, sources, bool(reset), bool(require_mutex), session.push_sum
     )
     session.job.run(update, None)
+    take_losses()
     return adapter.commit(result, result)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bluefog._adapter import adapter_for
 from bluefog._api.collectives import allgather, allreduce, allreduce_, broadcast_
-from bluefog._api.objects import allgather_object, preparing
+from bluefog._api.objects import gather_by_rank, preparing
 from bluefog._neighbourhood import as_index
 from bluefog._session import current
 from bluefog.errors import MismatchError
@@ -38,13 +38,15 @@ def agreed_tensors(operation: str, params: Parameters, writable: bool = False) -
     forms += [f"{name} is {tensor.dtype} of shape {list(tensor.shape)}" for name, tensor in named]
     digest = hashlib.sha256(repr(forms).encode()).digest()
     digests = allgather(np.frombuffer(digest, np.int64)[:1])
-    if odd := int(np.argmax(digests != digests[0])):
-        tables = allgather_object(forms)
-        rows = zip_longest(tables[0], tables[odd], fillvalue="the next entry is missing")
-        ours, theirs = next(row for row in rows if row[0] != row[1])
-        raise MismatchError(
-            f"{operation} on rank {current().rank}: on rank 0 {ours}, but on rank {odd} {theirs}"
-        )
+    if np.any(digests != digests[0]):
+        (first, table), *others = gather_by_rank(forms).items()
+        for odd, other in others:
+            for ours, theirs in zip_longest(table, other, fillvalue="the next entry is missing"):
+                if ours != theirs:
+                    raise MismatchError(
+                        f"{operation} on rank {current().rank}: "
+                        f"on rank {first} {ours}, but on rank {odd} {theirs}"
+                    )
     return [tensor for _, tensor in named]
 
 
@@ -57,8 +59,13 @@ def average_(tensor: Any) -> None:
     wide, size = adapter.widened(tensor), current().size
     values = np.asarray(wide)
     # Dividing first keeps the sums in range.
-    quotient, remainder = allreduce(np.stack(np.divmod(values, size)), average=False)
-    np.add(quotient, remainder // size, out=values)
+    parts = np.stack([*np.divmod(values, size), np.ones_like(values)])
+    quotient, remainder, count = allreduce(parts, average=False)
+    whole, rest = np.divmod(quotient, count)
+    # `count` is less than `size` if ranks have joined or died.
+    with np.errstate(over="ignore"):
+        scale = values.dtype.type(size)
+        np.add(whole * scale, (rest * scale + remainder) // count, out=values)
     adapter.commit(tensor, wide)
 
 

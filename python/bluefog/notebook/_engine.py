@@ -100,6 +100,8 @@ class Engine(app.IPEngine):
 
 
 def main(profile: str, heartbeat: bool) -> None:
+    # People think between cells, and can interrupt one.
+    os.environ["BLUEFOG_TIMEOUT"] = os.environ.get("BLUEFOG_TIMEOUT", "").strip() or "0"
     # Now, since `bf.init()` could be neither interrupted nor aborted while it starts MPI.
     job = _session.join(read_settings(os.environ))
     Kernel.cells = Cells(job)

@@ -2,6 +2,7 @@
 
 from bluefog._api import *
 from bluefog.torch import _adapter as _adapter
+from bluefog.torch import _reunion as _reunion
 from bluefog.torch._checkpoint import *
 from bluefog.torch.optimizers import *
 from bluefog.torch.utility import *

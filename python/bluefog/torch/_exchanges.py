@@ -46,7 +46,7 @@ class Exchanges:
         running, self._running = self._running, []
         try:
             wait_for_all(running)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, TimeoutError, ValueError) as error:
             error.args = (f"in an earlier step, {error}",)
             self._failure = self._failure or error
 

@@ -36,7 +36,7 @@ StepFunction: TypeAlias = Callable[[Optimizer, Tensor, Tensor, dict[str, Any]], 
 
 #: By generation, since a failed cell may have made a wrapper on only some ranks.
 _numbers: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-_wrappers: weakref.WeakSet[GossipOptimizer] = weakref.WeakSet()
+wrappers: weakref.WeakSet[GossipOptimizer] = weakref.WeakSet()
 
 
 def _new_name() -> str:
@@ -45,7 +45,7 @@ def _new_name() -> str:
 
 
 def _rewind_all() -> None:
-    for wrapper in _wrappers:
+    for wrapper in wrappers:
         wrapper._rewind()
 
 
@@ -157,7 +157,7 @@ class GossipOptimizer(Routing, Optimizer):
         self._hooks = Hooks(_Passes(self), models)
         self._attach()
         self._algorithm.begin(self._current)
-        _wrappers.add(self)
+        wrappers.add(self)
 
     def _rewind(self) -> None:
         """Go to the start of the schedule: the one place that ranks agree on after an abort."""
@@ -206,6 +206,7 @@ class GossipOptimizer(Routing, Optimizer):
                 self._end(step)
             raise
         self._end(step)
+        _session.take_losses()
         self._exchanges.raise_failure()
         return step.loss
 

@@ -55,6 +55,8 @@ class Routing:
         self._schedule = topology
         #: For a program that has set no topology anywhere. None means the default static graph.
         self._fallback: Schedule | None = one_peer_exponential(size)
+        #: Whichever of them is in use, after so many losses.
+        self._rebuilt: tuple[int, _native.Schedule] | None = None
 
     def _static_topology(self) -> Neighbourhood:
         """For algorithms whose neighbours cannot change."""
@@ -63,14 +65,24 @@ class Routing:
             return session.topology
         if self._schedule.period != 1:
             raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
-        return Neighbourhood(self._schedule._rounds.round(0), session.rank, "rank", True)
+        graph = self._schedule._rounds.round(0)
+        return session.over_survivors(Neighbourhood(graph, session.rank, "rank", True))
+
+    def _rounds_of(self, schedule: Schedule, lost: list[int]) -> _native.Schedule:
+        """Without the lost ranks."""
+        if not lost:
+            return schedule._rounds
+        if self._rebuilt is None or self._rebuilt[0] != len(lost):
+            self._rebuilt = len(lost), schedule._rounds.without(lost)
+        return self._rebuilt[1]
 
     def _weights(self, session: Session, round: int) -> _native.Weights:
         assigned = self.self_weight, self.src_weights, self.dst_weights
         schedule = self._schedule or (None if session.chose_topology else self._fallback)
         if schedule is None or any(weights is not None for weights in assigned):
             return session.topology.weights(*assigned)
-        own, sources, destinations = schedule._rounds.round(round).weights(session.rank)
+        graph = self._rounds_of(schedule, session.lost).round(round)
+        own, sources, destinations = graph.weights(session.rank)
         return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
 
     def _edges(self, round: int) -> object:

@@ -98,6 +98,10 @@ impl Graph {
         wrap(self.0.with_uniform_weights())
     }
 
+    fn without(&self, lost: Vec<usize>) -> PyResult<Self> {
+        wrap(self.0.without(&lost))
+    }
+
     /// `(self_weight, sources, destinations)`, the last two as `(rank, weight)` pairs.
     fn weights(&self, rank: Argument) -> PyResult<(f64, Neighbors, Neighbors)> {
         let Weights { self_weight, sources, destinations } =

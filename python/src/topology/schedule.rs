@@ -52,6 +52,10 @@ impl Schedule {
         Ok(Graph(self.0.round(natural("the round t", t)? as u64)))
     }
 
+    fn without(&self, lost: Vec<usize>) -> PyResult<Self> {
+        wrap(self.0.without(&lost))
+    }
+
     fn spectral_gap(&self, py: Python<'_>) -> PyResult<f64> {
         py.detach(|| self.0.spectral_gap()).map_err(exception)
     }

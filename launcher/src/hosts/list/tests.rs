@@ -84,3 +84,22 @@ proptest! {
         }
     }
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases * 20, ..Default::default() })]
+
+    #[test]
+    fn any_bytes_give_hosts_or_a_refusal_that_names_a_line(
+        mark in prop::sample::select(vec![&b""[..], b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"]),
+        parts in prop::collection::vec(prop_oneof![
+            prop::collection::vec(any::<u8>(), 0..4),
+            r"([-a1:@%#=\[\] \r\n]|slots|max_slots|::|[0-9]{5,22}){0,6}".prop_map(String::into_bytes),
+        ], 0..8),
+    ) {
+        let file = [mark, &parts.concat()].concat();
+        match parse_file(&file) {
+            Ok(entries) => prop_assert!(entries.iter().all(|it| (1..1 << 24).contains(&it.slots))),
+            Err(refusal) => prop_assert!((1..=file.len()).contains(&refusal.number)),
+        }
+    }
+}

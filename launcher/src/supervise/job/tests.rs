@@ -9,7 +9,8 @@ struct Script {
 impl Script {
     /// A job of `ranks` ranks, the first two of which run.
     fn new(ranks: usize) -> Self {
-        let mut script = Self { job: Job::new(ranks, Program::default()), now: Instant::now() };
+        let mut script =
+            Self { job: Job::new(ranks, None, Program::default()), now: Instant::now() };
         for rank in 0..2 {
             let start = (rank, Order::Start(Program::default()));
             assert_eq!(script.send(Event::Joined(rank)), [start]);

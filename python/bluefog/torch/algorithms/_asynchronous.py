@@ -132,7 +132,9 @@ class PushSum(_OnWindows):
         return window.native.update(None, 1.0, slots, True, False, DIVIDED)
 
     def _adapt(self, step: Step) -> None:
-        most = 1 / self.LEAST_P if step.optimizer.force_barrier else self.MOST_GAIN
+        # The ranks that still work need not be strongly connected, so some may lose all their p.
+        is_steady = step.optimizer.force_barrier and not current().job.joined()
+        most = 1 / self.LEAST_P if is_steady else self.MOST_GAIN
         starts = []
         for window, bucket in self._windows.with_buckets():
             if (gain := 1 / max(window.native.p, 1 / most)) != 1:
@@ -145,6 +147,11 @@ class PushSum(_OnWindows):
         if self._windows.are_open():
             self._windows.load(publish=False)
             self._windows.update(self._update)
+
+    def after_join(self, step: Step) -> None:
+        self.settle(step)
+        for window in self._windows:
+            window.native.p = 1
 
     def weights(self) -> Iterable[tuple[Tensor, float]]:
         pairs = self._windows.with_buckets()

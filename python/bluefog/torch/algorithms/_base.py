@@ -12,6 +12,8 @@ from bluefog.torch._step import Step
 class Algorithm(ABC):
     """A recipe, for one optimizer. `step` must give the result whether or not a hook has run."""
 
+    #: Whether all ranks must hold the same parameters and state. `join` then restores that.
+    keeps_replicas = False
     _is_taken = False
 
     @abstractmethod
@@ -49,6 +51,9 @@ class Algorithm(ABC):
     def restart(self, step: Step) -> None:
         """All ranks have loaded a checkpoint's parameters. Drop what stems from the old ones;
         `load_state_dict` follows."""
+
+    def after_join(self, step: Step) -> None:
+        """`bf.join()` has ended, and some ranks have taken fewer steps than others."""
 
     def weights(self) -> Iterable[tuple[Tensor, float]]:
         """How much this rank's parameters count in the mean over ranks, where that is not 1."""

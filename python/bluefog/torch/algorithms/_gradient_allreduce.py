@@ -16,6 +16,8 @@ class GradientAllreduce(Algorithm):
     """adapt(x) with the mean of all ranks' gradients, as under DDP. The mean is there when
     backward returns, so clipping and `GradScaler` see it. A closure's loss is averaged too."""
 
+    keeps_replicas = True
+
     def __init__(self) -> None:
         self.forget_step()
 

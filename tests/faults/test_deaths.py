@@ -1,0 +1,235 @@
+"""Real ranks that raise, are killed or freeze, with and without --min-np."""
+
+import signal
+import textwrap
+
+import gpus
+import pytest
+from bfrun_harness import Job, python, run
+
+from faults import assault
+from rank_programs import IMPORTS, each_transport
+
+each_signal = pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"]
+)
+
+
+def program(ranks, flags, code):
+    return [*flags.split(), *python(ranks, IMPORTS + "bf.init()\n" + textwrap.dedent(code))]
+
+
+@each_transport
+@each_signal
+@pytest.mark.parametrize("survives", [False, True], ids=["ends", "survives"])
+def test_a_signal_at_a_random_moment(tmp_path, env, number, survives):
+    seed = len(env["BLUEFOG_TRANSPORT"]) + number
+    variables = env | {"BLUEFOG_TIMEOUT": str(assault.TIMEOUT)}
+    with Job(tmp_path, assault.arguments(seed, survives), env=variables) as job:
+        (assault.check_survival if survives else assault.check_stop)(job, seed, number)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "cause"),
+    [
+        ("1 / 0", 1, "rank 1 exited with code 1"),
+        ("sys.exit(7)", 7, "rank 1 exited with code 7"),
+        ("os._exit(0)", 1, "rank 1 exited with code 0, but without waiting for the others"),
+    ],
+)
+def test_peers_hear_which_rank_has_ended_the_job_and_where_they_were(
+    tmp_path, ending, status, cause
+):
+    code = f"""
+        bf.barrier()
+        if rank == 1:
+            wait_for("waiting0", "waiting2")
+            {ending}
+        try:
+            mark(f"waiting{{rank}}")
+            bf.allreduce(np.ones(1), name="loss")
+        except bf.PeerLostError as error:
+            print(str(error).replace(str(sys._getframe().f_lineno - 2), "LINE"))
+            raise
+    """
+    found, output, errors = run(tmp_path, program(3, "", code))
+    assert found == status
+    assert sorted(output.splitlines()) == [
+        f'allreduce "loss" on rank {rank}: {cause} (at <string>:LINE)' for rank in (0, 2)
+    ]
+    assert [line for line in errors.splitlines() if line.startswith("error:")] == [
+        f"error: {cause}"
+    ]
+
+
+@pytest.mark.parametrize("flags", ["", "--min-np 1"])
+def test_a_rank_that_is_stuck_in_its_own_code_is_named_and_not_survived(tmp_path, flags):
+    code = "time.sleep(600) if rank == 1 else bf.barrier()"
+    status, _, errors = run(tmp_path, program(2, flags, code), env={"BLUEFOG_TIMEOUT": "0.5"})
+    assert status == 1
+    assert "for rank 1, which is computing" in errors
+    assert errors.splitlines()[-2] == "error: rank 1 kept rank 0 waiting for a call"
+
+
+def test_a_job_goes_on_while_enough_ranks_live_and_no_longer(tmp_path):
+    code = """
+        for step in range(4):
+            if rank == step:
+                raise SystemExit(10 + rank)
+            print(step, bf.allreduce(np.ones(1), average=False)[0], bf.rank() == rank, bf.size())
+    """
+    status, output, errors = run(tmp_path, program(4, "--min-np 2", code))
+    assert status == 12
+    assert sorted(output.splitlines()) == ["0 3.0 True 4"] * 3 + ["1 2.0 True 4"] * 2
+    assert errors.splitlines() == [
+        "notice: rank 0 exited with code 10; going on with 3 ranks",
+        "notice: rank 1 exited with code 11; going on with 2 ranks",
+        "notice: the job went on without 2 of 4 ranks: rank 0 exited with code 10; "
+        "rank 1 exited with code 11",
+        "error: rank 2 exited with code 12",
+        "cause: that leaves 1 rank, but the job needs 2 (--min-np)",
+    ]
+
+
+@each_transport
+def test_min_np_changes_nothing_while_all_live(tmp_path, env):
+    code = "print(bf.allreduce(np.ones(1), False)[0], bf.alive_ranks())"
+    assert run(tmp_path, program(2, "--min-np 1", code), env=env) == (0, "2.0 [0, 1]\n" * 2, "")
+
+
+def test_a_dead_ranks_mutex_is_released_and_its_window_bridged(tmp_path):
+    code = """
+        bf.set_topology(bf.RingGraph(3, connect_style=2))
+        x = np.array([float(rank)])
+        bf.win_create(x, "w")
+        if rank == 1:
+            with bf.win_mutex("w"):
+                bf.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+        bf.barrier()
+        with bf.win_mutex("w", for_self=True):
+            pass
+        bf.barrier()
+        # Nothing has come yet from the new neighbour, nor does the dead one's slot count.
+        assert bf.in_neighbor_ranks() == [2 - rank]
+        assert bf.win_update("w", clone=True) == rank
+        bf.barrier()
+        bf.win_put(x, "w")
+        bf.barrier()
+        print(bf.win_update("w")[0], bf.win_free())
+    """
+    status, output, errors = run(tmp_path, program(3, "--min-np 2", code))
+    assert (status, output) == (0, "1.0 True\n" * 2), errors
+
+
+def test_a_broadcast_whose_root_has_died_raises_on_all_and_changes_nothing(tmp_path):
+    code = """
+        x = np.full(100_000, rank)
+        if rank == 0:
+            os.abort()
+        try:
+            bf.broadcast_(x, 0)
+        except bf.PeerLostError as error:
+            print("needs rank 0" in str(error), (x == rank).all(), bf.join() > 0)
+    """
+    status, output, errors = run(tmp_path, program(3, "--min-np 2", code))
+    assert (status, output) == (0, "True True True\n" * 2), errors
+
+
+def test_a_rank_that_raises_and_cannot_exit_is_removed(tmp_path):
+    code = """
+        import threading
+        if rank == 1:
+            threading.Thread(target=time.sleep, args=[600]).start()
+            raise ValueError
+        print(bf.allgather_object(rank))
+    """
+    status, output, errors = run(tmp_path, program(2, "--min-np 1", code))
+    assert (status, output) == (0, "[0]\n")
+    assert errors.endswith("1 of 2 ranks: rank 1 raised an exception and did not exit\n")
+
+
+def test_a_job_that_uses_mpi4py_ends_after_a_loss(tmp_path):
+    code = "from mpi4py import MPI\n" + IMPORTS + "bf.init(); rank or os.abort(); bf.barrier()"
+    assert run(tmp_path, ["--min-np", "1", *python(3, code)])[0] == 0
+
+
+def test_a_death_before_init_is_not_survived(tmp_path):
+    code = IMPORTS + "rank or sys.exit(3); bf.init()"
+    assert run(tmp_path, ["--min-np", "1", *python(2, code)])[0] == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
+    code = f"""
+        import contextlib, gpus, torch
+        import bluefog.torch as bft
+        gpu = gpus.in_use(seed=rank) if {device == "gpu"} else contextlib.nullcontext()
+        gpu.__enter__()
+        place = gpus.device() if {device == "gpu"} else "cpu"
+        bf.set_machine_topology(bf.RingGraph(3))
+        names = [*bft.algorithms.ALGORITHMS, "adapt_then_combine"]
+        models = [torch.nn.Linear(3, 1).to(place) for _ in names]
+        wrap = lambda model, name: bft.GossipOptimizer(
+            torch.optim.SGD(model.parameters(), 0.05), model, algorithm=name
+        )
+        optimizers = list(map(wrap, models, names))
+        optimizers[-1].communication_type = bft.CommunicationType.hierarchical_neighbor_allreduce
+        for optimizer in optimizers:
+            optimizer.force_barrier = True
+        for model in models:
+            bft.broadcast_parameters(model.state_dict(), 0)
+        # Each rank sees two of the three inputs, so none could learn alone.
+        inputs = torch.eye(3, device=place)[[rank % 2, 2]]
+        for step in range(240):
+            for model, optimizer in zip(models, optimizers):
+                optimizer.zero_grad()
+                (model(inputs) - model.bias - 1).square().sum().backward()
+                if (rank, step) in [(0, 3), (2, 8), (3, 8)] and optimizer is optimizers[rank]:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                optimizer.step()
+        bf.join()
+        print([name for name, model in zip(names, models) if (model.weight - 1).abs().max() > 1e-3])
+        gpu.__exit__(None, None, None)
+    """
+    variables = {
+        "BLUEFOG_NODES_PER_MACHINE": "2",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch"),
+    }
+    status, output, errors = run(
+        tmp_path, program(5, "--min-np 2", code), env=gpus.environment() | variables
+    )
+    assert (status, output) == (0, "[]\n" * 2), errors
+
+
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("nccl_notices", [False, True])
+def test_survivors_abort_nccl_and_build_it_again(tmp_path, nccl_notices):
+    code = f"""
+        import stand_in
+        from arrays import *
+        from bfrun_harness import wait_until
+        connect()
+        x = on_gpu(np.full(30_000, float(rank)))
+        bf.neighbor_allreduce(x)
+        bf.barrier()
+        stand_in.go_silent(rank == 0)
+        if {nccl_notices} and rank == 1:
+            stand_in.inject("async", 6)
+        groups = stand_in.counts()["ncclGroupEnd"]
+        handles = bf.neighbor_allreduce_nonblocking(x), bf.allreduce_nonblocking(x)
+        if rank == 0:
+            wait_until(lambda: stand_in.counts()["ncclGroupEnd"] > groups)
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert_close(bf.wait(handles[0]), np.full(30_000, rank))
+        assert_close(bf.wait(handles[1]), np.full(30_000, 1.5))
+        bf.barrier()
+        with counting() as counts:
+            assert_close(bf.neighbor_allreduce(x), np.full(30_000, 1.5))
+        total = stand_in.counts()
+        print(total["ncclCommAbort"], counts["nccl_bytes_sent"], counts["bytes_down"])
+        assert stand_in.violations() == []
+    """
+    status, output, errors = run(tmp_path, program(3, "--min-np 2", code), env=gpus.environment())
+    assert (status, output) == (0, "1 240000 0\n" * 2), errors

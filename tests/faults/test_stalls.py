@@ -1,0 +1,114 @@
+"""Long waits say why, and end."""
+
+import ctypes
+import threading
+import time
+
+import numpy as np
+import pytest
+from arrays import logging, restart
+
+import bluefog.numpy as bf
+from bluefog._session import current
+from operands import assert_the_next_calls_work, raises
+
+X = np.ones(3)
+
+
+def gossip(peer, name):
+    edges = {"self_weight": 0.5, "src_weights": {peer: 0.5}, "dst_weights": [peer]}
+    return bf.neighbor_allreduce(X, name=name, **edges)
+
+
+@pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
+def test_ranks_that_wait_for_one_another_in_different_calls_hear_of_the_deadlock():
+    peer, names = (bf.rank() + 1) % bf.size(), [f"call{rank}" for rank in range(bf.size())]
+    if bf.rank() == 0:
+        with raises(bf.StallError, "rank 0 is in a deadlock", f'"{names[-1]}" for rank 0'):
+            gossip(peer, names[0])
+        gossip(bf.size() - 1, names[-1])
+    else:
+        # So that rank 0 finds it first, and then frees the others.
+        time.sleep(0.7)
+        gossip(peer, names[bf.rank()])
+        if bf.rank() > 1:
+            gossip(bf.rank() - 1, names[bf.rank() - 1])
+    assert_the_next_calls_work()
+
+
+@pytest.mark.ranks(2)
+def test_it_is_no_deadlock_while_another_thread_may_make_the_call():
+    def later():
+        time.sleep(1.6)
+        gossip(0, "a")
+
+    if bf.rank() == 0:
+        gossip(1, "a")
+        gossip(1, "b")
+    else:
+        thread = threading.Thread(target=later)
+        thread.start()
+        assert (gossip(0, "b") == 1).all()
+        thread.join()
+
+
+@pytest.mark.ranks(3)
+def test_a_long_wait_names_the_rank_that_computes_and_times_out():
+    restart(BLUEFOG_TIMEOUT=2 if bf.rank() == 0 else 60)
+    chain = 'rank 1, which waits in neighbor_allreduce "b" for rank 2, which is computing'
+    if bf.rank() == 0:
+        line = f"(at {gossip.__code__.co_filename}:{gossip.__code__.co_firstlineno + 2})"
+        with (
+            logging() as lines,
+            raises(bf.StallError, f"BLUEFOG_TIMEOUT, waiting 2s for {chain}", line),
+        ):
+            gossip(1, "a")
+        (said,) = lines
+        assert said.endswith(f'rank 0 has waited 1s in neighbor_allreduce "a" for {chain} {line}')
+    elif bf.rank() == 1:
+        gossip(2, "b")
+    else:
+        time.sleep(2.6)
+        gossip(1, "b")
+    restart()
+    assert_the_next_calls_work()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_holds_the_gil_for_longer_than_the_timeout_is_not_dead():
+    restart(BLUEFOG_TIMEOUT=1)
+    with logging() as lines:
+        if bf.rank() == 1:
+            ctypes.PyDLL(None).sleep(2)
+        # Waiting for a rank that still works has no limit here.
+        assert bf.join() == 1
+    assert lines == []
+    restart()
+
+
+@pytest.mark.ranks(2)
+def test_a_wait_for_a_mutex_times_out_too():
+    bf.win_create(np.ones(3), "w")
+    if bf.rank() == 1:
+        with bf.win_mutex("w", for_self=True):
+            bf.barrier()
+            bf.barrier()
+    else:
+        bf.barrier()
+        current().job.set_timeout(1)
+        with raises(
+            bf.StallError, 'win_put "w"', "rank 1, which has made the call and waits for a mutex"
+        ):
+            bf.win_put(X, "w", require_mutex=True)
+        current().job.set_timeout(60)
+        bf.barrier()
+
+
+@pytest.mark.ranks(1)
+def test_bad_values_are_refused():
+    with raises(TypeError, "a function of the living ranks"):
+        bf.on_rank_lost([0, 1])
+    for value in ("-1", "soon", "nan"):
+        with raises(ValueError, "BLUEFOG_TIMEOUT", "a number of seconds"):
+            restart(BLUEFOG_TIMEOUT=value)
+    bf.init()
