@@ -18,7 +18,7 @@ GPU_RANKS ?= 2
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= real apart
 
-.PHONY: demo test test-cluster test-seeds test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-cluster test-seeds test-faults test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -34,6 +34,11 @@ test-cluster: build
 SEEDS ?= 0..100000
 test-seeds: build
 	SEEDS=$(SEEDS) $(CARGO) test --locked --release -p bluefog-core --test chaos -- --nocapture
+
+# Needs what test-cluster does.
+ROUNDS ?= 100
+test-faults: build
+	PYTHONPATH=tests:tests/launcher python -m cluster.fault_rounds $(ROUNDS)
 
 lint: build
 	cargo fmt --check

@@ -38,13 +38,16 @@ class Measurement(NamedTuple):
 
 
 def load_data() -> tuple[Digits, Digits]:
-    """This rank's share of the training set, and the test set, on which no rank trains."""
+    """The training set, and the test set."""
     pixels, labels = load_digits(return_X_y=True)
     digits = Digits(torch.tensor(pixels).float().view(-1, 1, 8, 8) / 8 - 1, torch.tensor(labels))
     order = torch.randperm(len(labels))
-    test, train = digits.select(order[:360]), digits.select(order[360:])
-    # Beyond ten ranks, several hold the same digit.
-    return train.select(train.labels % bf.size() == bf.rank() % 10), test
+    return digits.select(order[360:]), digits.select(order[:360])
+
+
+def share_of(digits: Digits, ranks: list[int]) -> Digits:
+    """This rank's digits. Beyond ten ranks, several hold the same one."""
+    return digits.select(digits.labels % len(ranks) == ranks.index(bf.rank()) % 10)
 
 
 def make_model() -> nn.Module:
@@ -127,7 +130,8 @@ def main() -> None:
     bf.init()
     torch.set_num_threads(1)  # More would only wait for each other, on so small a model.
     torch.manual_seed(options.seed)
-    own, test = load_data()
+    training, test = load_data()
+    own = share_of(training, bf.alive_ranks())
     history = train(own, test, options.steps)
     seen = bf.allgather_object(own.labels.unique().tolist())
     if bf.rank() == 0:

@@ -22,6 +22,11 @@ class ClusterJob(Job):
         (child,) = psutil.Process(self.process.pid).children()
         return child
 
+    def signal_rank(self, rank, number):
+        """The rank has also written its host's name to `host<rank>`."""
+        name, pid = ((self.folder / f"{it}{rank}").read_text() for it in ("host", "pid"))
+        self.cluster[int(name.removeprefix("node"))].sh(f"kill -{int(number)} {pid}")
+
     def processes(self):
         return [it for host in self.cluster.hosts for it in host.processes() - host.services]
 

@@ -1,7 +1,6 @@
 """Kills or freezes ranks of a running job at a random moment, and checks what becomes of it."""
 
 import json
-import os
 import random
 import signal
 import sys
@@ -27,7 +26,7 @@ def strike(job, seed, number, most):
     victims = rng.sample(range(SIZE), rng.randint(1, most))
     time.sleep(rng.uniform(0, 0.3))
     for rank in victims:
-        os.kill(int((job.folder / f"pid{rank}").read_text()), number)
+        job.signal_rank(rank, number)
     return victims
 
 
@@ -35,7 +34,7 @@ def check_survival(job, seed, number):
     """Returns the longest that a survivor's step took, less the timeout after a freeze."""
     victims = strike(job, seed, number, most=2)
     alive = [rank for rank in range(SIZE) if rank not in victims]
-    job.wait_for(*(f"recovered{rank}_{len(alive)}" for rank in alive))
+    job.wait_for(*(f"among{rank}_{len(alive)}" for rank in alive))
     job.mark("stop")
     status, output, errors = job.finish()
     assert status == 0, errors

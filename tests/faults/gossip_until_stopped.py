@@ -21,6 +21,7 @@ bf.on_rank_lost(heard.append)
 x, shared = np.full(length, float(rank)), np.full(length // 8, float(rank))
 bf.win_create(shared, "w")
 Path(f"pid{rank}").write_text(str(os.getpid()))
+Path(f"host{rank}").write_text(os.uname().nodename)
 Path(f"ready{rank}").touch()
 
 longest, is_over = 0.0, False
@@ -40,8 +41,7 @@ while not is_over:
     assert votes[1] >> rank & 1
     sums.append(int(votes[1]))
     longest, is_over = max(longest, time.monotonic() - start), votes[0] > 0
-    if votes[1] != (1 << size) - 1:
-        Path(f"recovered{rank}_{int(votes[1]).bit_count()}").touch()
+    Path(f"among{rank}_{int(votes[1]).bit_count()}").touch()
 
 alive = bf.alive_ranks()
 x = np.full(4, float(rank))

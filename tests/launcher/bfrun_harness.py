@@ -110,6 +110,10 @@ class Job:
     def mark(self, name):
         (self.folder / name).touch()
 
+    def signal_rank(self, rank, number):
+        """The rank has written its process id to `pid<rank>`."""
+        os.kill(int((self.folder / f"pid{rank}").read_text()), number)
+
     def finish(self, input=None):
         """Returns the exit code, stdout and stderr."""
         output = self.process.communicate(input, timeout=TIMEOUT)

@@ -21,3 +21,13 @@ def test_gossip_learns_the_digits_that_a_rank_alone_cannot(tmp_path):
     assert averaged > 90
     assert "150/150" in run.stderr
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_survivors_of_a_loss_learn_them_too():
+    example = EXAMPLE.with_name("survive_a_loss.py")
+    command = [BFRUN, "-np", "3", "--min-np", "2", sys.executable, example, "--steps", "150"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    assert "rank 1 now has the digits [0, 2, 4, 6, 8]" in run.stdout
+    assert float(re.search(r"([\d.]+)%", run.stdout)[1]) > 90
+    assert run.stderr.endswith("without 1 of 3 ranks: rank 0 was killed by SIGKILL\n")

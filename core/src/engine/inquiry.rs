@@ -189,7 +189,12 @@ impl Engine {
             _ => {}
         }
         let awaited = chains.join("; and for ");
-        let (rank, call, culprit) = (self.desk.rank, task.title(), culprits.first().copied());
+        let is_waiting = |rank: &&Rank| {
+            let doing = inquiry.and_then(|inquiry| inquiry.sightings.get(rank));
+            doing.is_some_and(|doing| *doing != Doing::Computing)
+        };
+        let (rank, call, culprit) =
+            (self.desk.rank, task.title(), culprits.iter().min_by_key(is_waiting).copied());
         Some(Diagnosis { rank, call, awaited, culprit, is_deadlock })
     }
 }

@@ -124,9 +124,13 @@ impl Transfer {
         })
     }
 
-    /// The peers that the exchange still needs, each with the key of its edge.
+    /// The peers that the exchange still needs, each with the key of its edge. While some have not
+    /// answered, the others may only be held up by those, and are left out.
     pub fn awaited(&self) -> impl Iterator<Item = (Rank, Key)> {
-        self.edges.iter().filter(|edge| !edge.is_done()).map(|edge| (edge.peer, edge.key))
+        let all_have_answered = !self.edges.iter().any(Edge::is_unanswered);
+        let is_awaited =
+            move |edge: &&Edge| edge.is_unanswered() || all_have_answered && !edge.is_done();
+        self.edges.iter().filter(is_awaited).map(|edge| (edge.peer, edge.key))
     }
 
     pub fn find(&self, peer: Rank, key: Key) -> Option<usize> {

@@ -55,6 +55,11 @@ impl Installation {
         has("orted") && !has("prted")
     }
 
+    /// Whether a rank can outlive a peer on another host. UCX does not allow that.
+    pub fn tolerates_faults(&self, options: &Options) -> bool {
+        !self.is_version_4() && !options.cluster.use_infiniband
+    }
+
     /// Starts a keeper for each rank.
     pub fn command_line(
         &self,
@@ -79,8 +84,9 @@ impl Installation {
 
         let mut line = vec![self.mpirun.clone().into(), "-np".into(), ranks.into()];
         line.extend(defaults.flatten().map(Into::into));
-        if options.min_ranks.is_some() && !self.is_version_4() {
-            // Otherwise a rank whose peer's connection breaks aborts the job.
+        let may_lose = hosts.len() > 1 || options.min_ranks.is_some();
+        if may_lose && self.tolerates_faults(options) && !is_overridden("--with-ft") {
+            // Otherwise a rank whose connection to a peer breaks is aborted on the spot.
             line.extend(["--with-ft", "ulfm"].map(Into::into));
         }
         line.extend(extra.iter().map(Into::into));

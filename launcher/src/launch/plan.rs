@@ -41,8 +41,9 @@ impl<'a> Plan<'a> {
         let executable = env::current_exe().context("find the bfrun executable")?;
         let installation =
             Installation::find(options.cluster.prefix.as_deref(), &executable, users)?;
-        if installation.is_version_4() && options.min_ranks.is_some() && hosts.len() > 1 {
-            return Err(Error::Usage("--min-np across hosts needs Open MPI 5".into()));
+        if options.min_ranks.is_some() && hosts.len() > 1 && !installation.tolerates_faults(options)
+        {
+            return Err(Error::Usage("--min-np across hosts needs Open MPI 5 and TCP".into()));
         }
         if installation.is_version_4() {
             hosts::put_local_first(&mut hosts); // It would, whatever we asked for.

@@ -25,6 +25,8 @@ pub struct Connections {
     server: Server,
     keepers: Vec<OnceLock<Connection>>,
     members: Vec<OnceLock<Connection>>,
+    /// By rank and [`Stream`].
+    outputs: Vec<[OnceLock<Connection>; 2]>,
     survives: bool,
     messages: Sender<Message>,
     printer: Printer,
@@ -43,6 +45,7 @@ impl Connections {
         let connections = Arc::new(Self {
             keepers: (0..ranks).map(|_| OnceLock::new()).collect(),
             members: (0..ranks).map(|_| OnceLock::new()).collect(),
+            outputs: (0..ranks).map(|_| Default::default()).collect(),
             survives,
             server,
             messages,
@@ -78,6 +81,13 @@ impl Connections {
         }
     }
 
+    /// Stops waiting for output from a host that may be cut off. What has arrived is still printed.
+    pub fn abandon_output(&self, rank: Rank) {
+        for output in self.outputs[rank].iter().filter_map(OnceLock::get) {
+            let _ = output.shutdown(Shutdown::Read);
+        }
+    }
+
     pub fn order_all(&self, order: &Order) {
         (0..self.keepers.len()).for_each(|rank| self.order(rank, order));
     }
@@ -106,7 +116,7 @@ impl Connections {
                 if let Err(error) = self.print(rank, stream, connection.try_clone()?) {
                     self.tell(Event::Failed(error));
                 }
-                Server::welcome(&connection)
+                Server::welcome(self.outputs[rank][stream as usize].get_or_init(|| connection))
             }
             Purpose::Input => {
                 Server::welcome(&connection)?;

@@ -199,6 +199,11 @@ impl Job {
             || !(needs_mpirun || self.keepers.iter().any(is_busy))
     }
 
+    /// The ranks whose keepers have not said that they have ended.
+    pub fn unheard(&self) -> Vec<Rank> {
+        (0..self.keepers.len()).filter(|&rank| self.keepers[rank] == Keeper::Running).collect()
+    }
+
     pub fn was_signalled(&self) -> bool {
         self.signalled_at.is_some()
     }
@@ -245,7 +250,11 @@ impl Job {
         }
         let signal = if matches!(cause, Error::Signalled(SIGINT)) { SIGINT } else { SIGTERM };
         let is_asked = matches!(cause, Error::Signalled(_));
-        let cause = self.blame.verdict().map_or(cause, |(earlier, _)| earlier);
+        let cause =
+            match (self.blame.verdict().map_or(cause, |it| it.0), self.evictions.keys().next()) {
+                (Error::Followed { .. }, Some(&rank)) => Error::Unreachable(rank),
+                (cause, _) => cause,
+            };
         // Ranks that survive would take the news for a reason to go on.
         let dead = cause.dead_rank().filter(|_| self.min_ranks.is_none() && !is_asked);
         if dead.is_some_and(|rank| self.announce(rank, cause.to_string())) {

@@ -44,7 +44,7 @@ pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
     let mut watched = [&STOPPING[..], &[SIGTSTP, SIGUSR1, SIGUSR2]].concat();
     watched.retain(|&signal| signal != SIGHUP || !process::is_ignored(signal));
     let signals = process::watch_signals(&watched)?;
-    process::raise_limit(Resource::Nofile); // Each rank takes four connections.
+    process::raise_limit(Resource::Nofile); // Each rank takes six descriptors.
     let network = posts[plan.local()].link.as_ref().map(|link| link.address);
     let server = Server::bind(ranks, network).context("listen for the ranks")?;
     let (sender, messages) = unbounded();
@@ -78,7 +78,7 @@ pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
         }
         job.notices.drain(..).for_each(|notice| printer.tell(&notice));
     }
-    let (was_signalled, summary) = (job.was_signalled(), job.summary());
+    let (was_signalled, summary, unheard) = (job.was_signalled(), job.summary(), job.unheard());
     let outcome = job.into_outcome();
     let is_explained = match outcome {
         Ok(()) => min_ranks.is_some(),
@@ -91,6 +91,7 @@ pub fn run(plan: &Plan, posts: Vec<Post>, copies: Copies) -> Result<()> {
     posts.finish();
     // Keepers remain only if a guard was killed.
     (0..ranks).for_each(|rank| connections.disconnect(rank));
+    unheard.into_iter().for_each(|rank| connections.abandon_output(rank));
 
     let end_line = outcome.is_err() || summary.is_some();
     thread::spawn(move || printer.finish(end_line));

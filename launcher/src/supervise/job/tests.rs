@@ -121,3 +121,62 @@ fn a_daemon_fails_the_job_only_before_its_ranks_and_a_lost_host_always() {
     assert_eq!(cause(1..3, Some(Exit::Code(1))), None);
     assert_eq!(cause(1..3, None), Some("lost contact with b".into()));
 }
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+impl Script {
+    /// Two ranks that have called `bf.init()`.
+    fn of_members(min_ranks: Option<usize>) -> Self {
+        let mut script = Self::new(2);
+        script.job.min_ranks = min_ranks;
+        for rank in 0..2 {
+            script.send(Event::Attached(rank));
+            script.send(Event::Beat(rank, Some(TIMEOUT)));
+            script.send(Event::Notice(rank, Notice::Ready));
+        }
+        script
+    }
+
+    /// Lets time pass in which only rank 0 beats.
+    fn beat_for(&mut self, time: Duration) -> Vec<(Rank, Order)> {
+        let beat = |_| [self.send(Event::Beat(0, Some(TIMEOUT))), self.wait(time / 20)].concat();
+        (0..20).flat_map(beat).collect()
+    }
+}
+
+fn tell(rank: Rank, dead: Rank, reason: &str) -> (Rank, Order) {
+    (rank, Order::Tell(Loss { rank: dead, reason: reason.into() }))
+}
+
+#[test]
+fn a_death_is_announced_before_the_others_are_signalled() {
+    let mut script = Script::of_members(None);
+    assert_eq!(script.end(1, 7), [tell(0, 1, "rank 1 exited with code 7")]);
+    assert_eq!(script.wait(FAREWELL), stop(0, SIGTERM));
+}
+
+#[test]
+fn a_silent_rank_is_announced_only_once_it_is_seen_to_be_dead() {
+    let mut script = Script::of_members(Some(1));
+    assert_eq!(script.beat_for(TIMEOUT), []);
+    assert_eq!(script.beat_for(TIMEOUT), [(1, Order::Kill)]);
+    assert_eq!(script.end(1, 137), [tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s")]);
+    script.send(Event::Notice(0, Notice::Finished));
+    script.end(0, 0);
+    assert_eq!(script.exit_code(), Some(0));
+}
+
+#[test]
+fn a_silent_rank_whose_keeper_is_silent_too_ends_the_job() {
+    let mut script = Script::of_members(Some(1));
+    let orders = script.beat_for(3 * TIMEOUT);
+    assert_eq!(orders[..2], [(1, Order::Kill), (0, Order::Signal(SIGTERM))]);
+    assert!(matches!(script.job.cause, Some(Error::Unreachable(1))));
+}
+
+#[test]
+fn time_in_which_bfrun_is_suspended_is_no_silence() {
+    let mut script = Script::of_members(None);
+    assert_eq!(script.wait(10 * TIMEOUT), []);
+    assert_eq!(script.beat_for(TIMEOUT), []);
+}
