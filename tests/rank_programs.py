@@ -1,5 +1,6 @@
 """One-off jobs whose ranks use `bluefog.numpy`."""
 
+import re
 import sys
 import textwrap
 
@@ -21,7 +22,8 @@ def program(ranks, code):
 def run(folder, ranks, code, env=None):
     """The exit code, the sorted lines of stdout, and stderr. The job must leave nothing behind."""
     status, output, errors = bfrun_harness.run(folder, program(ranks, code), env=env)
-    return status, sorted(output.splitlines()), errors
+    # Where a call was made is tested in faults/.
+    return status, sorted(re.sub(r" \(at <string>:\d+\)", "", output).splitlines()), errors
 
 
 def run_plain(folder, code):

@@ -218,8 +218,12 @@ pub(crate) enum Body {
     Answer(Fault),
     /// For the claim with this key and step.
     Probe(Probe),
-    /// To the origin of the probe with that serial number.
-    Sighting(u64, Doing),
+    /// To the origin of the probe with that serial number. `calls` counts the sender's, ever.
+    Sighting {
+        serial: u64,
+        calls: u64,
+        doing: Doing,
+    },
 }
 
 /// A header.

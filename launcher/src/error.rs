@@ -52,6 +52,8 @@ pub enum Error {
     #[error("cannot start the job again without {}", listed(.0, " and "))]
     HostsSilent(Vec<String>),
     #[error("{error}")]
+    Needed { error: Box<Error>, by: Rank },
+    #[error("{error}")]
     TooFew { error: Box<Error>, left: usize, least: usize },
     #[error("rank {rank} raised an exception{} and did not exit", after(*lost))]
     RankStuck { rank: Rank, lost: Option<Rank> },
@@ -100,7 +102,9 @@ impl Error {
             Self::RankFailed { exit, .. }
             | Self::Followed { exit, .. }
             | Self::Mpirun(Some(exit)) => exit.code().max(1),
-            Self::OnHost { error, .. } | Self::TooFew { error, .. } => error.exit_code(),
+            Self::OnHost { error, .. }
+            | Self::TooFew { error, .. }
+            | Self::Needed { error, .. } => error.exit_code(),
             Self::Signalled(signal) => Exit::Signal(*signal).code(),
             _ if self.is_closed_pipe() => Exit::Signal(SIGPIPE).code(),
             _ => 1,
@@ -119,7 +123,7 @@ impl Error {
             | Self::RankVanished(rank)
             | Self::Unreachable(rank)
             | Self::KeeperLost(rank) => Some(rank),
-            Self::TooFew { ref error, .. } => error.rank(),
+            Self::TooFew { ref error, .. } | Self::Needed { ref error, .. } => error.rank(),
             _ => None,
         }
     }
@@ -213,6 +217,9 @@ impl Explain for Error {
                 true => format!("rank {rank} gave up, and {exit}; its StallError says more"),
                 false => format!("it had ended or left the call, so rank {rank} {exit}"),
             }),
+            Self::Needed { by, .. } => {
+                Some(format!("rank {by} made a call that cannot do without it"))
+            }
             Self::TooFew { left, least, .. } => Some(format!(
                 "that leaves {}, but the job needs {least} (--min-np)",
                 counted(*left, "rank")

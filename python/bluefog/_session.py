@@ -13,6 +13,7 @@ from bluefog._foreign_launchers import refuse_foreign_launcher
 from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._settings import Settings, read_settings
 from bluefog._window import Window
+from bluefog.errors import PeerLostError, StallError
 
 GPU_DRAIN_SECONDS = 30
 
@@ -142,9 +143,19 @@ def _has_failed() -> bool:
     return hasattr(sys, "last_value") and not is_interactive
 
 
+def _stems_from_a_peer(error: BaseException | None) -> bool:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, PeerLostError | StallError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def _announce_failure(pid: int) -> None:
     if pid == os.getpid() and _has_failed():
-        _native.announce_failure()
+        _native.announce_failure(_stems_from_a_peer(sys.last_value))
 
 
 def _drain_gpus(job: _native.Job) -> None:

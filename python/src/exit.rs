@@ -30,8 +30,14 @@ pub fn leave_at_exit(job: Arc<Job>) {
     unsafe { on_exit(handler, Arc::into_raw(job).cast_mut().cast()) };
 }
 
-/// Tells bfrun that this rank has an uncaught exception, in case its exit blocks.
+/// Tells bfrun that this rank has an uncaught exception, in case its exit blocks, and whether a
+/// peer has caused that.
 #[pyfunction]
-pub fn announce_failure(py: Python<'_>) {
-    py.detach(|| notify(Notice::Failing));
+pub fn announce_failure(py: Python<'_>, has_followed: bool) {
+    py.detach(|| {
+        if !has_followed {
+            notify(Notice::Recovered);
+        }
+        notify(Notice::Failing);
+    });
 }

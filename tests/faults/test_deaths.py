@@ -62,9 +62,11 @@ def test_peers_hear_which_rank_has_ended_the_job_and_where_they_were(
     ]
 
 
-@pytest.mark.parametrize("flags", ["", "--min-np 1"])
-def test_a_rank_that_is_stuck_in_its_own_code_is_named_and_not_survived(tmp_path, flags):
-    code = "time.sleep(600) if rank == 1 else bf.barrier()"
+@pytest.mark.parametrize(
+    ("flags", "call"), [("", "barrier"), ("", "join"), ("--min-np 1", "barrier")]
+)
+def test_a_rank_that_is_stuck_in_its_own_code_is_named_and_not_survived(tmp_path, flags, call):
+    code = f"time.sleep(600) if rank == 1 else bf.{call}()"
     status, _, errors = run(tmp_path, program(2, flags, code), env={"BLUEFOG_TIMEOUT": "0.5"})
     assert status == 1
     assert "for rank 1, which is computing" in errors
@@ -134,6 +136,36 @@ def test_a_broadcast_whose_root_has_died_raises_on_all_and_changes_nothing(tmp_p
     """
     status, output, errors = run(tmp_path, program(3, "--min-np 2", code))
     assert (status, output) == (0, "True True True\n" * 2), errors
+
+
+def test_a_rank_that_goes_on_alone_is_waited_for_and_named(tmp_path):
+    status, _, errors = run(
+        tmp_path, program(2, "", "time.sleep(2 * rank)"), env={"BLUEFOG_TIMEOUT": "1"}
+    )
+    assert status == 0
+    assert "rank 0 has ended, and has waited 500ms for rank 1, which is computing" in errors
+
+
+def test_a_loss_is_the_cause_if_a_call_then_needs_that_rank(tmp_path):
+    code = "rank or sys.exit(9); bf.broadcast(np.ones(1), 0)"
+    status, _, errors = run(tmp_path, program(2, "--min-np 1", code))
+    assert (status, errors.splitlines()[-2:]) == (
+        9,
+        ["error: rank 0 exited with code 9", "cause: rank 1 made a call that cannot do without it"],
+    )
+
+
+def test_a_rank_that_has_caught_a_loss_is_no_follower_when_it_fails_by_itself(tmp_path):
+    code = """
+        rank or sys.exit(9)
+        try:
+            bf.broadcast(np.ones(1), 0)
+        except bf.PeerLostError:
+            pass
+        assert rank == 2
+        print(bf.allgather_object(rank))
+    """
+    assert run(tmp_path, program(3, "--min-np 1", code))[:2] == (0, "[2]\n")
 
 
 def test_a_rank_that_raises_and_cannot_exit_is_removed(tmp_path):

@@ -1,11 +1,15 @@
 """Ranks that run out of data at different times."""
 
+import signal
+import threading
 import time
 
 import gpus
 import numpy as np
 import pytest
 import torch
+from arrays import restart
+from bfrun_harness import wait_until
 from torch import nn
 
 import bluefog.torch as bf
@@ -166,3 +170,44 @@ def test_an_exchange_that_only_a_forward_pass_began_does_not_outlive_the_join():
         model()
     bf.join()
     assert mixed_once(model, optimizer) == [0.5, 0.5]
+
+
+@pytest.mark.ranks(2)
+def test_replicas_are_restored_though_a_layer_was_frozen_and_a_scheduler_ran_meanwhile():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    inner = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = bf.GossipOptimizer(inner, model, algorithm="gradient_allreduce")
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
+    for step in range(3 * bf.rank()):
+        model[0].requires_grad_(step == 0)
+        optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+    with pytest.warns(UserWarning, match="learning rates differ at join"):
+        bf.join()
+    assert bf.consensus_distance(model) < 1e-7
+
+
+@pytest.mark.ranks(2)
+def test_a_checkpoint_that_lacks_a_joined_rank_warns(tmp_path):
+    if bf.rank() == 1:
+        with pytest.warns(UserWarning, match=r"ranks \[0\] wait in join"):
+            bf.save_checkpoint(tmp_path, nn.Linear(1, 1), None)
+    bf.join()
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_join_that_one_rank_repeats_after_ctrl_c_raises_at_the_other(tmp_path):
+    if bf.rank() == 0:
+        threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        with raises(KeyboardInterrupt):
+            bf.join()
+        (tmp_path / "again").touch()
+        with raises(bf.PeerLostError):
+            bf.join()
+    else:
+        wait_until((tmp_path / "again").exists)
+        with raises(bf.PeerLostError, "rank 0 was interrupted"):
+            bf.join()
+        restart()

@@ -77,10 +77,18 @@ def test_a_long_wait_names_the_rank_that_computes_and_times_out():
 @pytest.mark.ranks(2)
 def test_a_rank_that_holds_the_gil_for_longer_than_the_timeout_is_not_dead():
     restart(BLUEFOG_TIMEOUT=1)
+    ctypes.PyDLL(None).sleep(2)
+    restart()
+    assert bf.allgather_object(bf.rank()) == [0, 1]
+
+
+@pytest.mark.ranks(2)
+def test_join_outlasts_the_timeout_while_another_rank_makes_calls():
+    restart(BLUEFOG_TIMEOUT=1)
     with logging() as lines:
-        if bf.rank() == 1:
-            ctypes.PyDLL(None).sleep(2)
-        # Waiting for a rank that still works has no limit here.
+        for _ in range(50 * bf.rank()):
+            time.sleep(0.05)
+            bf.neighbor_allreduce(X)
         assert bf.join() == 1
     assert lines == []
     restart()

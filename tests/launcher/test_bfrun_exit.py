@@ -123,7 +123,11 @@ def test_a_follower_is_not_the_cause(tmp_path, notify):
 
 def test_a_follower_is_the_cause_if_nobody_else_fails(tmp_path, notify):
     program = f"time.sleep(600 * rank); subprocess.run([{notify!r}, 'lost', '1']); sys.exit(4)"
-    message = "error: rank 0 exited with code 4 after losing rank 1\n"
+    message = (
+        "error: rank 1 left rank 0 waiting for a call\n"
+        "cause: it had ended or left the call, so rank 0 exited with code 4\n"
+        "hint: a rank that runs out of data before the others should call bf.join()\n"
+    )
     assert run(tmp_path, python(2, program)) == (4, "", message)
 
 

@@ -45,7 +45,7 @@ def test_a_dry_run_shows_ranks_and_commands_and_contacts_no_one(tmp_path):
         f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __guard\n"
         f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __guard\n"
         f"{BFRUN.parent}/mpirun -np 6 --allow-run-as-root --oversubscribe --bind-to none "
-        f"--host 'b:3,localhost:1,ipv6-host-2:2' {BFRUN} __keeper\n"
+        f"--host 'b:3,localhost:1,ipv6-host-2:2' --with-ft ulfm {BFRUN} __keeper\n"
     )
     arguments = ["--dry-run", "-np", "6", *flags, "python", "train.py"]
     assert run(tmp_path, arguments, env=env) == (0, plan, "")

@@ -73,7 +73,8 @@ impl Communicator {
         self.pid != std::process::id()
     }
 
-    /// How long a wait may last. `join` and `finish` wait for as long as others work.
+    /// How long a wait may last. In `join` only time in which no rank makes a call counts, and
+    /// `finish` has no limit.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.timeout.store(timeout);
     }

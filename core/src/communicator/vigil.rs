@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use crate::Handle;
-use crate::engine::Engine;
+use crate::engine::{Engine, LAST_EPOCH};
 
 /// When a wait first looks for a deadlock, and first says whom it waits for.
 const FIRST_INQUIRY: Duration = Duration::from_secs(1);
@@ -50,13 +50,24 @@ pub(super) struct Vigil {
     inquired: Duration,
     has_found_deadlock: bool,
     losses: usize,
+    /// At the last report.
+    activity: Option<u64>,
 }
 
 impl Vigil {
     pub fn new(limit: Duration, losses: usize) -> Self {
-        let (waited, inquired, has_found_deadlock) = Default::default();
+        let (waited, inquired, has_found_deadlock, activity) = Default::default();
         let (last_look, next_report) = (Instant::now(), FIRST_REPORT.min(limit / 2));
-        Self { limit, last_look, waited, next_report, inquired, has_found_deadlock, losses }
+        Self {
+            limit,
+            last_look,
+            waited,
+            next_report,
+            inquired,
+            has_found_deadlock,
+            losses,
+            activity,
+        }
     }
 
     /// Returns a line to log, if one is due.
@@ -81,6 +92,20 @@ impl Vigil {
         let how = match self.next_report {
             _ if had_found && diagnosis.is_deadlock => "is in a deadlock, as it waits".into(),
             time if self.waited < time => return None,
+            // Others may work for as long as they like.
+            _ if engine.waits_for_workers() && self.activity != Some(diagnosis.activity) => {
+                *self =
+                    Self { activity: Some(diagnosis.activity), ..Self::new(self.limit, losses) };
+                return None;
+            }
+            // And one may go on by itself, as when it evaluates the final model.
+            time if engine.epoch() == LAST_EPOCH => {
+                self.next_report = time.saturating_mul(2);
+                return Some(format!(
+                    "has ended, and has waited {time:?} for {}",
+                    diagnosis.awaited
+                ));
+            }
             time if time >= self.limit => format!("has reached BLUEFOG_TIMEOUT, waiting {time:?}"),
             time => {
                 self.next_report = time.saturating_mul(2).min(self.limit);

@@ -91,9 +91,6 @@ impl Communicator {
         let mut vigil = None;
         let tick = |engine: &mut MutexGuard<'_, Engine>| {
             let is_alone = MutexGuard::unlocked(engine, || waiter.check())?;
-            if engine.waits_for_workers() {
-                return Ok(());
-            }
             engine.set_blocked(Some((handle, is_alone)));
             let vigil =
                 vigil.get_or_insert_with(|| Vigil::new(self.longest_wait(), engine.lost().len()));

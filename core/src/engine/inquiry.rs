@@ -21,6 +21,7 @@ pub(super) struct Inquiry {
     /// Where the call stood. The findings hold only while it still does.
     step: Step,
     sightings: BTreeMap<Rank, Doing>,
+    activity: u64,
     is_circular: bool,
 }
 
@@ -42,6 +43,8 @@ pub struct Diagnosis {
     pub awaited: String,
     /// The rank at the end of the chain of waits.
     pub culprit: Option<Rank>,
+    /// How many calls the ranks that have answered have ever made.
+    pub activity: u64,
     /// Whether the wait can never end.
     pub is_deadlock: bool,
 }
@@ -111,9 +114,15 @@ impl Engine {
         self.inquiries += 1;
         let probe = Probe { origin: self.desk.rank, serial: self.inquiries };
         if let Some(task) = self.tasks.get_mut(&handle.id) {
-            let (step, (sightings, is_circular)) = (task.transfer.step, Default::default());
-            task.inquiry =
-                Some(Box::new(Inquiry { serial: probe.serial, step, sightings, is_circular }));
+            let (step, (sightings, activity, is_circular)) =
+                (task.transfer.step, Default::default());
+            task.inquiry = Some(Box::new(Inquiry {
+                serial: probe.serial,
+                step,
+                sightings,
+                activity,
+                is_circular,
+            }));
             self.pass_on(handle.id, probe);
         }
     }
@@ -153,7 +162,7 @@ impl Engine {
         };
         let is_telling = frame.from == probe.origin || !matches!(doing, Doing::Taking(_));
         if is_telling && probe.origin != rank && probe.origin < self.place.size {
-            let sighting = Body::Sighting(probe.serial, doing);
+            let sighting = Body::Sighting { serial: probe.serial, calls: self.calls, doing };
             self.desk.outbox.send(probe.origin, Message::about(Key::of_epoch(0), sighting));
         }
         let Some(id) = obstacle.filter(|_| is_unreached) else { return };
@@ -164,10 +173,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn hear_sighting(&mut self, rank: Rank, serial: u64, doing: Doing) {
+    pub(super) fn hear_sighting(&mut self, rank: Rank, serial: u64, calls: u64, doing: Doing) {
         let mut inquiries = self.tasks.values_mut().filter_map(|task| task.inquiry.as_mut());
         if let Some(inquiry) = inquiries.find(|inquiry| inquiry.serial == serial) {
-            inquiry.sightings.insert(rank, doing);
+            let is_new = inquiry.sightings.insert(rank, doing).is_none();
+            inquiry.activity = inquiry.activity.wrapping_add(calls * u64::from(is_new));
         }
     }
 
@@ -195,6 +205,7 @@ impl Engine {
         };
         let (rank, call, culprit) =
             (self.desk.rank, task.title(), culprits.iter().min_by_key(is_waiting).copied());
-        Some(Diagnosis { rank, call, awaited, culprit, is_deadlock })
+        let activity = inquiry.map_or(0, |inquiry| inquiry.activity);
+        Some(Diagnosis { rank, call, awaited, culprit, activity, is_deadlock })
     }
 }

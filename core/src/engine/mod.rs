@@ -108,6 +108,8 @@ pub(crate) struct Engine {
     fatal: Option<Fault>,
     blocked: Option<Blocked>,
     inquiries: u64,
+    /// How many calls the program has ever made.
+    calls: u64,
 }
 
 impl Engine {
@@ -121,14 +123,15 @@ impl Engine {
             early: FxHashMap::default(),
             joining: None,
         };
-        let (tasks, next_id, aborts, fatal, blocked, inquiries) = Default::default();
-        Self { place, desk, tasks, next_id, aborts, fatal, blocked, inquiries }
+        let (tasks, next_id, aborts, fatal, blocked, inquiries, calls) = Default::default();
+        Self { place, desk, tasks, next_id, aborts, fatal, blocked, inquiries, calls }
     }
 
     /// Gives the operation its key and sends its first claims.
     pub fn start(&mut self, mut operation: Operation) -> Handle {
         let id = self.next_id;
         self.next_id += 1;
+        self.calls += u64::from(!matches!(operation.counting, Counting::Serving(_)));
         tracing::trace!("rank {} starts {}", self.desk.rank, operation.signature);
         let (is_join, refusal) = (operation.kind() == Kind::Join, self.objection(&mut operation));
         let (task, handle) = Task::new(id, operation, self.place.clone(), &mut self.desk);
@@ -265,7 +268,9 @@ impl Engine {
             Body::Question => self.desk.answer_question(frame.from, key),
             Body::Answer(fault) => self.hear_answer(key, fault),
             Body::Probe(probe) => self.hear_probe(&frame, probe),
-            Body::Sighting(serial, doing) => self.hear_sighting(frame.from, serial, doing),
+            Body::Sighting { serial, calls, doing } => {
+                self.hear_sighting(frame.from, serial, calls, doing)
+            }
             _ => match self.desk.holders.get(&key) {
                 Some(&id) => self.with_task(id, |task, desk| task.receive(desk, frame)),
                 None => {

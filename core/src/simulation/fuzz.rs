@@ -63,7 +63,14 @@ fn samples() -> Vec<Vec<u8>> {
         (Body::Question, 0),
         (Body::Answer(Fault::Joined { rank: 1 }), 0),
         (Body::Probe(Probe { origin: 1, serial: 1 }), 0),
-        (Body::Sighting(1, Doing::Waiting("barrier".into(), vec![0, 1])), 0),
+        (
+            Body::Sighting {
+                serial: 1,
+                calls: 9,
+                doing: Doing::Waiting("barrier".into(), vec![0, 1]),
+            },
+            0,
+        ),
     ];
     let encoded = |(body, payload)| {
         let mut bytes = Vec::new();

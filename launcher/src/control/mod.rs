@@ -102,6 +102,8 @@ pub enum Notice {
     /// This rank has an uncaught exception and is on its way out, but may block. Unless it exits
     /// within 2 s, bfrun stops the job with code 1.
     Failing,
+    /// Whatever peer this rank has lost or waited for, it has got over that.
+    Recovered,
 }
 
 /// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.

@@ -40,6 +40,7 @@ impl Blame {
         }
         match notice {
             Notice::Ready | Notice::Finished => {}
+            Notice::Recovered => _ = self.lost.remove(&rank),
             Notice::Failing => self.record(now, rank, None),
             _ if self.failure_of(rank).is_some() => {} // It failed by itself.
             Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert((peer, false)),

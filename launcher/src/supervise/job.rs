@@ -250,11 +250,7 @@ impl Job {
         }
         let signal = if matches!(cause, Error::Signalled(SIGINT)) { SIGINT } else { SIGTERM };
         let is_asked = matches!(cause, Error::Signalled(_));
-        let cause =
-            match (self.blame.verdict().map_or(cause, |it| it.0), self.evictions.keys().next()) {
-                (Error::Followed { .. }, Some(&rank)) => Error::Unreachable(rank),
-                (cause, _) => cause,
-            };
+        let cause = self.root_of(self.blame.verdict().map_or(cause, |(earlier, _)| earlier));
         // Ranks that survive would take the news for a reason to go on.
         let dead = cause.dead_rank().filter(|_| self.min_ranks.is_none() && !is_asked);
         if dead.is_some_and(|rank| self.announce(rank, cause.to_string())) {

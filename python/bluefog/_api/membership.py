@@ -8,6 +8,7 @@ import numpy as np
 from bluefog._api.objects import gather_by_rank
 from bluefog._native import Operation
 from bluefog._session import current
+from bluefog.errors import PeerLostError
 
 __all__ = ["alive_ranks", "join", "on_rank_lost"]
 
@@ -41,6 +42,11 @@ def join() -> int:
     session = current()
     last = int(np.asarray(session.job.run(Operation.join(), None)).view(np.uint64)[0])
     everyone = gather_by_rank({name: reunion.describe() for name, reunion in reunions.items()})
+    if early := [rank for rank in session.job.joined() if rank not in everyone]:
+        raise PeerLostError(
+            f"join on rank {session.rank}: rank {early[0]} was interrupted in it, and has "
+            "called it again; shutdown() and init() on all ranks bring them back in step"
+        )
     for name, reunion in sorted(reunions.items()):
         if all(name in theirs for theirs in everyone.values()):
             reunion.restore({rank: theirs[name] for rank, theirs in everyone.items()})

@@ -1,6 +1,9 @@
 """Brings the optimizers back in step after `join`, since the ranks have taken different numbers."""
 
-from typing import TypeAlias
+import warnings
+from typing import NamedTuple
+
+from torch.nn.parameter import is_lazy
 
 from bluefog._api.membership import reunions
 from bluefog._api.objects import gather_by_rank
@@ -10,16 +13,35 @@ from bluefog.errors import PeerLostError
 from bluefog.torch._optimizer import GossipOptimizer, wrappers
 from bluefog.torch.utility import broadcast_optimizer_state
 
-#: By an optimizer's name: its exchanges so far, and its passes since the last.
-Places: TypeAlias = dict[str, tuple[int, int]]
+
+class Place(NamedTuple):
+    """How far one rank's optimizer has come."""
+
+    round: int
+    passes: int
+    learning_rates: tuple[float, ...]
 
 
-def _copy_from_furthest(optimizer: GossipOptimizer, places: dict[int, tuple[int, int]]) -> None:
+def _place_of(optimizer: GossipOptimizer) -> Place:
+    rates = tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
+    return Place(optimizer._round, optimizer._passes, rates)
+
+
+def _copy_from_furthest(optimizer: GossipOptimizer, places: dict[int, Place]) -> None:
     """If that rank dies meanwhile, the next furthest gives its own."""
+    if len({place.learning_rates for place in places.values()}) > 1:
+        warnings.warn(
+            "the ranks' learning rates differ at join, and their models will drift apart if "
+            "their schedulers do; after last = bf.join(), call "
+            "scheduler.load_state_dict(bf.broadcast_object(scheduler.state_dict(), last))",
+            stacklevel=4,
+        )
+    # Frozen ones too, since a rank that has joined may not have frozen or thawed with the others.
+    parameters = [p for p in optimizer._candidates()[1] if not is_lazy(p)]
     while True:
         root = max(places, key=places.__getitem__)
         try:
-            broadcast_parameters(optimizer._trainable(), root)
+            broadcast_parameters(parameters, root)
             return broadcast_optimizer_state(optimizer, root)
         except PeerLostError:
             if not current().survives or root in (living := gather_by_rank(None)):
@@ -30,12 +52,12 @@ def _copy_from_furthest(optimizer: GossipOptimizer, places: dict[int, tuple[int,
 class Optimizers:
     """See `Reunion`."""
 
-    def describe(self) -> Places:
+    def describe(self) -> dict[str, Place]:
         # One that is garbage must not be collected once the others count on it.
         self._held = {each._name: each for each in wrappers}
-        return {name: (each._round, each._passes) for name, each in self._held.items()}
+        return {name: _place_of(each) for name, each in self._held.items()}
 
-    def restore(self, descriptions: dict[int, Places]) -> None:
+    def restore(self, descriptions: dict[int, dict[str, Place]]) -> None:
         own, self._held = self._held, {}
         for name in sorted(set(own).intersection(*descriptions.values())):
             optimizer = own[name]
@@ -45,7 +67,7 @@ class Optimizers:
                 optimizer._algorithm.after_join(optimizer._current)
                 if optimizer._algorithm.keeps_replicas:
                     _copy_from_furthest(optimizer, places)
-            optimizer._round, optimizer._passes = max(places.values())
+            optimizer._round, optimizer._passes, _ = max(places.values())
 
 
 reunions["optimizers"] = Optimizers()

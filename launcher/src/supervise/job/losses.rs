@@ -106,6 +106,15 @@ impl Job {
         }
     }
 
+    /// What lies behind a follower's failure, if that is a loss.
+    pub(super) fn root_of(&mut self, cause: Error) -> Error {
+        let Error::Followed { peer, rank, .. } = cause else { return cause };
+        if let Some(index) = self.losses.iter().position(|loss| loss.rank() == Some(peer)) {
+            return Error::Needed { error: self.losses.remove(index).into(), by: rank };
+        }
+        self.evictions.keys().next().map_or(cause, |&rank| Error::Unreachable(rank))
+    }
+
     /// Returns whether any rank was there to be told.
     pub(super) fn announce(&mut self, rank: Rank, reason: String) -> bool {
         let loss = Loss { rank, reason };

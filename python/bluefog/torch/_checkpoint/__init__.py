@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from bluefog._session import current
 from bluefog.torch._checkpoint import _folder
 from bluefog.torch._checkpoint._folder import Manifest
 from bluefog.torch._checkpoint._part import Part, Seal, write_part
@@ -62,6 +64,12 @@ def save_checkpoint(
         with suppress(CheckpointError):
             team.lowest(partial(_folder.sweep, place))
         raise
+    if joined := [rank for rank in current().job.joined() if rank not in team.ranks]:
+        warnings.warn(
+            f"ranks {joined} wait in join, so this checkpoint lacks them, and will load as "
+            "the mean of the others; save after bf.join() to keep every rank",
+            stacklevel=2,
+        )
 
 
 def load_checkpoint(
