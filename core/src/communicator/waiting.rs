@@ -108,7 +108,7 @@ impl Communicator {
 
     fn longest_wait(&self) -> Duration {
         match self.timeout.load().unwrap_or(Duration::MAX) {
-            limit if self.driver.place.roster.lock().survives => {
+            limit if self.driver.place.survives() => {
                 limit.saturating_mul(2).saturating_add(EVICTION)
             }
             limit => limit,

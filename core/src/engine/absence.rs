@@ -3,6 +3,8 @@
 //! An edge to an absent rank drops out of gossip. A collective starts again without it; see
 //! `ops/collective.rs`.
 
+use std::sync::atomic::Ordering;
+
 use super::task::Task;
 use super::{Desk, Engine};
 use crate::wire::{Body, Key, Message};
@@ -39,7 +41,7 @@ impl Desk {
 impl Engine {
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub fn set_survival(&mut self, survives: bool) {
-        self.place.roster.lock().survives = survives;
+        self.place.survives.store(survives, Ordering::Relaxed);
         self.place.gpus.connection.set_survival(survives);
         self.desk.outbox.awaits_verdicts = survives;
     }
@@ -52,7 +54,7 @@ impl Engine {
                 return;
             }
             roster.lost.push(rank);
-            (roster.survives, roster.lost.len())
+            (self.place.survives(), roster.lost.len())
         };
         let reason = crate::wire::shortened(reason.into());
         let fault = if survives { Fault::Absent { rank } } else { Fault::Lost { rank, reason } };

@@ -10,7 +10,7 @@ use super::device::Streams;
 use super::{Among, Exchange, Party, Place};
 use crate::gpu::Fence;
 use crate::wire::{Key, shortened};
-use crate::{Error, Fault, Outcome, Rank, Region};
+use crate::{Device, Error, Fault, Outcome, Rank, Region};
 
 /// The peers whose edges have dropped out of an exchange.
 pub(crate) type Dropped = Vec<Rank>;
@@ -75,26 +75,40 @@ impl Call {
         self.place().size
     }
 
-    /// Runs the next step. Both ends of an edge must have run the same number of steps before.
-    pub async fn exchange(&self, exchange: Exchange) -> Result<(), Fault> {
-        self.exchange_with_some(exchange).await.map(drop)
+    /// Runs the next step, which must be awaited at once. Both ends of an edge must have run the
+    /// same number of steps before.
+    ///
+    /// This is no `async fn`, whose future would keep room for the exchange. Futures above 1 KiB
+    /// miss the allocator's fast path, which shows in a small call.
+    pub fn exchange(&self, exchange: Exchange) -> impl Future<Output = Result<Dropped, Fault>> {
+        let (asked, on_gpu) = match exchange.device() {
+            None => (self.ask(exchange), None),
+            Some(device) => (Ok(()), Some(Box::pin(self.ask_with_permit(device, exchange)))),
+        };
+        async move {
+            asked?;
+            if let Some(asking) = on_gpu {
+                asking.await?;
+            }
+            poll_fn(|_| match &*self.0.turn.lock() {
+                Turn::Answered(result) => Poll::Ready(result.clone()),
+                _ => Poll::Pending,
+            })
+            .await
+        }
     }
 
-    /// The same, for an exchange that [forgives](Exchange::forgiving).
-    pub async fn exchange_with_some(&self, mut exchange: Exchange) -> Result<Dropped, Fault> {
-        if let Some(device) = exchange.device() {
-            exchange.permit =
-                Some(Box::pin(self.permit(device, !exchange.actions.is_empty())).await?);
-        }
+    async fn ask_with_permit(&self, device: Device, mut exchange: Exchange) -> Result<(), Fault> {
+        exchange.permit = Some(self.permit(device, !exchange.actions.is_empty()).await?);
+        self.ask(exchange)
+    }
+
+    fn ask(&self, exchange: Exchange) -> Result<(), Fault> {
         if self.among().is_some() && self.party().is_stale() {
             return Err(Fault::Regrouped);
         }
         *self.0.turn.lock() = Turn::Asked(exchange);
-        poll_fn(|_| match &*self.0.turn.lock() {
-            Turn::Answered(result) => Poll::Ready(result.clone()),
-            _ => Poll::Pending,
-        })
-        .await
+        Ok(())
     }
 
     /// Which ranks it is for, if it is a collective.

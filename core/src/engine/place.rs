@@ -1,5 +1,6 @@
 //! What the operations of one rank share.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -25,6 +26,7 @@ pub(crate) struct Place {
     pub pool: Pool,
     pub gpus: Gpus,
     pub roster: Mutex<Roster>,
+    pub(super) survives: AtomicBool,
     /// By the key of the call that created each.
     pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
     /// Once this rank has used NCCL: makes its part in building the next communicator.
@@ -35,8 +37,13 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn new(rank: Rank, size: usize, pool: Pool, gpus: Gpus) -> Self {
-        let (roster, services, reconnect, woken) = Default::default();
-        Self { rank, size, pool, gpus, roster, services, reconnect, woken }
+        let (roster, survives, services, reconnect, woken) = Default::default();
+        Self { rank, size, pool, gpus, roster, survives, services, reconnect, woken }
+    }
+
+    /// Whether the job goes on after a loss.
+    pub fn survives(&self) -> bool {
+        self.survives.load(Ordering::Relaxed)
     }
 
     /// The operation that answers a request.

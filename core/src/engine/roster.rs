@@ -9,8 +9,6 @@ use crate::{Machines, Rank};
 /// What one rank has heard.
 #[derive(Default)]
 pub(crate) struct Roster {
-    /// Whether the job goes on after a loss.
-    pub survives: bool,
     /// In the order of their announcements, which is the same on all ranks.
     pub lost: Vec<Rank>,
     /// By epoch and rank: whether that rank was idle when it joined.

@@ -26,7 +26,8 @@ pub fn machine_allreduce(operands: Operands, average: bool, machines: Arc<Machin
 fn reduction(operands: Operands, average: bool, among: Among) -> Operation {
     let local = matches!(among, Among::Machine(_));
     Operation::new(operands.signature(Kind::Allreduce { average, local }), |call| async move {
-        let (call, kept) = (&call, &operands.for_attempts(&call).await?);
+        let copy = operands.for_attempts(&call).await?;
+        let (call, kept) = (&call, copy.as_deref().unwrap_or(&operands));
         collective(call, |group| async move { reduce(call, &group, kept, average).await }).await?;
         Ok(Some(operands.output))
     })
@@ -53,6 +54,18 @@ pub(super) async fn reduce(
         let terms = (0..group.len).map(|index| (roll.entry(index), weight));
         return call.mix(dtype, terms, output).await;
     }
+    Box::pin(reduce_by_shards(call, group, operands, weight)).await
+}
+
+async fn reduce_by_shards(
+    call: &Call,
+    group: &Group,
+    operands: &Operands,
+    weight: f64,
+) -> Result<(), Fault> {
+    let (dtype, input, output) =
+        (operands.input.dtype, &operands.input.region, &operands.output.region);
+    let len = input.len();
     assemble(call, group).await?;
     let ours = group.shard(group.index, len);
     let sum = Sum {
@@ -87,5 +100,5 @@ pub(super) async fn share_shards(
             exchange.receive(peer, shard(index));
         }
     }
-    call.exchange(exchange).await
+    call.exchange(exchange).await.map(drop)
 }

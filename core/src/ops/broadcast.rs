@@ -15,7 +15,8 @@ use crate::{Fault, Kind, Operation, Rank, Region};
 pub fn broadcast(operands: Operands, root: Rank) -> Operation {
     Operation::new(operands.signature(Kind::Broadcast { root }), |call| async move {
         call.check_index("root_rank", root, call.size())?;
-        let (call, kept) = (&call, operands.for_attempts(&call).await?);
+        let copy = operands.for_attempts(&call).await?;
+        let (call, kept) = (&call, copy.as_deref().unwrap_or(&operands));
         let (input, output) = (&kept.input.region, &kept.output.region);
         let attempt = |group: Group| async move {
             let Some(index) = group.index_of(root) else {

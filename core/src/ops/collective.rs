@@ -15,7 +15,7 @@ use crate::engine::{Among, Call};
 use crate::{Fault, Kind, Operation, Signature, Tensor};
 
 fn survives(call: &Call) -> bool {
-    call.place().roster.lock().survives
+    call.place().survives()
 }
 
 /// `attempt` must begin with a roll call. The operation must say whom it is [among](Among).
@@ -32,7 +32,7 @@ where
         let closing = survives(call).then(|| group.clone());
         let fault = match (attempt(group).await, closing) {
             (Ok(value), None) => return Ok(value),
-            (Ok(value), Some(group)) => match assemble(call, &group).await {
+            (Ok(value), Some(group)) => match Box::pin(assemble(call, &group)).await {
                 Ok(()) => return Ok(value),
                 Err(fault) => {
                     result = Some(value);
@@ -55,15 +55,16 @@ where
 }
 
 impl Operands {
-    /// The same with an input that every attempt can read, at the cost of a copy if need be.
-    pub(super) async fn for_attempts(&self, call: &Call) -> Result<Self, Fault> {
-        let (mut input, output) = (self.input.share(), self.output.share());
-        if input.region.aliases(&output.region) && survives(call) {
-            let region = call.allocate_like(&input.region, input.region.len()).await?;
-            call.copy(&region, &input.region).await?;
-            input = Tensor { region, ..input };
+    /// The same with a copy of the input, if an attempt might overwrite what the next needs.
+    pub(super) async fn for_attempts(&self, call: &Call) -> Result<Option<Box<Self>>, Fault> {
+        let input = &self.input.region;
+        if !(input.aliases(&self.output.region) && survives(call)) {
+            return Ok(None);
         }
-        Ok(Self { input, output })
+        let region = call.allocate_like(input, input.len()).await?;
+        call.copy(&region, input).await?;
+        let input = Tensor { region, ..self.input.share() };
+        Ok(Some(Box::new(Self { input, output: self.output.share() })))
     }
 }
 

@@ -119,14 +119,14 @@ pub fn neighbor_allgather(
         own.into_iter().for_each(|index| count_of(index).copy_from(&count));
         let first = round(&count, &|index| Some(count_of(index)));
         let layout = match call.exchange(first).await {
-            Ok(()) => lay_out(&call, &tensor, &counts.to_vec()).await,
+            Ok(_) => lay_out(&call, &tensor, &counts.to_vec()).await,
             Err(fault) => Err(fault),
         };
         // A rank that has failed still serves its other destinations.
         let second = round(&tensor.region, &|index| {
             layout.as_ref().ok().map(|(output, parts)| output.region.slice(parts[index].clone()))
         });
-        let dropped = match call.exchange_with_some(second).await {
+        let dropped = match call.exchange(second).await {
             // The loss has ended NCCL's communicator, and with it all edges.
             Err(Fault::Absent { .. }) => Ok(sources.clone()),
             dropped => dropped,

@@ -26,7 +26,8 @@ pub fn hierarchical_neighbor_allreduce(
     let among = Among::Machine(machines.clone());
     Operation::new(operands.signature(Kind::HierarchicalNeighborAllreduce), |call| async move {
         check_float(&call, &operands.input, FLOAT_HINT)?;
-        let (call, kept) = (&call, &operands.for_attempts(&call).await?);
+        let copy = operands.for_attempts(&call).await?;
+        let (call, kept) = (&call, copy.as_deref().unwrap_or(&operands));
         let (weights, machines, has_gossiped) = (&weights, &*machines, &AtomicBool::new(false));
         let attempt = |group: Group| async move {
             let own = machines.machine_of(call.rank());

@@ -131,7 +131,7 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         match call.exchange(exchange.last()).await {
             // The loss has ended NCCL's communicator, and with it all edges.
             Err(Fault::Absent { .. }) => call.copy(&output.region, &input.region).await?,
-            result => result?,
+            result => drop(result?),
         }
         Ok(Some(output))
     })

@@ -49,10 +49,11 @@ pub(super) async fn roll_call(
         let news = known.min(group.len - known);
         let (to, from) = (group.index + group.len - known, group.index + known);
         // The member `known` places back lacks our first `news` entries.
-        let mut exchange = Exchange::default();
-        exchange.send(group.rank(to), table.slice(0..offsets[news]));
-        exchange.receive(group.rank(from), table.slice(offsets[known]..offsets[known + news]));
-        call.exchange(exchange).await?;
+        call.exchange(Exchange::of(|step| {
+            step.send(group.rank(to), table.slice(0..offsets[news]));
+            step.receive(group.rank(from), table.slice(offsets[known]..offsets[known + news]));
+        }))
+        .await?;
         known += news;
     }
     Ok(Roll { table, offsets, own_index: group.index })

@@ -21,9 +21,13 @@ impl Call {
     }
 
     /// Waits until a GPU has done the work.
-    pub async fn work(&self, access: &Arc<Access>, work: Work) -> Result<Option<Region>, Fault> {
+    pub fn work(
+        &self,
+        access: &Arc<Access>,
+        work: Work,
+    ) -> impl Future<Output = Result<Option<Region>, Fault>> + use<> {
         let receipt = access.submit(work, &self.waker());
-        poll_fn(|_| receipt.poll()).await
+        poll_fn(move |_| receipt.poll())
     }
 
     async fn reserve(&self, device: Device, space: Space, len: usize) -> Result<Region, Fault> {

@@ -29,7 +29,7 @@ async fn acknowledged(
 ) -> Result<(), Fault> {
     let nothing = call.allocate(0)?;
     peers.for_each(|peer| step.send(peer, nothing.share()));
-    call.exchange(step.forgiving()).await
+    call.exchange(step.forgiving()).await.map(drop)
 }
 
 impl Window {
@@ -58,7 +58,7 @@ impl Window {
                     );
                     step.send(peer, tensor.region.share());
                 }
-                let dropped = call.exchange_with_some(step).await?;
+                let dropped = call.exchange(step).await?;
                 unsent += destinations
                     .extract_if(.., |it| dropped.contains(&it.0))
                     .map(|it| it.1)
@@ -96,11 +96,11 @@ impl Window {
                 let (staged, buffer) = window.fetched.acquire(&call, window.len).await?;
                 let mut step = Exchange::of(|step| step.request(peer, request));
                 step.receive(peer, buffer);
-                let mut dropped = call.exchange_with_some(step.forgiving()).await?;
+                let mut dropped = call.exchange(step.forgiving()).await?;
                 let p = Region::from_vec(vec![0f64]);
                 if with_p && dropped.is_empty() {
                     let step = Exchange::of(|step| step.receive(peer, p.share()));
-                    dropped = call.exchange_with_some(step.forgiving()).await?;
+                    dropped = call.exchange(step.forgiving()).await?;
                 }
                 if !dropped.is_empty() {
                     continue;

@@ -55,7 +55,7 @@ impl Inner {
             Verb::Unlock => self.state.lock().slots[index()?].unlock(End::Neighbour),
         }
         // The acknowledgement: the client offers nothing, and declining that takes no wait.
-        call.exchange(Exchange::of(|step| step.decline(client))).await
+        call.exchange(Exchange::of(|step| step.decline(client))).await.map(drop)
     }
 
     /// Sends a snapshot, so that this rank's own calls need not wait for the client.
