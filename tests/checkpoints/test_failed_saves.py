@@ -33,9 +33,15 @@ def listing(folder):
     return sorted(folder.rglob("*"))
 
 
+@contextmanager
 def alone():
     """In the block this rank is the whole job, so a forked child can stand in for it."""
-    return mock.patch.object(_team, "allgather_object", lambda report: [report])
+    with (
+        mock.patch.object(_team, "allgather_object", lambda report: [report]),
+        mock.patch("bluefog.torch._checkpoint.current") as session,
+    ):
+        session().job.joined.return_value = []
+        yield
 
 
 def ending_of_a_save(folder, value, prepare):

@@ -128,6 +128,8 @@ def test_a_window_neither_mixes_with_a_joined_rank_nor_gives_it_a_share():
         bf.win_put(np.array([6.0]), "w")
         bf.barrier()
         NUMPY.check(bf.win_update("w", clone=True), x * 2 / 3 + 2)
+        # Or the first to join would drop out of the other's update.
+        bf.barrier()
     bf.join()
 
 

@@ -11,6 +11,7 @@ from arrays import assert_close, connect, counting, on_gpu, restart, stream
 from bfrun_harness import wait_until
 
 import bluefog.numpy as bf
+from bluefog._session import current
 from operands import default_matrix, mixed, raises, ring_weights, samples
 
 pytestmark = pytest.mark.stand_ins
@@ -157,7 +158,8 @@ def test_any_driver_call_may_fail(function, skip, staged):
 def test_a_peer_that_goes_silent_ends_in_a_timeout():
     x = samples(1000)
     connect()
-    restart(BLUEFOG_TIMEOUT=0.5)
+    # For NCCL alone, or the wait itself might time out first.
+    current().job.set_gpu_settings(None, [], 0.5)
     stand_in.go_silent(bf.rank() == 1)
     array = on_gpu(x[bf.rank()])
     with raises(bf.DeviceError, "NCCL has finished nothing in 500ms", "BLUEFOG_TIMEOUT"):

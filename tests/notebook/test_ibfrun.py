@@ -124,7 +124,11 @@ def test_stop_works_while_the_engines_start(tmp_path):
 def test_a_dead_engine_ends_the_cluster_and_the_cell(tmp_path):
     with started(tmp_path, 2) as (job, client):
         cell(client, EXCHANGE)
-        assert_engines_died(submit(client[:], "import os; bf.rank() and os._exit(7); bf.barrier()"))
+        result = submit(client[:], "import os; bf.rank() and os._exit(7); bf.barrier()")
+        survivor, dead = map(str, result.get(TIMEOUT, return_exceptions=True))
+        # The survivor has a second in which to report.
+        assert "rank 1 exited with code 7" in survivor or "died" in survivor
+        assert "died" in dead
         code, _, errors = job.finish()
     assert code == 7
     assert errors.startswith("ibfrun: the engines have ended:")
