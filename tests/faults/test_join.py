@@ -59,6 +59,7 @@ def test_a_rank_with_no_data_joins_at_once_again_and_again():
 @pytest.mark.ranks(3)
 def test_among_equals_the_last_is_the_latest():
     for late in range(3):
+        bf.barrier()
         time.sleep(0.3 * (bf.rank() == late))
         assert bf.join() == late
 

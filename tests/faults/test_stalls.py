@@ -23,6 +23,7 @@ def gossip(peer, name):
 @pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
 def test_ranks_that_wait_for_one_another_in_different_calls_hear_of_the_deadlock():
     peer, names = (bf.rank() + 1) % bf.size(), [f"call{rank}" for rank in range(bf.size())]
+    bf.barrier()
     if bf.rank() == 0:
         with raises(bf.StallError, "rank 0 is in a deadlock", f'"{names[-1]}" for rank 0'):
             gossip(peer, names[0])
@@ -54,6 +55,7 @@ def test_it_is_no_deadlock_while_another_thread_may_make_the_call():
 
 @pytest.mark.ranks(3)
 def test_a_long_wait_names_the_rank_that_computes_and_times_out():
+    bf.barrier()
     restart(BLUEFOG_TIMEOUT=2 if bf.rank() == 0 else 60)
     chain = 'rank 1, which waits in neighbor_allreduce "b" for rank 2, which is computing'
     if bf.rank() == 0:
@@ -76,6 +78,7 @@ def test_a_long_wait_names_the_rank_that_computes_and_times_out():
 
 @pytest.mark.ranks(2)
 def test_a_rank_that_holds_the_gil_for_longer_than_the_timeout_is_not_dead():
+    bf.barrier()
     restart(BLUEFOG_TIMEOUT=1)
     ctypes.PyDLL(None).sleep(2)
     restart()
@@ -84,6 +87,7 @@ def test_a_rank_that_holds_the_gil_for_longer_than_the_timeout_is_not_dead():
 
 @pytest.mark.ranks(2)
 def test_join_outlasts_the_timeout_while_another_rank_makes_calls():
+    bf.barrier()
     restart(BLUEFOG_TIMEOUT=1)
     with logging() as lines:
         for _ in range(50 * bf.rank()):
