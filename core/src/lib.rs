@@ -21,6 +21,7 @@
 //! });
 //! ```
 
+mod codec;
 mod communicator;
 mod dtype;
 mod engine;
@@ -37,6 +38,7 @@ pub mod simulation;
 mod timeline;
 mod wire;
 
+pub use codec::{Codec, CodecError};
 pub use communicator::{Communicator, Waiter};
 pub use dtype::{DType, Element};
 pub use engine::{Abort, Diagnosis, Handle, Operation, Outcome};

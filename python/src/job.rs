@@ -116,6 +116,11 @@ impl Job {
         Ok(communicator(&self.job)?.joined())
     }
 
+    fn bytes_sent(&self, py: Python<'_>) -> PyResult<u64> {
+        let communicator = communicator(&self.job)?;
+        Ok(py.detach(|| communicator.bytes_sent()))
+    }
+
     /// In seconds.
     fn set_timeout(&self, timeout: f64) {
         self.job.communicator().set_timeout(duration(timeout));

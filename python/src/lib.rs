@@ -1,5 +1,6 @@
 //! `bluefog._native`: converts between Python and the Rust crates, and does nothing else.
 
+mod codec;
 mod device;
 mod dlpack;
 mod errors;
@@ -20,6 +21,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<codec::Codec>()?;
     module.add_class::<device::Device>()?;
     module.add_class::<job::Job>()?;
     module.add_class::<pending::Pending>()?;

@@ -31,6 +31,21 @@ impl Weights {
             declined,
         })
     }
+
+    #[getter]
+    fn own(&self) -> f64 {
+        self.0.own
+    }
+
+    #[getter]
+    fn sources(&self) -> Vec<(Rank, f64)> {
+        self.0.sources.to_vec()
+    }
+
+    #[getter]
+    fn destinations(&self) -> Vec<(Rank, f64)> {
+        self.0.destinations.to_vec()
+    }
 }
 
 /// Which ranks count as one machine: those with the same label.
@@ -133,6 +148,19 @@ impl Operation {
     ) -> PyResult<Self> {
         Self::on_tensor(view, |x| {
             counted(ops::neighbor_allgather(x, sources, destinations), per_edge)
+        })
+    }
+
+    #[staticmethod]
+    fn neighbor_swap(
+        view: &Bound<'_, View>,
+        outputs: Vec<Bound<'_, View>>,
+        edges: &Weights,
+        per_edge: bool,
+    ) -> PyResult<Self> {
+        let outputs = outputs.iter().map(View::tensor).collect::<PyResult<_>>()?;
+        Self::on_tensor(view, |x| {
+            counted(ops::neighbor_swap(x, outputs, edges.0.clone()), per_edge)
         })
     }
 

@@ -100,6 +100,11 @@ impl Communicator {
         self.driver.place.roster.lock().joined().map(|(rank, _)| rank).collect()
     }
 
+    /// The bytes of data that this rank has sent to others so far, without headers.
+    pub fn bytes_sent(&self) -> u64 {
+        self.driver.nudge(|engine| engine.bytes_sent())
+    }
+
     /// Applies to operations that start from now on.
     pub fn set_gpu_settings(&self, settings: GpuSettings) {
         *self.driver.place.gpus.connection.settings() = settings;

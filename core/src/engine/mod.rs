@@ -127,6 +127,10 @@ impl Engine {
         Self { place, desk, tasks, next_id, aborts, fatal, blocked, inquiries, calls }
     }
 
+    pub fn bytes_sent(&self) -> u64 {
+        self.desk.outbox.bytes_sent
+    }
+
     /// Gives the operation its key and sends its first claims.
     pub fn start(&mut self, mut operation: Operation) -> Handle {
         let id = self.next_id;

@@ -25,12 +25,14 @@ pub(super) struct Outbox {
     unreported: Vec<Rank>,
     /// Whether a failed link goes unreported, since its peer is about to be declared lost.
     pub awaits_verdicts: bool,
+    /// The payloads that the link has taken, and those that NCCL has.
+    pub bytes_sent: u64,
 }
 
 impl Outbox {
     pub fn new(link: Box<dyn Link>) -> Self {
-        let (queues, broken, unreported, awaits_verdicts) = Default::default();
-        Self { link, queues, broken, unreported, awaits_verdicts }
+        let (queues, broken, unreported, awaits_verdicts, bytes_sent) = Default::default();
+        Self { link, queues, broken, unreported, awaits_verdicts, bytes_sent }
     }
 
     pub fn link(&self) -> &dyn Link {
@@ -76,7 +78,11 @@ impl Outbox {
             self.unreported.push(peer);
             return true;
         }
-        self.link.try_send(peer, message, payload).unwrap_or_else(|broken| {
+        let result = self.link.try_send(peer, message, payload);
+        if let (Ok(true), Some(payload)) = (&result, payload) {
+            self.bytes_sent += payload.len() as u64;
+        }
+        result.unwrap_or_else(|broken| {
             self.note(broken);
             true
         })

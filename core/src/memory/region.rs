@@ -191,10 +191,16 @@ impl Region {
     }
 
     pub(crate) fn to_vec<T: bytemuck::Pod>(&self) -> Vec<T> {
-        let mut values = vec![T::zeroed(); self.len.div_ceil(size_of::<T>())];
-        // SAFETY: the vector is new and at least as long, and any bytes are a valid `T`.
-        unsafe { self.copy_to(values.as_mut_ptr().cast()) };
+        let mut values = Vec::new();
+        self.read_into(&mut values);
         values
+    }
+
+    /// Replaces the contents of `values`.
+    pub(crate) fn read_into<T: bytemuck::Pod>(&self, values: &mut Vec<T>) {
+        values.resize(self.len.div_ceil(size_of::<T>()), T::zeroed());
+        // SAFETY: the vector is ours alone and at least as long, and any bytes are a valid `T`.
+        unsafe { self.copy_to(values.as_mut_ptr().cast()) };
     }
 
     /// Overwrites the whole region.

@@ -56,6 +56,12 @@ impl Tensor {
         (T::DTYPE == self.dtype && self.device().is_none()).then(|| self.region.to_vec())
     }
 
+    /// Whether both have the same dtype, length and device.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let facts = |tensor: &Self| (tensor.dtype, tensor.region.len(), tensor.device());
+        facts(self) == facts(other)
+    }
+
     pub(crate) fn share(&self) -> Self {
         Self { region: self.region.share(), shape: self.shape.clone(), ..*self }
     }

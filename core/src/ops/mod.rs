@@ -10,6 +10,7 @@ mod hierarchical;
 mod join;
 mod neighbor;
 mod roll_call;
+mod swap;
 mod window;
 
 pub use allreduce::{allreduce, machine_allreduce};
@@ -21,6 +22,7 @@ pub use gather::{allgather, neighbor_allgather};
 pub use hierarchical::hierarchical_neighbor_allreduce;
 pub use join::join;
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
+pub use swap::neighbor_swap;
 pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use crate::engine::Call;
@@ -40,8 +42,7 @@ impl Operands {
 
     /// The input is only read. `None` unless the output has the same dtype, length and device.
     pub fn new(input: Tensor, output: Tensor) -> Option<Self> {
-        let facts = |tensor: &Tensor| (tensor.dtype, tensor.region.len(), tensor.device());
-        (facts(&input) == facts(&output)).then_some(Self { input, output })
+        output.is_like(&input).then_some(Self { input, output })
     }
 
     fn signature(&self, kind: Kind) -> Signature {

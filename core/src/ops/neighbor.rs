@@ -64,6 +64,11 @@ impl Nodes<'_> {
 }
 
 impl Weights {
+    /// The sources and the destinations.
+    pub(super) fn ends(&self) -> [SmallVec<[Rank; 2]>; 2] {
+        [&self.sources, &self.destinations].map(|side| side.iter().map(|edge| edge.0).collect())
+    }
+
     /// Checks everything, and gives the own weight with any edge to oneself folded in.
     pub(super) fn checked_own(&self, call: &Call, nodes: &Nodes<'_>) -> Result<f64, Fault> {
         check_weight(call, self.own, || "self_weight".into())?;
@@ -115,8 +120,7 @@ pub fn pair_gossip(operands: Operands, peer: Rank, own: f64, weight: f64) -> Ope
 }
 
 fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
-    let edges = [&weights.sources, &weights.destinations]
-        .map(|side| side.iter().map(|edge| edge.0).collect());
+    let edges = weights.ends();
     Operation::new(operands.signature(kind), |call| async move {
         let Operands { input, output } = operands;
         check_float(&call, &input, FLOAT_HINT)?;

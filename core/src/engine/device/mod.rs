@@ -213,6 +213,7 @@ impl OnDevice {
                     group.receives.extend(target.map(|target| (peer, target.share())));
                 }
             }
+            scope.outbox.bytes_sent += group.sends.iter().map(|it| it.1.len() as u64).sum::<u64>();
             self.group = Some(self.permit.submit(Work::Group { attempt, group }));
         }
         self.is_bound = false;

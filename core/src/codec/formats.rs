@@ -1,0 +1,157 @@
+//! The bytes of one piece. Scales and kept values have the tensor's own precision.
+
+use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use num_traits::Float;
+use rand::Rng;
+
+use super::Codec;
+
+/// How many numbers share a scale. A scale for a whole tensor would suit only its largest rows.
+const BLOCK: usize = 1024;
+/// Among how many numbers the largest are sought. It bounds scratch memory.
+const FIELD: usize = 1 << 20;
+
+type Position = u32;
+
+/// `f32` or `f64`.
+pub(super) trait Real: Float + Pod + Into<f64> {
+    fn of(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
+}
+
+fn kept(fraction: f64, count: usize) -> usize {
+    ((fraction * count as f64) as usize).max(1)
+}
+
+impl Codec {
+    pub(super) fn longest_piece(self) -> usize {
+        if matches!(self, Self::TopK { .. }) { FIELD } else { BLOCK }
+    }
+
+    /// The bytes for `count` numbers of `width` bytes each.
+    pub(super) fn piece_len(self, count: usize, width: usize) -> usize {
+        match self {
+            Self::BFloat16 | Self::Float16 => 2 * count,
+            Self::Quantized { .. } => width + count,
+            Self::Sign => width + count.div_ceil(8),
+            Self::TopK { fraction } => kept(fraction, count) * (size_of::<Position>() + width),
+        }
+    }
+
+    /// Appends to `bytes`.
+    pub(super) fn encode_piece<T: Real>(self, v: &[T], bytes: &mut Vec<u8>, random: &mut impl Rng) {
+        match self {
+            Self::BFloat16 => narrow(v, bf16::MAX, bytes),
+            Self::Float16 => narrow(v, f16::MAX, bytes),
+            Self::Quantized { levels } => quantize(v, levels.into(), bytes, random),
+            Self::Sign => {
+                let total: f64 = v.iter().map(|number| number.abs().into()).sum();
+                bytes.extend(bytes_of(&T::of(total / v.len() as f64)));
+                let shift_in = |bits: u8, &number: &T| bits << 1 | u8::from(number < T::zero());
+                bytes.extend(v.chunks(8).map(|eight| eight.iter().rev().fold(0, shift_in)));
+            }
+            Self::TopK { fraction } => keep_largest(v, kept(fraction, v.len()), bytes),
+        }
+    }
+
+    /// `v` starts as zeros.
+    pub(super) fn decode_piece<T: Real>(self, bytes: &[u8], v: &mut [T]) {
+        let scaled = || {
+            let (scale, rest) = bytes.split_at(size_of::<T>());
+            (pod_read_unaligned::<T>(scale), rest)
+        };
+        match self {
+            Self::BFloat16 => widen::<T, bf16>(bytes, v),
+            Self::Float16 => widen::<T, f16>(bytes, v),
+            Self::Quantized { .. } => {
+                let (scale, levels) = scaled();
+                for (number, &level) in v.iter_mut().zip(levels) {
+                    *number = scale * T::of(level.cast_signed().into());
+                }
+            }
+            Self::Sign => {
+                let (scale, signs) = scaled();
+                for (eight, bits) in v.chunks_mut(8).zip(signs) {
+                    for (place, number) in eight.iter_mut().enumerate() {
+                        *number = if bits >> place & 1 == 1 { -scale } else { scale };
+                    }
+                }
+            }
+            Self::TopK { .. } => {
+                for entry in bytes.chunks_exact(size_of::<Position>() + size_of::<T>()) {
+                    let (position, value) = entry.split_at(size_of::<Position>());
+                    if let Some(number) =
+                        v.get_mut(pod_read_unaligned::<Position>(position) as usize)
+                    {
+                        *number = pod_read_unaligned(value);
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn narrow<T: Real, Half: Pod + Into<f64>>(v: &[T], most: Half, bytes: &mut Vec<u8>)
+where
+    [Half]: HalfFloatSliceExt,
+{
+    let (most, mut singles, mut halves) =
+        (T::of(most.into()), [0.0; BLOCK], [Half::zeroed(); BLOCK]);
+    for (single, &number) in singles.iter_mut().zip(v) {
+        let is_beyond = number.abs() > most && number.is_finite();
+        *single = f32::of(if is_beyond { most.copysign(number) } else { number }.into());
+    }
+    halves[..v.len()].convert_from_f32_slice(&singles[..v.len()]);
+    bytes.extend(cast_slice(&halves[..v.len()]));
+}
+
+fn widen<T: Real, Half: Pod>(bytes: &[u8], v: &mut [T])
+where
+    [Half]: HalfFloatSliceExt,
+{
+    let (mut singles, mut halves) = ([0.0; BLOCK], [Half::zeroed(); BLOCK]);
+    cast_slice_mut(&mut halves[..v.len()]).copy_from_slice(bytes);
+    halves[..v.len()].convert_to_f32_slice(&mut singles[..v.len()]);
+    v.iter_mut().zip(singles).for_each(|(number, single)| *number = T::of(single.into()));
+}
+
+fn quantize<T: Real>(v: &[T], levels: f64, bytes: &mut Vec<u8>, random: &mut impl Rng) {
+    let norm = v.iter().map(|&number| number.into().powi(2)).sum::<f64>().sqrt();
+    let ratio = (v.len() as f64).sqrt() / levels;
+    let shrinkage = 1.0 / (1.0 + ratio.min(ratio * ratio));
+    bytes.extend(bytes_of(&T::of(shrinkage * norm / levels)));
+    let factor = if norm > 0.0 { levels / norm } else { 0.0 };
+    bytes.extend(v.iter().map(|&number| {
+        let level = (number.abs().into() * factor + random.random::<f64>()).min(levels);
+        (level.copysign(number.into()) as i8).cast_unsigned()
+    }));
+}
+
+fn keep_largest<T: Real>(v: &[T], count: usize, bytes: &mut Vec<u8>) {
+    // Magnitudes sort as their bits do, with NaN above all.
+    let size = |number: &T| number.abs().into().to_bits();
+    let mut sizes: Vec<u64> = v.iter().map(size).collect();
+    let (_, &mut least, above) = sizes.select_nth_unstable(v.len() - count);
+    let mut ties = count - above.iter().filter(|&&other| other > least).count();
+    for (position, number) in v.iter().enumerate() {
+        let is_tie = size(number) == least && ties > 0;
+        if size(number) > least || is_tie {
+            ties -= usize::from(is_tie);
+            bytes.extend(bytes_of(&(position as Position)));
+            bytes.extend(bytes_of(number));
+        }
+    }
+}
