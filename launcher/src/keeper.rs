@@ -61,7 +61,7 @@ impl Keeper {
                 Some(Exit::Code(1))
             }
         };
-        self.family.terminate();
+        self.family.terminate(None);
         relays.finish();
         self.report(Report::Cleared);
         Ok(exit.filter(|_| self.await_release()))

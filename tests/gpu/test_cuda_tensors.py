@@ -86,6 +86,8 @@ def test_the_allocator_cannot_reuse_an_input_that_is_in_flight(tmp_path):
 def test_all_ranks_abort_and_start_afresh_when_one_leaves_a_call():
     x = samples(1000)
     bf.allreduce(CUDA.tensor([0.0]))
+    # Or the abort could catch the others still in that call.
+    bf.barrier()
     if bf.rank() == 0:
         edge = {"self_weight": 0.5, "src_weights": {1: 0.5}, "dst_weights": [1]}
         handle = bf.neighbor_allreduce_nonblocking(CUDA.tensor([1.0]), name="left", **edge)

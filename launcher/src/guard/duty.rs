@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 
 use crossbeam_channel::{Receiver, Sender, select};
-use rustix::process::{Pid, Resource, Signal, kill_process};
+use rustix::process::{Pid, Resource, Signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use super::{Duty, Scratch, handover};
@@ -52,13 +52,10 @@ pub fn perform(
     let child = process::die_with_parent(&mut command).spawn();
     let child = Pid::from_child(&child.context(format!("run {}", program.display()))?);
 
-    let exit = wait(&family, child, &signals, lifeline).unwrap_or_else(|| {
-        // Asked politely, mpirun takes a second and reports the ranks that we stop as failures.
-        let _ = kill_process(child, Signal::KILL);
-        Exit::Signal(Signal::KILL.as_raw())
-    });
-    family.terminate();
-    Ok(exit)
+    let exit = wait(&family, child, &signals, lifeline);
+    // Asked politely, mpirun takes a second and reports the ranks that we stop as failures.
+    family.terminate(exit.is_none().then_some(child));
+    Ok(exit.unwrap_or(Exit::Signal(Signal::KILL.as_raw())))
 }
 
 /// A launching host that loses power closes no stdin, but a control connection notices.

@@ -54,9 +54,12 @@ impl Family {
     }
 
     /// Ends all descendants, by SIGTERM and then by SIGKILL, and removes their litter.
-    pub fn terminate(&self) {
+    ///
+    /// `server` is killed outright, but only once all have their signal. A rank that found mpirun
+    /// gone would start a job of its own, with files that nobody knows to remove.
+    pub fn terminate(&self, server: Option<Pid>) {
         if !self.is_empty() {
-            self.end_all();
+            self.end_all(server);
         }
         for folder in self.litter.take() {
             let _ = fs::remove_dir_all(folder); // Its owner may have had time to.
@@ -70,8 +73,11 @@ impl Family {
         pids
     }
 
-    fn end_all(&self) {
+    fn end_all(&self, server: Option<Pid>) {
+        let signal_server = |signal| server.map(|pid| kill_process(pid, signal));
+        signal_server(Signal::STOP);
         self.signal_all(Signal::TERM);
+        signal_server(Signal::KILL);
         self.signal_all(Signal::CONT);
         let start = Instant::now();
         while !self.is_empty() && start.elapsed() < GRACE + KILL_LIMIT {
