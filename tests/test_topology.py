@@ -15,7 +15,14 @@ import numpy as np
 import pytest
 
 from bluefog.common import topology_util as tu
-from bluefog.topology import Schedule, exponential, one_peer_exponential, ring
+from bluefog.topology import (
+    Schedule,
+    base_k,
+    exponential,
+    one_peer_exponential,
+    random_matching,
+    ring,
+)
 
 
 def lopsided(n):
@@ -38,7 +45,7 @@ def size(request):
     return request.param
 
 
-@pytest.fixture(params=[ring, exponential, one_peer_exponential, mesh, lopsided])
+@pytest.fixture(params=[ring, exponential, one_peer_exponential, base_k, mesh, lopsided])
 def schedule(request, size):
     return request.param(size)
 
@@ -192,10 +199,10 @@ def test_dynamic_patterns(pattern, arguments, expected):
         (ring(10**9).to_graph, [], MemoryError, "3000000000 edges"),
         (Schedule, [nx.path_graph(2)], TypeError, "use Schedule.from_graph"),
         (Schedule.from_graph, [np.eye(2)], TypeError, "got ndarray"),
-        (Schedule.from_graph, [nx.MultiDiGraph([(0, 1)])], TypeError, "got MultiDiGraph"),
+        (tu.IsRegularGraph, [nx.MultiDiGraph([(0, 1)])], TypeError, "got MultiDiGraph"),
         (Schedule.from_graph, [nx.DiGraph()], TypeError, "no nodes"),
-        (Schedule.from_graph, [nx.Graph([(1, 2)])], TypeError, "0..1, but one is 2"),
-        (Schedule.from_graph, [nx.Graph([(0, 1.0)])], TypeError, "but one is 1.0"),
+        (tu.IsRegularGraph, [nx.Graph([(1, 2)])], TypeError, "0..1, but one is 2"),
+        (tu.IsRegularGraph, [nx.Graph([(0, 1.0)])], TypeError, "but one is 1.0"),
         (Schedule.from_graph, [with_weight(np.nan)], ValueError, "(0, 1) must be finite, got NaN"),
         (Schedule.from_graph, [with_weight("1")], TypeError, "(0, 1) must be a float, got '1'"),
         (tu.ExponentialGraph, [8, 1], ValueError, "base must be at least 2, got 1"),
@@ -242,11 +249,30 @@ def test_a_large_plot_shows_the_pattern_of_the_matrix(pyplot):
     assert dots == set(map(tuple, np.argwhere(schedule.matrix())))
 
 
+def test_a_plot_shows_the_start_of_a_long_or_random_schedule(pyplot):
+    assert [len(axes.patches) for axes in random_matching(7).plot().axes] == [3] * 4
+    assert len(base_k(127).plot().axes) == 12
+    assert len(base_k(127).plot(rounds=13).axes) == 13
+    with pytest.raises(ValueError, match="rounds must be at least 1, got 0"):
+        ring(4).plot(0)
+
+
+@pytest.mark.parametrize("schedule", [ring(1), base_k(5), random_matching(100)])
+def test_a_notebook_gets_a_picture_that_pyplot_never_shows(pyplot, schedule):
+    assert schedule._repr_png_().startswith(b"\x89PNG")
+    assert pyplot.get_fignums() == []
+
+
+def test_a_notebook_gets_only_text_for_a_huge_schedule():
+    assert ring(10**9)._repr_png_() is None
+
+
 def test_plotting_without_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "bluefog.topology._plot", raising=False)
     with pytest.raises(ModuleNotFoundError, match=re.escape("bluefog-rs[plot]")):
         ring(4).plot()
+    assert ring(4)._repr_png_() is None
 
 
 def test_slow_libraries_load_only_on_use():
@@ -258,7 +284,7 @@ def test_slow_libraries_load_only_on_use():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("module", ["_schedule", "_schedules", "classic"])
+@pytest.mark.parametrize("module", ["_schedule", "_schedules", "_simulate", "classic"])
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"bluefog.topology.{module}"))
     assert results.attempted > 0

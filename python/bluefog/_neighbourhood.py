@@ -90,7 +90,7 @@ class Neighbourhood:
     ) -> Neighbourhood:
         """Check a graph that a user gave."""
         if isinstance(graph, Schedule):
-            if graph.period != 1:
+            if not graph.is_static:
                 raise TypeError(f"{graph!r} changes each round; give it to GossipOptimizer instead")
             graph = graph.to_graph()
         native = from_networkx(graph, weighted)

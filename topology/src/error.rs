@@ -1,6 +1,6 @@
 //! What can be wrong with a request for a graph or a schedule.
 
-use crate::limits::{MAX_EDGES, MAX_MATRIX_SIZE, MAX_SIZE, MAX_SVD_SIZE};
+use crate::limits::{MAX_EDGES, MAX_MATRIX_SIZE, MAX_SIZE, MAX_STEPS};
 
 /// The result of anything in this crate that can refuse its arguments.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -66,14 +66,53 @@ pub enum Error {
     )]
     MatrixTooLarge(usize),
 
-    /// The spectral gap has no closed form, and there are more than [`MAX_SVD_SIZE`] ranks.
+    /// An eigenvalue has no closed form, and [`MAX_STEPS`] iterations did not find it.
     #[error(
-        "the spectral gap of a graph that is not circulant needs a dense decomposition, which \
-         is limited to {MAX_SVD_SIZE} ranks, but this one has {0}"
+        "this graph of {0} ranks mixes so slowly that {MAX_STEPS} iterations did not settle its \
+         eigenvalues"
     )]
-    SpectrumTooLarge(usize),
+    SlowSpectrum(usize),
 
     /// The weights are so large that a period's product is not finite.
     #[error("the weights are so large that the spectral gap overflows")]
     Overflow,
+
+    /// The named argument is 0.
+    #[error("{0} must be at least 1, got 0")]
+    Zero(&'static str),
+
+    /// A hypercube has no such size.
+    #[error("a hypercube's size must be a power of two, got {0}; base_k takes any size")]
+    NotPowerOfTwo(usize),
+
+    /// A torus or hyper-cuboid has no ranks, or more than [`MAX_SIZE`].
+    #[error("the sides must be at least 1 and multiply to at most {MAX_SIZE}, got {0:?}")]
+    Sides(Vec<usize>),
+
+    /// A weight rule met an edge that has no opposite.
+    #[error(
+        "a weight rule needs an undirected graph, but rank {sender} sends to rank {receiver} and \
+         does not receive from it"
+    )]
+    OneWay { sender: usize, receiver: usize },
+
+    /// The best constant is undefined.
+    #[error("best-constant weights need a connected graph, but this one has {0} parts")]
+    Disconnected(usize),
+
+    /// A tolerance is not a share.
+    #[error("tolerance must be above 0 and below 1, got {0}")]
+    Tolerance(f64),
+
+    /// A simulation has more or fewer values than ranks.
+    #[error("x must have a row for each of the {size} ranks, but it has {rows}")]
+    Rows { rows: usize, size: usize },
+
+    /// A simulation's result could not be allocated.
+    #[error("no room for the distances of {0} rounds")]
+    TooManyRounds(usize),
+
+    /// A [`Watch`](crate::Watch) ended the computation.
+    #[error("the computation was stopped")]
+    Stopped,
 }

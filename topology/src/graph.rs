@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use either::Either;
 use ndarray::Array2;
 use petgraph::Direction::{self, Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -118,6 +119,30 @@ impl Graph {
         }))
     }
 
+    /// What equality compares, in a canonical order: rank 0's edges if circulant, or else all.
+    pub(crate) fn stored_edges(&self) -> impl Iterator<Item = Edge> + '_ {
+        match &self.storage {
+            Storage::Shifts(shifts) => Either::Left(shifts.iter().map(|&(to, w)| (0, to, w))),
+            Storage::Edges(graph) => Either::Right(graph.edge_references().map(facts)),
+        }
+    }
+
+    /// Calls `visit` on each edge until it fails. Unlike `edges`, this neither sorts nor allocates.
+    #[inline]
+    pub(crate) fn visit_edges<E>(
+        &self,
+        mut visit: impl FnMut(Edge) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let size = self.size;
+        match &self.storage {
+            Storage::Shifts(shifts) => shifts.iter().try_for_each(|&(shift, weight)| {
+                let wrap = |to| if to < size { to } else { to - size };
+                (0..size).try_for_each(|from| visit((from, wrap(from + shift), weight)))
+            }),
+            Storage::Edges(graph) => graph.edge_references().map(facts).try_for_each(visit),
+        }
+    }
+
     /// The dense mixing matrix, in which the row is the receiver.
     pub fn matrix(&self) -> Result<Array2<f64>> {
         let size = self.size;
@@ -191,17 +216,11 @@ impl Graph {
 
 impl PartialEq for Graph {
     fn eq(&self, other: &Self) -> bool {
-        self.size == other.size
-            && match (&self.storage, &other.storage) {
-                (Storage::Shifts(ours), Storage::Shifts(theirs)) => ours == theirs,
-                (Storage::Edges(ours), Storage::Edges(theirs)) => {
-                    ours.edge_references().map(facts).eq(theirs.edge_references().map(facts))
-                }
-                _ => false,
-            }
+        self.size == other.size && self.stored_edges().eq(other.stored_edges())
     }
 }
 
+#[inline]
 fn facts(edge: petgraph::graph::EdgeReference<'_, f64>) -> Edge {
     (edge.source().index(), edge.target().index(), *edge.weight())
 }

@@ -2,8 +2,10 @@
 
 use std::iter::successors;
 
-use crate::limits::{check_edges, check_rank, check_size};
-use crate::{Edge, Error, Graph, Result};
+pub use crate::equi_static::{d_equi_static, u_equi_static};
+use crate::limits::{check_edges, check_rank, check_sides, check_size};
+use crate::rules::Links;
+use crate::{Error, Graph, Result};
 
 /// Where each rank of a [`ring`] sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +49,7 @@ pub fn exponential(size: usize, base: usize) -> Result<Graph> {
 /// Rank `i` exchanges with `i - d` and `i + d` for each power `d` of `base` up to `size / 2`,
 /// with equal weights.
 pub fn symmetric_exponential(size: usize, base: usize) -> Result<Graph> {
+    check_size(size)?;
     let distances = powers_below(size / 2 + 1, base)?;
     Graph::uniform_shifts(size, distances.flat_map(|distance| [distance, size - distance]))
 }
@@ -89,29 +92,37 @@ pub fn mesh_grid(size: usize, shape: Option<(usize, usize)>) -> Result<Graph> {
     check_edges(size, 5 * size - 2 * (rows + columns))?;
     let across = (0..size).filter(|rank| rank % columns > 0).map(|rank| (rank - 1, rank));
     let down = (columns..size).map(|rank| (rank - columns, rank));
-    Graph::from_edges(size, metropolis(size, across.chain(down)))
+    Links::new(size, across.chain(down)).metropolis()
+}
+
+/// A grid that is numbered row by row and wraps around. Each rank takes the mean of itself and its
+/// neighbours: four, or fewer if a side is shorter than 3.
+pub fn torus(rows: usize, columns: usize) -> Result<Graph> {
+    let size = check_sides(&[rows, columns])?;
+    check_edges(size, 5 * size)?;
+    let across = (0..size).map(|rank| (rank, rank - rank % columns + (rank + 1) % columns));
+    let down = (0..size).map(|rank| (rank, (rank + columns) % size));
+    Links::new(size, across.chain(down)).metropolis()
+}
+
+/// Each rank takes the mean of itself and the ranks that differ from it in one bit. The size must
+/// be a power of two.
+pub fn hypercube(size: usize) -> Result<Graph> {
+    let bits = dimensions(size)?;
+    check_edges(size, size * (bits + 1))?;
+    let links = (0..size).flat_map(|rank| (0..bits).map(move |bit| (rank, rank | 1 << bit)));
+    Links::new(size, links).metropolis()
+}
+
+/// Those of the hypercube with `size` corners.
+pub(crate) fn dimensions(size: usize) -> Result<usize> {
+    check_size(size)?;
+    if size.is_power_of_two() { Ok(size.ilog2() as usize) } else { Err(Error::NotPowerOfTwo(size)) }
 }
 
 fn squarest_shape(size: usize) -> (usize, usize) {
     let rows = (1..=size.isqrt()).rfind(|&rows| size.is_multiple_of(rows)).unwrap_or(1);
     (rows, size / rows)
-}
-
-/// The edges of an undirected graph under the Metropolis rule. Each link must appear once.
-fn metropolis(size: usize, links: impl Iterator<Item = (usize, usize)> + Clone) -> Vec<Edge> {
-    let mut degrees = vec![0_usize; size];
-    for (a, b) in links.clone() {
-        degrees[a] += 1;
-        degrees[b] += 1;
-    }
-    let mut edges: Vec<Edge> = (0..size).map(|rank| (rank, rank, 1.0)).collect();
-    for (a, b) in links {
-        let weight = 1.0 / (1 + degrees[a].max(degrees[b])) as f64;
-        edges[a].2 -= weight;
-        edges[b].2 -= weight;
-        edges.extend([(a, b, weight), (b, a, weight)]);
-    }
-    edges
 }
 
 /// 1, `base`, `base`², ... below `bound`.

@@ -5,6 +5,7 @@
 //!
 //! - A [`Graph`] is one such round, and [`graphs`] builds the usual ones.
 //! - A [`Schedule`] says which graph each round uses, and [`schedules`] builds the usual ones.
+//! - A [`Rule`] gives weights to any undirected graph.
 //! - [`dynamic`] lists one rank's peers round by round, without weights.
 //!
 //! Everything is a pure value: ranks that build one from the same arguments agree on it.
@@ -21,16 +22,30 @@
 //! # Ok::<(), bluefog_topology::Error>(())
 //! ```
 
+mod base_k;
+mod draws;
 pub mod dynamic;
+mod equi_static;
 mod error;
 mod graph;
 pub mod graphs;
+mod lanczos;
 pub mod limits;
+mod members;
+mod plan;
+mod properties;
+mod random;
+mod rules;
 mod schedule;
 pub mod schedules;
+mod simulate;
 mod spectrum;
 mod survivors;
+mod watch;
 
 pub use error::{Error, Result};
 pub use graph::{Edge, Graph, Weights};
-pub use schedule::Schedule;
+pub use random::{Random, RandomFamily};
+pub use rules::Rule;
+pub use schedule::{Rounds, Schedule};
+pub use watch::Watch;

@@ -11,8 +11,8 @@ pub const MAX_EDGES: usize = 1 << 26;
 /// The most ranks in a dense matrix, which then takes 8 GiB.
 pub const MAX_MATRIX_SIZE: usize = 1 << 15;
 
-/// The most ranks in a spectral gap that has no closed form, and so takes cubic time.
-pub const MAX_SVD_SIZE: usize = 1 << 12;
+/// The most iterations in search of an eigenvalue. A path takes about one for each rank.
+pub const MAX_STEPS: usize = 1 << 15;
 
 pub(crate) fn check_size(size: usize) -> Result<()> {
     match size {
@@ -33,4 +33,17 @@ pub(crate) fn check_edges(size: usize, edges: usize) -> Result<()> {
         return Err(Error::TooManyEdges { size, edges });
     }
     Ok(())
+}
+
+pub(crate) fn check_positive(name: &'static str, value: usize) -> Result<()> {
+    if value == 0 {
+        return Err(Error::Zero(name));
+    }
+    Ok(())
+}
+
+/// The number of ranks in a grid with these sides.
+pub(crate) fn check_sides(sides: &[usize]) -> Result<usize> {
+    let size = sides.iter().fold(1_usize, |size, &side| size.saturating_mul(side));
+    check_size(size).map(|()| size).map_err(|_| Error::Sides(sides.to_vec()))
 }

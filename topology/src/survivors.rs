@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use petgraph::algo::kosaraju_scc;
-use petgraph::graph::DiGraph;
+use petgraph::Direction::{Incoming, Outgoing};
 
+use crate::base_k::BaseK;
 use crate::limits::check_rank;
-use crate::{Edge, Graph, Result, Schedule};
+use crate::members::Members;
+use crate::plan::Plan;
+use crate::properties::parts;
+use crate::{Edge, Graph, Result, Rounds, Schedule};
 
 impl Graph {
     /// The graph in which each lost rank is alone, and its sources send straight to its
     /// destinations, sharing the weight that those gave it.
     ///
-    /// This is the stochastic complement. It keeps every other edge, each receiver's total weight,
-    /// every path between survivors, and the mean if the graph did.
+    /// This is the stochastic complement. It keeps every other edge, every path between survivors,
+    /// and symmetry. Rows that sum to 1 still do, and so do columns.
     ///
     /// ```
     /// # use bluefog_topology::Graph;
@@ -25,8 +28,11 @@ impl Graph {
         if lost.is_empty() {
             return Ok(self.clone());
         }
+        // What follows keeps the sums of the rows, so push-sum's weights go through it transposed.
+        let transposed = self.sums_to_one(Outgoing) && !self.sums_to_one(Incoming);
+        let turn = |(a, b, weight): Edge| if transposed { (b, a, weight) } else { (a, b, weight) };
         let mut rows = vec![BTreeMap::new(); self.size()];
-        for (sender, receiver, weight) in self.edges()? {
+        for (sender, receiver, weight) in self.edges()?.map(turn) {
             rows[receiver].insert(sender, weight);
         }
         for &gone in lost {
@@ -49,37 +55,57 @@ impl Graph {
         let edges_into = |(receiver, row): (usize, BTreeMap<usize, f64>)| {
             row.into_iter().map(move |(sender, weight)| (sender, receiver, weight))
         };
-        Self::from_edges(self.size(), rows.into_iter().enumerate().flat_map(edges_into))
+        Self::from_edges(self.size(), rows.into_iter().enumerate().flat_map(edges_into).map(turn))
     }
 }
 
 impl Schedule {
-    /// Each round [`without`](Graph::without) the lost ranks. If that would split the survivors, as
-    /// it can when ranks meet in pairs, it is the mean of all rounds without them, as a static graph.
+    /// The schedule in which each lost rank is alone, and the survivors still reach their mean.
+    ///
+    /// A random schedule is built anew on the survivors. So is any of several rounds that equals a
+    /// [`base_k`](crate::schedules::base_k), with its degree as `k`. Any other plays each round
+    /// [`without`](Graph::without) the lost ranks. If that would split the survivors, as it can
+    /// when ranks meet in pairs, it is the mean of all rounds without them, as a static graph.
     pub fn without(&self, lost: &[usize]) -> Result<Self> {
-        if lost.is_empty() {
-            return Ok(self.clone());
+        let graphs = match self.rounds() {
+            _ if lost.is_empty() => return Ok(self.clone()),
+            Rounds::Periodic(graphs) => graphs,
+            Rounds::Random(random) => {
+                let lost = [random.lost(), lost].concat();
+                return Self::random(random.family, self.size(), random.seed, &lost);
+            }
+        };
+        let degree = self.degree();
+        if let Some(members) = base_k_members(graphs, degree) {
+            let survivors = members.without(lost)?;
+            return BaseK::new(survivors.count().max(1), degree).schedule(&survivors);
         }
-        let rounds = (0..self.period() as u64).map(|t| self.round(t).without(lost));
-        let by_round = Self::new(rounds.collect::<Result<_>>()?)?;
-        let at_once = self.mean()?.without(lost)?;
-        let is_as_connected = parts(&by_round.mean()?)? <= parts(&at_once)?;
-        Ok(if is_as_connected { by_round } else { at_once.into() })
-    }
-
-    fn mean(&self) -> Result<Graph> {
-        let mut edges: Vec<Edge> = Vec::new();
-        for t in 0..self.period() as u64 {
-            let share = |(from, to, weight): Edge| (from, to, weight / self.period() as f64);
-            edges.extend(self.round(t).edges()?.map(share));
-        }
-        Graph::from_edges(self.size(), edges)
+        let by_round =
+            graphs.iter().map(|graph| graph.without(lost)).collect::<Result<Vec<_>>>()?;
+        let at_once = vec![mean(graphs)?.without(lost)?];
+        Self::new(if parts(&by_round) <= parts(&at_once) { by_round } else { at_once })
     }
 }
 
-/// The number of strongly connected components.
-fn parts(graph: &Graph) -> Result<usize> {
-    let used = graph.edges()?.filter(|&(from, to, weight)| weight != 0.0 || from == to);
-    let ends = used.map(|(from, to, _)| (from as u32, to as u32));
-    Ok(kosaraju_scc(&DiGraph::<(), ()>::from_edges(ends)).len())
+/// The ranks on which these rounds are `base_k`, if they are. Going by the rounds, and not by how
+/// they were built, keeps equal schedules equal after a loss.
+fn base_k_members(graphs: &[Graph], k: usize) -> Option<Members> {
+    let size = graphs[0].size();
+    if graphs.len() == 1 || graphs.iter().all(|graph| graph.shifts().is_some()) {
+        return None;
+    }
+    let is_alone = |&rank: &usize| graphs.iter().all(|g| g.adjacent(rank, Incoming).len() == 1);
+    let members = Members::new(size, &(0..size).filter(is_alone).collect::<Vec<_>>()).ok()?;
+    let plan = BaseK::new(members.count().max(1), k);
+    let is_same = |(t, graph)| plan.round(&members, t).as_ref() == Ok(graph);
+    (plan.length() == graphs.len() && graphs.iter().enumerate().all(is_same)).then_some(members)
+}
+
+fn mean(graphs: &[Graph]) -> Result<Graph> {
+    let mut edges: Vec<Edge> = Vec::new();
+    for graph in graphs {
+        let share = |(from, to, weight): Edge| (from, to, weight / graphs.len() as f64);
+        edges.extend(graph.edges()?.map(share));
+    }
+    Graph::from_edges(graphs[0].size(), edges)
 }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use bluefog_topology::limits::{MAX_SIZE, MAX_SVD_SIZE};
+use bluefog_topology::limits::MAX_SIZE;
 use bluefog_topology::schedules::{exponential, one_peer_exponential, ring};
 use bluefog_topology::{Error, Graph, Result, Schedule, graphs};
 
@@ -38,7 +38,7 @@ fn one_peer_exponential_is_exact_only_for_powers_of_two() {
 
 #[test]
 fn a_stars_gap_is_one_over_its_size() {
-    for size in [3, 10, 50] {
+    for size in [3, 10, 50, 10_000] {
         assert_gap(graphs::star(size, 1).map(Schedule::from), 1.0 / size as f64, 1e-12);
     }
 }
@@ -55,7 +55,7 @@ fn the_gap_follows_the_order_of_the_rounds() -> Result<()> {
 #[test]
 fn one_ranks_round_needs_nothing_the_size_of_the_job() -> Result<()> {
     let schedule = one_peer_exponential(MAX_SIZE)?;
-    assert_eq!(schedule.period(), 31);
+    assert_eq!(schedule.period(), Some(31));
     let weights = schedule.weights(0, 31 + 30)?;
     assert_eq!(weights.destinations, [(1 << 30, 0.5)]);
     assert_eq!(weights.sources, [(MAX_SIZE - (1 << 30), 0.5)]);
@@ -72,9 +72,6 @@ fn rounds_must_exist_and_agree_in_size() -> Result<()> {
 
 #[test]
 fn a_gap_out_of_reach_is_an_error() -> Result<()> {
-    let size = MAX_SVD_SIZE + 1;
-    let star = Schedule::from(graphs::star(size, 0)?);
-    assert_eq!(star.spectral_gap(), Err(Error::SpectrumTooLarge(size)));
     for huge in [Graph::from_shifts(2, [(0, 1e200)])?, Graph::from_edges(2, [(0, 0, 1e200)])?] {
         let twice = Schedule::new(vec![huge.clone(), huge])?;
         assert_eq!(twice.spectral_gap(), Err(Error::Overflow));

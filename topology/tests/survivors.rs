@@ -15,7 +15,7 @@ fn pairs(size: usize) -> Schedule {
 
 proptest! {
     #[test]
-    fn survivors_reach_their_mean(half in 2..7usize, kind in 0..6usize, draws: [usize; 3]) {
+    fn survivors_reach_their_mean(half in 2..7usize, kind in 0..10usize, draws: [usize; 3]) {
         let size = 2 * half;
         let schedule = match kind {
             0 => schedules::ring(size).unwrap(),
@@ -23,6 +23,10 @@ proptest! {
             2 => schedules::one_peer_exponential(size).unwrap(),
             3 => graphs::star(size, draws[0] % size).unwrap().into(),
             4 => graphs::mesh_grid(size, None).unwrap().into(),
+            5 => schedules::base_k(size, 1 + draws[0] % 3).unwrap(),
+            6 => schedules::prime_hyper_cuboid(size).unwrap(),
+            7 => schedules::random_matching(size, draws[0] as u64).unwrap(),
+            8 => schedules::ou_equi_dyn(size, draws[0] as u64).unwrap(),
             _ => pairs(size),
         };
         let lost = draws.map(|draw| draw % size);
@@ -31,7 +35,7 @@ proptest! {
         let living: Vec<_> = (0..size).filter(|rank| !lost.contains(rank)).collect();
         let mean = living.iter().map(|&rank| x[rank]).sum::<f64>() / living.len() as f64;
         lost.iter().for_each(|&rank| x[rank] = 1e30);
-        let matrices: Vec<_> = (0..left.period()).map(|t| left.matrix(t as u64).unwrap()).collect();
+        let matrices: Vec<_> = (0..left.period().unwrap_or(1000)).map(|t| left.matrix(t as u64).unwrap()).collect();
         for matrix in matrices.iter().cycle().take(1000) {
             x = matrix.dot(&x);
         }
@@ -42,7 +46,7 @@ proptest! {
 #[test]
 fn one_peer_stays_one_peer() {
     let left = schedules::one_peer_exponential(16).unwrap().without(&[0, 5]).unwrap();
-    assert_eq!(left.period(), 4);
+    assert_eq!(left.period(), Some(4));
     for (rank, t) in (0..16).flat_map(|rank| (0..4).map(move |t| (rank, t))) {
         assert!(left.weights(rank, t).unwrap().sources.len() <= 1);
     }

@@ -1,5 +1,6 @@
 """Pictures of schedules. Importing this module imports matplotlib."""
 
+import io
 import math
 from collections.abc import Sequence
 
@@ -20,15 +21,38 @@ except ModuleNotFoundError as error:
 _MAX_RANKS_ON_CIRCLE = 32
 _MAX_COLUMNS = 4
 _PANEL_INCHES = 3.4
+_NOTEBOOK_DPI = 80
 
 
-def plot_rounds(rounds: Sequence[_native.Graph], title: str) -> Figure:
-    """A figure with a panel for each round."""
-    columns = min(len(rounds), _MAX_COLUMNS)
-    rows = math.ceil(len(rounds) / columns)
-    inches = (columns * _PANEL_INCHES, rows * _PANEL_INCHES + 0.4)
-    figure = pyplot.figure(figsize=inches, layout="constrained")
-    figure.suptitle(title)
+def plot_rounds(schedule: _native.Schedule, count: int, name: str) -> Figure:
+    """A pyplot figure with a panel for each of the first `count` rounds."""
+    rounds = [schedule.round(t) for t in range(count)]
+    figure = pyplot.figure()
+    _draw(figure, rounds, _title(schedule, count, name))
+    return figure
+
+
+def rounds_as_png(schedule: _native.Schedule, count: int, name: str) -> bytes:
+    """The same picture, from a figure that pyplot never learns of and so never shows."""
+    figure, png = Figure(), io.BytesIO()
+    _draw(figure, [schedule.round(t) for t in range(count)], _title(schedule, count, name))
+    figure.savefig(png, format="png", dpi=_NOTEBOOK_DPI)
+    return png.getvalue()
+
+
+def _title(schedule: _native.Schedule, count: int, name: str) -> str:
+    title = f"{name}, size {schedule.size}"
+    if schedule.period is None:
+        return f"{title}, no period"
+    return f"{title}, period {schedule.period}" if count != schedule.period else title
+
+
+def _draw(figure: Figure, rounds: Sequence[_native.Graph], title: str) -> None:
+    rows = math.ceil(len(rounds) / _MAX_COLUMNS)
+    columns = math.ceil(len(rounds) / rows)
+    figure.set_size_inches(columns * _PANEL_INCHES, rows * _PANEL_INCHES + 0.4)
+    figure.set_layout_engine("constrained", hspace=0.08, wspace=0.08)
+    figure.suptitle(title, wrap=True)
     for t, graph in enumerate(rounds):
         axes = figure.add_subplot(rows, columns, t + 1, aspect="equal")
         if len(rounds) > 1:
@@ -37,7 +61,6 @@ def plot_rounds(rounds: Sequence[_native.Graph], title: str) -> Figure:
             _draw_circle(axes, graph)
         else:
             _draw_pattern(axes, graph)
-    return figure
 
 
 def _draw_circle(axes: Axes, graph: _native.Graph) -> None:
@@ -66,8 +89,8 @@ def _draw_circle(axes: Axes, graph: _native.Graph) -> None:
         axes.text(
             x, y, str(rank), color="white", size=diameter / 2, ha="center", va="center_baseline"
         )
-    axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
-    axes.set_axis_off()
+    axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), xticks=[], yticks=[], facecolor="0.96")
+    axes.spines[:].set_visible(False)
 
 
 def _draw_pattern(axes: Axes, graph: _native.Graph) -> None:

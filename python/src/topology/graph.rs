@@ -1,15 +1,20 @@
 //! One round's graph.
 
 use bluefog_topology::graphs::{self, RingDirection};
-use bluefog_topology::{self as topology, Edge, Weights};
+use bluefog_topology::{self as topology, Edge, Rule};
 use numpy::{IntoPyArray, PyArray2};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::convert::{Argument, exception, natural};
+use super::convert::{Argument, RankWeights, choice, exception, natural, rank_weights, real};
+use super::watched::watched;
 
-type Neighbors = Vec<(usize, f64)>;
+const RULES: [(&str, Rule); 3] = [
+    ("metropolis", Rule::Metropolis),
+    ("max_degree", Rule::MaxDegree),
+    ("best_constant", Rule::BestConstant),
+];
 
 /// A weighted directed graph on the ranks.
 #[pyclass(module = "bluefog._native", frozen)]
@@ -21,11 +26,7 @@ fn wrap(graph: topology::Result<topology::Graph>) -> PyResult<Graph> {
 
 fn edge(triple: Argument) -> PyResult<Edge> {
     let (sender, receiver, weight): (usize, usize, Bound<'_, PyAny>) = triple.extract()?;
-    let weight = weight.extract().map_err(|_: PyErr| {
-        PyTypeError::new_err(format!(
-            "the weight of edge ({sender}, {receiver}) must be a float, got {weight:?}"
-        ))
-    })?;
+    let weight = real(format_args!("the weight of edge ({sender}, {receiver})"), &weight)?;
     Ok((sender, receiver, weight))
 }
 
@@ -89,6 +90,30 @@ impl Graph {
         wrap(graphs::mesh_grid(natural("size", size)?, shape.map(grid_shape).transpose()?))
     }
 
+    #[staticmethod]
+    fn torus(rows: Argument, columns: Argument) -> PyResult<Self> {
+        wrap(graphs::torus(natural("rows", rows)?, natural("columns", columns)?))
+    }
+
+    #[staticmethod]
+    fn hypercube(size: Argument) -> PyResult<Self> {
+        wrap(graphs::hypercube(natural("size", size)?))
+    }
+
+    #[staticmethod]
+    fn equi_static(
+        py: Python<'_>,
+        size: Argument,
+        shifts: Option<&Bound<'_, PyAny>>,
+        seed: Argument,
+        directed: bool,
+    ) -> PyResult<Self> {
+        let (size, seed) = (natural("size", size)?, natural("seed", seed)? as u64);
+        let shifts = shifts.map(|shifts| natural("shifts", shifts)).transpose()?;
+        let build = if directed { graphs::d_equi_static } else { graphs::u_equi_static };
+        wrap(py.detach(|| build(size, shifts, seed)))
+    }
+
     #[getter]
     fn size(&self) -> usize {
         self.0.size()
@@ -98,15 +123,17 @@ impl Graph {
         wrap(self.0.with_uniform_weights())
     }
 
+    fn with_rule(&self, py: Python<'_>, rule: Argument) -> PyResult<Self> {
+        let rule = choice("weights", rule, &RULES)?;
+        watched(py, |watch| self.0.with_rule(rule, watch)).map(Self)
+    }
+
     fn without(&self, lost: Vec<usize>) -> PyResult<Self> {
         wrap(self.0.without(&lost))
     }
 
-    /// `(self_weight, sources, destinations)`, the last two as `(rank, weight)` pairs.
-    fn weights(&self, rank: Argument) -> PyResult<(f64, Neighbors, Neighbors)> {
-        let Weights { self_weight, sources, destinations } =
-            self.0.weights(natural("rank", rank)?).map_err(exception)?;
-        Ok((self_weight, sources, destinations))
+    fn weights(&self, rank: Argument) -> PyResult<RankWeights> {
+        rank_weights(self.0.weights(natural("rank", rank)?))
     }
 
     fn edges(&self) -> PyResult<Vec<Edge>> {

@@ -4,6 +4,7 @@ mod convert;
 mod dynamic;
 mod graph;
 mod schedule;
+mod watched;
 
 use pyo3::prelude::*;
 
