@@ -18,7 +18,7 @@ GPU_RANKS ?= 2
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= real apart
 
-.PHONY: demo test test-cluster test-seeds test-faults test-gpu lint bench bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-cluster test-seeds test-faults test-gpu lint bench bench-algorithms bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -50,6 +50,13 @@ lint: build
 
 bench: build
 	python benchmarks/run.py
+
+# It goes on from the runs that out/digits.jsonl holds.
+bench-algorithms: build
+	for ranks in 4 6 8; do \
+		PYTHONPATH=examples timeout 7200 bfrun -np $$ranks python benchmarks/digits.py out/digits.jsonl || exit; \
+	done
+	python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
 
 # Needs what test-cluster does.
 bench-launch: build

@@ -41,6 +41,12 @@ def test_parameter_server():
     assert error < 1e-2
 
 
+def test_own_algorithm():
+    means = figures("own_algorithm.py", 3, "has")
+    assert means == [1, 1, 1]
+    assert len((EXAMPLES / "own_algorithm.py").read_text().splitlines()) < 30
+
+
 def test_the_program_in_the_readme(tmp_path):
     [code] = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S)
     (tmp_path / "train.py").write_text(code)

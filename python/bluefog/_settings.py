@@ -111,6 +111,7 @@ class Settings:
             "broadcast": self.broadcast_by_mpi,
             "neighbor_allreduce": self.neighbor_allreduce_by_mpi,
             "hierarchical_neighbor_allreduce": self.neighbor_allreduce_by_mpi,
+            "neighbor_swap": self.neighbor_allreduce_by_mpi,
             "neighbor_allgather": self.neighbor_allgather_by_mpi,
         }
         return [name for name, by_mpi in choices.items() if by_mpi or self.ops_on_cpu]

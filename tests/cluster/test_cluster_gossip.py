@@ -44,6 +44,28 @@ TRAIN = """
         optimizer.step()
     print(torch.allclose(model.weight[0], truth, atol=1e-2))
 """
+# The kernel's counter of the host's one link, per step and byte of the model.
+ON_THE_WIRE = """
+    import psutil, torch
+    import bluefog.torch as bf
+    bf.init()
+    model = torch.nn.Linear(1000, 1000)
+
+    def sent():
+        bf.barrier()
+        links = psutil.net_io_counters(pernic=True)
+        return sum(link.bytes_sent for name, link in links.items() if name != "lo")
+
+    for compression in None, *bf.compression.COMPRESSIONS:
+        inner = torch.optim.SGD(model.parameters())
+        optimizer = bf.GossipOptimizer(inner, model, compression=compression)
+        optimizer.step()
+        before = sent(), bf.bytes_sent()
+        for _ in range(10):
+            optimizer.step()
+        after = sent(), bf.bytes_sent()
+        rank or print(*((b - a) / 10 / 4_004_000 for a, b in zip(before, after)))
+"""
 WINDOWS = """
     import numpy as np
     import bluefog.numpy as bf
@@ -99,6 +121,16 @@ def test_exchanges_give_the_right_values(run, hosts, places, transport):
 def test_training_finds_what_no_host_could_alone(run, tmp_path, hosts, ranks):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}  # Or torch leaves it in TMPDIR.
     assert run(["-H", hosts, *python(ranks, TRAIN)], env=env) == (0, "True\n" * ranks, "")
+
+
+def test_compression_puts_fewer_bytes_on_the_link(run, tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    status, output, errors = run(["-H", "node1,node2", *python(2, ON_THE_WIRE)], env=env)
+    assert status == 0, errors
+    for line, share in zip(output.splitlines(), [1, 0.5, 0.5, 0.251, 0.0469, 0.2], strict=True):
+        on_link, counted = map(float, line.split())
+        assert counted == pytest.approx(share, rel=0.01)
+        assert counted <= on_link < 1.15 * counted
 
 
 @pytest.mark.parametrize(("hosts", "ranks"), [("node1,node2", 2), ("node1:2,node2,node3", 4)])

@@ -200,11 +200,18 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
         gpu.__enter__()
         place = gpus.device() if {device == "gpu"} else "cpu"
         bf.set_machine_topology(bf.RingGraph(3))
-        names = [*bft.algorithms.ALGORITHMS, "adapt_then_combine"]
+        names = [*bft.algorithms.ALGORITHMS, *bft.compression.COMPRESSIONS, "adapt_then_combine"]
         models = [torch.nn.Linear(3, 1).to(place) for _ in names]
-        wrap = lambda model, name: bft.GossipOptimizer(
-            torch.optim.SGD(model.parameters(), 0.05), model, algorithm=name
-        )
+
+        def wrap(model, name):
+            kind = "algorithm" if name in bft.algorithms.ALGORITHMS else "compression"
+            if name.endswith("loco"):
+                name = bft.algorithms.ALGORITHMS[name](inner_steps=2, outer_momentum=0.5)
+            elif name == "quasi_global_momentum":
+                name = bft.algorithms.QuasiGlobalMomentum(beta=0.5)
+            inner = torch.optim.SGD(model.parameters(), 0.05)
+            return bft.GossipOptimizer(inner, model, **{{kind: name}})
+
         optimizers = list(map(wrap, models, names))
         optimizers[-1].communication_type = bft.CommunicationType.hierarchical_neighbor_allreduce
         for optimizer in optimizers:
@@ -217,7 +224,7 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
             for model, optimizer in zip(models, optimizers):
                 optimizer.zero_grad()
                 (model(inputs) - model.bias - 1).square().sum().backward()
-                if (rank, step) in [(0, 3), (2, 8), (3, 8)] and optimizer is optimizers[rank]:
+                if (rank, step) in [(0, 3), (2, 8), (3, 8)] and optimizer is optimizers[rank * 3]:
                     os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.step()
         bf.join()
@@ -232,6 +239,24 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
         tmp_path, program(5, "--min-np 2", code), env=gpus.environment() | variables
     )
     assert (status, output) == (0, "[]\n" * 2), errors
+
+
+def test_exact_algorithms_find_the_optimum_of_the_survivors(tmp_path, pytestconfig):
+    code = f"""
+        sys.path.insert(0, {str(pytestconfig.rootpath / "tests")!r})
+        from training.fixture import Problem
+        problems = [Problem(name, None) for name in ("exact_diffusion", "gradient_tracking")]
+        for step in range(500):
+            for problem in problems:
+                if (rank, step) == (0, 21):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                problem.advance()
+        print(*(f"{{problem.x.item():.6f}}" for problem in problems))
+    """
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
+    status, output, errors = run(tmp_path, program(4, "--min-np 3", code), env=variables)
+    optimum = (1 * 9 + 2 * 10 + 3 * 11) / (9 + 10 + 11)
+    assert (status, output) == (0, f"{optimum:.6f} {optimum:.6f}\n" * 3), errors
 
 
 @pytest.mark.stand_ins

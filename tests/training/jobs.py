@@ -6,6 +6,7 @@ each rank on a thread, with plain torch and plain optimizers.
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import torch
 
@@ -60,6 +61,7 @@ class SimulatedOptimizer:
         self.job, self.inner, self.models, self.every = job, inner, models, every
         self.round = self.passes = self.backward_runs = 0
         self.closure = self.scaler = None
+        self._state = {}
 
     @property
     def is_due(self):
@@ -73,6 +75,27 @@ class SimulatedOptimizer:
         taken = {p for other in self.job.optimizers.values() for p in other.held()}
         rest = [p for model in self.models for p in model.parameters() if p not in taken]
         return [p for p in self.held() + rest if p.requires_grad or p.grad is not None]
+
+    def distinct(self):
+        """Of parameters on one memory, the first."""
+        places = [p.data_ptr() for p in self.parameters()]
+        return [p for i, p in enumerate(self.parameters()) if places[i] not in places[:i]]
+
+    def rate(self, parameter):
+        groups = (g for g in self.inner.param_groups if any(p is parameter for p in g["params"]))
+        return next(groups, {"lr": 1})["lr"]
+
+    def kept(self, parameter, **starts):
+        """The algorithm's own values for a parameter, with these for a start."""
+        return self._state.setdefault(parameter, SimpleNamespace(**starts))
+
+    def matrix(self):
+        return self.job.algorithm.matrix(self.job.size, self.round)
+
+    def mixed(self, value, matrix=None):
+        """This rank's row of W times all ranks' values."""
+        weights = (self.matrix() if matrix is None else matrix)[self.job.rank]
+        return weighted_sum(weights, self.job.gather(value))
 
     def evaluate(self):
         """Take the gradient here, whatever happens to the parameters before `adapt`."""
@@ -89,9 +112,7 @@ class SimulatedOptimizer:
     def combine(self, matrix=None):
         """x <- W x, if this step exchanges."""
         if self.is_due:
-            if matrix is None:
-                matrix = self.job.algorithm.matrix(self.job.size, self.round)
-            weights = matrix[self.job.rank]
+            weights = (self.matrix() if matrix is None else matrix)[self.job.rank]
             everyone = self.job.gather([p.detach().clone() for p in self.parameters()])
             for parameter, *values in zip(self.parameters(), *everyone, strict=True):
                 parameter.detach().copy_(weighted_sum(weights, values))

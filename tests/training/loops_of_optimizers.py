@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
+from bluefog.torch import AccumAdam
 from training.loops import STEPS, clip, loop, loss_of, network, sgd, train, wrapped_sgd
 
 #: LBFGS and SparseAdam have loops of their own.
@@ -19,6 +20,7 @@ KINDS = {
 
 @loop(
     **KINDS,
+    AccumAdam=partial(AccumAdam, window=2),
     fused_AdamW=partial(optim.AdamW, fused=True),
     fused_SGD=partial(optim.SGD, momentum=0.9, fused=True),
     foreach_Adam=partial(optim.Adam, amsgrad=True, foreach=True),

@@ -41,9 +41,9 @@ def evaluation_on_one_rank(job, mode):
 def broadcasting_after_wrapping(job):
     model = network(job)
     optimizer = wrapped_sgd(job, model)
-    for _ in range(2):
+    for is_first in True, False:
         job.broadcast(model)
-        if job.is_real and not optimizer.state:
+        if job.is_real and is_first:
             bf.broadcast_optimizer_state(optimizer, root_rank=0)
         train(job, optimizer, model, steps=4)
     return model

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
-import torch
 
 import bluefog.torch as bf
-from bluefog.topology import one_peer_exponential
+from bluefog.topology import base_k, random_matching, symmetric_exponential
+from bluefog.torch import algorithms, compression
+from training import equations
+from training.equations import adapt_then_combine, adapt_with_combine, everyone
 from training.jobs import SimulatedOptimizer
 
 RANKS_PER_MACHINE = 2
@@ -26,34 +28,12 @@ class Recipe(NamedTuple):
     after_backward: Callable = lambda simulated: None
 
 
-def adapt_then_combine(simulated):
-    simulated.adapt()
-    simulated.combine()
+def rounds_of(schedule):
+    return lambda size, round: schedule(size).matrix(round)
 
 
-def adapt_with_combine(simulated):
-    simulated.evaluate()
-    simulated.combine()
-    simulated.adapt()
-
-
-def adapt_to_mean_loss(simulated):
-    if closure := simulated.closure:
-
-        def mean_loss():
-            loss = closure().detach()
-            return torch.stack(simulated.job.gather(loss)).mean() if simulated.is_due else loss
-
-        simulated.closure = mean_loss
-    simulated.adapt()
-
-
-def one_peer(size, round):
-    return one_peer_exponential(size).matrix(round)
-
-
-def everyone(size, round):
-    return np.full((size, size), 1 / size)
+def base_2_with_means(size, round):
+    return everyone(size) if round % 3 == 2 else base_k(size).matrix(round)
 
 
 def lopsided_ring(size):
@@ -73,8 +53,20 @@ def wrap_hierarchically(optimizer, model, **options):
     return bf.DistributedAdaptThenCombineOptimizer(optimizer, model, kind, **options)
 
 
-def named(algorithm):
-    return partial(bf.GossipOptimizer, algorithm=algorithm)
+def named(algorithm, **options):
+    return partial(bf.GossipOptimizer, algorithm=algorithm, **options)
+
+
+def made(kind, **settings):
+    return lambda *given, **options: named(kind(**settings))(*given, **options)
+
+
+def on_uneven_graph(algorithm):
+    def wrap(optimizer, model, **options):
+        graph = nx.DiGraph(np.argwhere(uneven_graph(bf.size()).T).tolist())
+        return named(algorithm)(optimizer, model, topology=graph, **options)
+
+    return wrap
 
 
 def in_step(wrapper):
@@ -101,36 +93,60 @@ def plain_means(size, round):
     return edges / edges.sum(axis=1, keepdims=True)
 
 
-def push_sum(simulated):
-    """Gossip with weights that follow p, which starts again with other parameters or layouts."""
-    simulated.evaluate()
-    if simulated.is_due:
-        edges = uneven_graph(simulated.job.size)
-        held = [(id(p), p.stride()) for p in simulated.parameters()]
-        if getattr(simulated, "mixed", held) != held:
-            simulated.first_round = simulated.round
-        simulated.mixed, shares = held, edges / edges.sum(axis=0)
-        rounds = simulated.round - getattr(simulated, "first_round", 0)
-        p = np.linalg.matrix_power(shares, rounds).sum(axis=1)
-        simulated.combine(shares * p / (shares @ p)[:, None])
-        simulated.p = dict.fromkeys(simulated.parameters(), (shares @ p)[simulated.job.rank])
-    starts = {x: x.detach().clone() for x in getattr(simulated, "p", ())}
-    simulated.adapt()
-    for x, start in starts.items():
-        x.detach().copy_(start.double() + (x.double() - start.double()) / simulated.p[x])
+def even_shares(size, round):
+    edges = uneven_graph(size)
+    return edges / edges.sum(axis=0)
 
+
+DEFAULT, STATIC = rounds_of(base_k), rounds_of(symmetric_exponential)
 
 RECIPES = {
     "win_put": Recipe(in_step(bf.DistributedWinPutOptimizer), adapt_with_combine, plain_means),
     "pull_get": Recipe(in_step(bf.DistributedPullGetOptimizer), adapt_with_combine, plain_means),
-    "push_sum": Recipe(in_step(bf.DistributedPushSumOptimizer), push_sum),
-    "adapt_then_combine": Recipe(named("adapt_then_combine"), adapt_then_combine, one_peer),
-    "adapt_with_combine": Recipe(named("adapt_with_combine"), adapt_with_combine, one_peer),
+    "push_sum": Recipe(in_step(bf.DistributedPushSumOptimizer), equations.push_sum, even_shares),
+    "adapt_then_combine": Recipe(named("adapt_then_combine"), adapt_then_combine, DEFAULT),
+    "adapt_with_combine": Recipe(named("adapt_with_combine"), adapt_with_combine, DEFAULT),
     "gradient_allreduce": Recipe(
         named("gradient_allreduce"),
-        adapt_to_mean_loss,
+        equations.adapt_to_mean_loss,
         after_backward=SimulatedOptimizer.average_gradients,
     ),
     "hierarchical": Recipe(wrap_hierarchically, adapt_then_combine, between_machines),
     "allreduce": Recipe(bf.DistributedAllreduceOptimizer, adapt_with_combine, everyone),
+    "exact_diffusion": Recipe(named("exact_diffusion"), equations.exact_diffusion, STATIC),
+    "gradient_tracking": Recipe(named("gradient_tracking"), equations.gradient_tracking, DEFAULT),
+    "stochastic_gradient_push": Recipe(
+        on_uneven_graph("stochastic_gradient_push"),
+        partial(equations.gradient_push, delay=0),
+        even_shares,
+    ),
+    "overlap_gradient_push": Recipe(
+        named("overlap_gradient_push"), partial(equations.gradient_push, delay=1), DEFAULT
+    ),
+    "quasi_global_momentum": Recipe(
+        named("quasi_global_momentum"), equations.quasi_global_momentum, DEFAULT
+    ),
+    "periodic_global_averaging": Recipe(
+        made(algorithms.PeriodicGlobalAveraging, period=3), adapt_then_combine, base_2_with_means
+    ),
+    # The loops that exchange less often give these two their inner steps.
+    "diloco": Recipe(made(algorithms.DiLoCo, inner_steps=1), equations.diloco, everyone),
+    "noloco": Recipe(
+        made(algorithms.NoLoCo, inner_steps=1), equations.noloco, rounds_of(random_matching)
+    ),
+    "clipped_gossip": Recipe(
+        made(algorithms.ClippedGossip, radius=2),
+        partial(equations.clipped_gossip, radius=2),
+        rounds_of(partial(symmetric_exponential, base=2)),
+    ),
+    "bfloat16": Recipe(
+        named("adapt_with_combine", compression="bfloat16"),
+        equations.combine_in_bfloat16_and_adapt,
+        DEFAULT,
+    ),
+    "choco": Recipe(
+        named("adapt_then_combine", compression=compression.TopK(0.5, step_size=0.8)),
+        partial(equations.choco_with_top_half, step_size=0.8),
+        STATIC,
+    ),
 }

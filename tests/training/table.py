@@ -12,6 +12,7 @@ from training.recipes import RECIPES
 
 #: For the dtypes that are less precise than float64.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+MIXED_AND_CLIPPED = "mixed_dtypes", "clipped_gossip"
 
 
 def check(loop, algorithm):
@@ -24,10 +25,12 @@ def check(loop, algorithm):
     results = bf.allgather_object(model.state_dict())
     if bf.rank() == 0:
         models = simulate(LOOPS[loop], RECIPES[algorithm], bf.size())
+        # Under clipping, the norm of the whole model carries the rounding of one dtype to all.
+        is_rough = loop.startswith("autocast") or (loop, algorithm) == MIXED_AND_CLIPPED
+        least = TOLERANCES[torch.float16] * is_rough
         for rank, (result, model) in enumerate(zip(results, models, strict=True)):
             for name, expected in model.state_dict().items():
-                dtype = torch.float16 if loop.startswith("autocast") else expected.dtype
-                tolerance = TOLERANCES.get(dtype, 1e-11)
+                tolerance = max(TOLERANCES.get(expected.dtype, 1e-11), least)
                 torch.testing.assert_close(
                     {f"{name} on rank {rank}": result[name]},
                     {f"{name} on rank {rank}": expected},

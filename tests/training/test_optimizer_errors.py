@@ -39,7 +39,8 @@ def test_bad_argument_on_one_rank(arguments, error, message):
         with pytest.raises(error, match=message):
             bf.GossipOptimizer(**good | arguments)
     else:
-        bf.GossipOptimizer(**good)
+        with pytest.raises(bf.MismatchError, match=f"rank 1 .*{message}"):
+            bf.GossipOptimizer(**good)
     assert mixed_once(model, bf.GossipOptimizer(**good)) == [0.5, 0.5]
 
 
@@ -67,14 +68,22 @@ ODD_MODELS = {
 }
 
 
-@pytest.mark.ranks(3, env=ONE_BUCKET_EACH)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("difference", ODD_MODELS)
-def test_ranks_with_different_models(algorithm, difference):
+def test_different_models_are_found_when_the_optimizer_is_built(difference):
+    model = ODD_MODELS[difference]() if bf.rank() == 1 else nn.Linear(3, 2)
+    with pytest.raises(bf.MismatchError, match=r"on rank 0 .*, but on rank 1 "):
+        bf.GossipOptimizer(torch.optim.SGD(model.parameters()), model)
+
+
+@pytest.mark.ranks(3, env=ONE_BUCKET_EACH)
+@pytest.mark.parametrize("wrapper", ["AdaptThenCombine", "AdaptWithCombine", "GradientAllreduce"])
+@pytest.mark.parametrize("difference", ODD_MODELS)
+def test_bluefogs_wrappers_find_different_models_in_the_first_step(wrapper, difference):
     model = ODD_MODELS[difference]() if bf.rank() == 1 else nn.Linear(3, 2)
     before = nn.utils.parameters_to_vector(model.parameters())
     inner = torch.optim.SGD(model.parameters())
-    optimizer = bf.GossipOptimizer(inner, model, algorithm=algorithm, topology=topology.ring(3))
+    optimizer = getattr(bf, f"Distributed{wrapper}Optimizer")(inner, model)
     with pytest.raises(bf.MismatchError, match="rank 1 called"):
         optimizer.step()
     bf.barrier()
@@ -143,7 +152,7 @@ def test_step_that_fails_before_its_exchange_can_be_taken_again(algorithm):
             with pytest.raises(ZeroDivisionError):
                 optimizer.step(lambda: 1 / 0)
         optimizer.step()
-        assert model.x.tolist() == list(topology.one_peer_exponential(3).matrix(round)[bf.rank()])
+        assert model.x.tolist() == list(topology.base_k(3).matrix(round)[bf.rank()])
 
 
 @pytest.mark.ranks(2, env=ONE_BUCKET_EACH)

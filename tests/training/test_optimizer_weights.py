@@ -24,9 +24,9 @@ def rounds(schedule):
 
 
 @pytest.mark.ranks(1, 2, 5)
-def test_default_is_one_peer_a_round():
+def test_the_default_is_the_base_2_graph():
     model = Probe()
-    assert_follows(model, model.wrapped(), rounds(topology.one_peer_exponential(bf.size())))
+    assert_follows(model, model.wrapped(), rounds(topology.base_k(bf.size())))
 
 
 @pytest.mark.ranks(5)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bluefog.torch.algorithms import ALGORITHMS
 from training.recipes import RANKS_PER_MACHINE, RECIPES
 from training.table import LOOPS, check
 
@@ -20,6 +21,10 @@ PART = [
     "tied-one_memory",
     "unused-on_some_ranks",
 ]
+
+
+def test_every_algorithm_has_a_row():
+    assert set(ALGORITHMS) <= set(RECIPES)
 
 
 @pytest.mark.ranks(3, env=MACHINES)

@@ -10,6 +10,9 @@ use super::Codec;
 
 /// How many numbers share a scale. A scale for a whole tensor would suit only its largest rows.
 const BLOCK: usize = 1024;
+/// The same for signs. Error feedback gathers what is left in a few numbers, of which a mean
+/// magnitude then sends little: with 1,024, ranks would take 16 times as long to agree.
+const SIGNS: usize = 64;
 /// Among how many numbers the largest are sought. It bounds scratch memory.
 const FIELD: usize = 1 << 20;
 
@@ -32,13 +35,19 @@ impl Real for f64 {
     }
 }
 
+/// Rounded up, since a step size that suits `fraction` diverges on a tensor that sends less.
 fn kept(fraction: f64, count: usize) -> usize {
-    ((fraction * count as f64) as usize).max(1)
+    // Or 0.1 of 30 would be 4.
+    ((fraction * count as f64 - 1e-9).ceil() as usize).max(1)
 }
 
 impl Codec {
     pub(super) fn longest_piece(self) -> usize {
-        if matches!(self, Self::TopK { .. }) { FIELD } else { BLOCK }
+        match self {
+            Self::TopK { .. } => FIELD,
+            Self::Sign => SIGNS,
+            _ => BLOCK,
+        }
     }
 
     /// The bytes for `count` numbers of `width` bytes each.

@@ -32,7 +32,7 @@ pub enum Codec {
     Sign,
     /// The largest magnitudes, with their positions. Among equals the first are kept.
     TopK {
-        /// How many of the numbers are kept, rounded down to at least one.
+        /// How many of the numbers are kept, rounded up.
         fraction: f64,
     },
 }

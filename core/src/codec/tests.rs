@@ -36,7 +36,7 @@ fn squared_distance(a: &[f64], b: &[f64]) -> f64 {
 fn each_format_gives_what_it_defines() {
     let v = [3.0, -1.0, 0.0, -3.0, 3.0];
     assert_eq!(round_trip(Codec::Sign, &v, 0), [2.0, -2.0, 2.0, -2.0, 2.0]);
-    assert_eq!(round_trip(Codec::TopK { fraction: 0.5 }, &v, 0), [3.0, 0.0, 0.0, -3.0, 0.0]);
+    assert_eq!(round_trip(Codec::TopK { fraction: 0.3 }, &v, 0), [3.0, 0.0, 0.0, -3.0, 0.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 1e-9 }, &v, 0), [3.0, 0.0, 0.0, 0.0, 0.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 1.0 }, &v, 0), v);
     assert_eq!(round_trip(Codec::BFloat16, &[1.003, 1.005], 0), [1.0, 1.0078125]);
@@ -53,7 +53,7 @@ fn messages_are_as_short_as_promised() {
     let like = Tensor::from(vec![0f32; 10_240]);
     assert_eq!(
         ALL.map(|codec| codec.message_len(&like).unwrap()),
-        [20480, 20480, 10280, 1320, 8192]
+        [20480, 20480, 10280, 1920, 8192]
     );
 }
 

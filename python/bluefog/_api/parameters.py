@@ -34,12 +34,17 @@ def agreed_tensors(operation: str, params: Parameters, writable: bool = False) -
         named.sort(key=lambda item: (len(item[0]), item[0]))
         for _, tensor in named:
             adapter_for(tensor).dense(tensor, writable)
-    forms = [f"the call is {operation}"]
-    forms += [f"{name} is {tensor.dtype} of shape {list(tensor.shape)}" for name, tensor in named]
-    digest = hashlib.sha256(repr(forms).encode()).digest()
-    digests = allgather(np.frombuffer(digest, np.int64)[:1])
+    agree(operation, [f"{name} is {t.dtype} of shape {list(t.shape)}" for name, t in named])
+    return [tensor for _, tensor in named]
+
+
+def agree(operation: str, facts: list[str], name: str | None = None) -> None:
+    """Collective. Raises on all ranks, with the first difference, unless all state the same."""
+    facts = [f"the call is {operation}", *facts]
+    digest = hashlib.sha256(repr(facts).encode()).digest()
+    digests = allgather(np.frombuffer(digest, np.int64)[:1], name)
     if np.any(digests != digests[0]):
-        (first, table), *others = gather_by_rank(forms).items()
+        (first, table), *others = gather_by_rank(facts, name).items()
         for odd, other in others:
             for ours, theirs in zip_longest(table, other, fillvalue="the next entry is missing"):
                 if ours != theirs:
@@ -47,7 +52,6 @@ def agreed_tensors(operation: str, params: Parameters, writable: bool = False) -
                         f"{operation} on rank {current().rank}: "
                         f"on rank {first} {ours}, but on rank {odd} {theirs}"
                     )
-    return [tensor for _, tensor in named]
 
 
 def average_(tensor: Any) -> None:

@@ -3,6 +3,9 @@
 from bluefog._api import *
 from bluefog.torch import _adapter as _adapter
 from bluefog.torch import _reunion as _reunion
+from bluefog.torch import algorithms as algorithms
+from bluefog.torch import compression as compression
+from bluefog.torch._accum_adam import *
 from bluefog.torch._checkpoint import *
 from bluefog.torch.optimizers import *
 from bluefog.torch.utility import *

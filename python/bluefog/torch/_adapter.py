@@ -27,6 +27,10 @@ def _locate(tensor: Tensor) -> tuple[int, _native.Device | None]:
     return tensor.data_ptr(), None if tensor.is_cpu else _gpu(tensor.get_device())
 
 
+def is_on_gpu(tensor: Tensor) -> bool:
+    return _locate(tensor)[1] is not None
+
+
 def _bytes_needed(tensor: Tensor) -> int:
     """How far into its storage a tensor reaches."""
     span = tensor.numel()
@@ -54,14 +58,15 @@ def _pinned(tensor: Tensor) -> object:
     The tensor itself does not: `.data` can be reassigned, and `resize_` moves the memory even
     under an alias. Exporting to numpy forbids resizing; a GPU has nothing of the kind.
     """
-    if _locate(tensor)[1]:
+    if is_on_gpu(tensor):
         return tensor.detach()
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
 
 
-def bucket_view(tensors: Sequence[Tensor], layout: int) -> _native.View:
+def bucket_view(tensors: Sequence[Tensor], layout: int, on_host: bool = False) -> _native.View:
     """Dense tensors of one dtype and device, pinned, as one flat tensor."""
-    addresses, devices = zip(*map(_locate, tensors), strict=True)
+    places = [(tensor.data_ptr(), None) if on_host else _locate(tensor) for tensor in tensors]
+    addresses, devices = zip(*places, strict=True)
     spans = list(zip(addresses, map(Tensor.numel, tensors), strict=True))
     owners = list(map(_pinned, tensors))
     return _native.View.bucket(owners, spans, _dtype(tensors[0].dtype), layout, devices[0])
@@ -95,7 +100,7 @@ class TorchAdapter:
         return _native.View(owner, address, _dtype(dense.dtype), dense.shape, device)
 
     def empty_like(self, dense: Tensor, job: _native.Job) -> Tensor:
-        if dense.nbytes < RECYCLED or _locate(dense)[1]:
+        if dense.nbytes < RECYCLED or is_on_gpu(dense):
             return torch.empty_like(dense)
         return _on_memory(job.allocate(dense.nbytes), dense.dtype, dense.shape)
 

@@ -1,8 +1,7 @@
 """A model's tensors, grouped so that each group travels as one operation without being packed."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from bluefog import _native
 from bluefog._session import current
-from bluefog.torch._adapter import bucket_view, check
+from bluefog.torch._adapter import bucket_view, check, is_on_gpu
 
 
 def _memory_order(tensor: Tensor) -> list[int] | None:
@@ -47,20 +46,32 @@ def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
     yield from (group for group, _ in filling.values())
 
 
+def _dense(tensor: Tensor, staged: bool, on_host: bool) -> Tensor:
+    """The tensor itself if the engine can use it, or else a stand-in."""
+    if not (staged or (on_host and is_on_gpu(tensor)) or _memory_order(tensor) is None):
+        return tensor
+    with torch.inference_mode(False):
+        return torch.empty_like(tensor, device="cpu" if on_host else None)
+
+
 class Bucket:
     """Tensors of one dtype and device. The engine works on `dense`: they, or their stand-ins."""
 
-    def __init__(self, name: str, tensors: list[Tensor], dense: list[Tensor], layout: int) -> None:
-        self.name, self.tensors, self.dense, self._layout = name, tensors, dense, layout
-        self.view = bucket_view(dense, layout)
+    def __init__(
+        self, name: str, tensors: list[Tensor], dense: list[Tensor], layout: int, on_host: bool
+    ) -> None:
+        self.name, self.tensors, self.dense, self.layout = name, tensors, dense, layout
+        self.view, self._on_host = bucket_view(dense, layout, on_host), on_host
+        self._spares: dict[int, tuple[list[Tensor], _native.View]] = {}
         self._staged = [(t, d) for t, d in zip(tensors, dense, strict=True) if t is not d]
 
-    @cached_property
-    def spare(self) -> tuple[list[Tensor], _native.View]:
-        """Room for a result that must not overwrite the tensors yet."""
-        with torch.inference_mode(False):
-            tensors = [torch.empty_like(tensor) for tensor in self.dense]
-        return tensors, bucket_view(tensors, self._layout)
+    def spare(self, number: int = 0) -> tuple[list[Tensor], _native.View]:
+        """Room for a result that must not overwrite the tensors."""
+        if number not in self._spares:
+            with torch.inference_mode(False):
+                tensors = [torch.empty_like(tensor) for tensor in self.dense]
+            self._spares[number] = tensors, bucket_view(tensors, self.layout, self._on_host)
+        return self._spares[number]
 
     def load(self) -> None:
         """Bring `view` up to date."""
@@ -84,9 +95,16 @@ class Buckets:
         name: Begins the names of the operations.
         tensors: The same list on every rank.
         staged: Whether every tensor gets a stand-in. If not, only those that need one do.
+        on_host: Says, by their dtype, which tensors the engine must find in host memory.
     """
 
-    def __init__(self, name: str, tensors: Sequence[Tensor], staged: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        tensors: Sequence[Tensor],
+        staged: bool = False,
+        on_host: Callable[[Tensor], bool] = lambda _: False,
+    ) -> None:
         for tensor in tensors:
             check(tensor)
         self.tensors = list(tensors)
@@ -94,11 +112,7 @@ class Buckets:
         # Even a rank with nothing to send must answer peers that have something.
         tensors = self.tensors or [torch.empty(0, dtype=torch.float32, device="cpu")]
         staged = staged or not _are_disjoint(tensors)
-        with torch.inference_mode(False):
-            dense = [
-                torch.empty_like(tensor) if staged or _memory_order(tensor) is None else tensor
-                for tensor in tensors
-            ]
+        dense = [_dense(tensor, staged, on_host(tensor)) for tensor in tensors]
         forms = [(tensor.dtype, tensor.shape, _memory_order(tensor)) for tensor in dense]
         layout = int.from_bytes(hashlib.sha256(repr(forms).encode()).digest()[:8], "little")
         groups = _groups(tensors, current().settings.fusion_threshold)
@@ -108,6 +122,7 @@ class Buckets:
                 [tensors[i] for i in group],
                 [dense[i] for i in group],
                 layout,
+                on_host(tensors[group[0]]),
             )
             for index, group in enumerate(groups)
         ]

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bluefog import _session
+from bluefog._api.objects import preparing
+from bluefog._api.parameters import agree
+from bluefog.torch import _setup
 from bluefog.torch._activities import Activities
-from bluefog.torch._buckets import Buckets
+from bluefog.torch._arguments import as_count
+from bluefog.torch._census import Census
 from bluefog.torch._exchanges import Exchanges
 from bluefog.torch._hooks import Hooks, is_claimed, silenced
+from bluefog.torch._mixer import Mixer
 from bluefog.torch._overlap import Overlap
 from bluefog.torch._routing import Routing
+from bluefog.torch._state import State
 from bluefog.torch._step import Step
 from bluefog.torch.algorithms import Algorithm, as_algorithm
+from bluefog.torch.compression import Compression, as_compression
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -47,6 +54,7 @@ def _new_name() -> str:
 def _rewind_all() -> None:
     for wrapper in wrappers:
         wrapper._rewind()
+        wrapper._census = Census()
 
 
 _session.on_resuming.append(_rewind_all)
@@ -68,14 +76,6 @@ def as_optimizer(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     return optimizer
-
-
-def _as_period(value: SupportsIndex) -> int:
-    if not isinstance(value, SupportsIndex):
-        raise TypeError(f"num_steps_per_communication must be an integer, not {value!r}")
-    if (period := operator.index(value)) < 1:
-        raise ValueError(f"num_steps_per_communication must be at least 1, not {period}")
-    return period
 
 
 def _forwarded(name: str) -> Any:
@@ -104,16 +104,22 @@ class GossipOptimizer(Routing, Optimizer):
     """Wraps a `torch.optim` optimizer, so that each `step()` also mixes with the neighbours.
 
     The result is an instance of the inner optimizer's class, and shares its groups and state.
-    Every rank makes its wrappers in the same order, and steps each equally often.
+    Every rank makes its wrappers in the same order, and steps each equally often. Making one
+    is collective: the ranks compare their models and settings.
 
     Args:
         optimizer: Any optimizer. It runs its own update rule.
         model: The module or modules being trained. Buffers are not mixed.
         algorithm: A name from `bluefog.torch.algorithms.ALGORITHMS`, or an `Algorithm`.
         topology: A `Schedule` or a networkx graph. By default the graph given to `set_topology`,
-            or else `one_peer_exponential(size())`.
+            or else `base_k(size())`, unless the algorithm or compression needs another.
+        compression: A name from `bluefog.torch.compression.COMPRESSIONS`, or a `Compression`.
         num_steps_per_communication: Exchange once in this many passes. A pass is one backward
             run, or a `step()` after none.
+
+    Raises:
+        ValueError: If the topology, algorithm and compression do not go together.
+        MismatchError: If the ranks differ, or another has refused its arguments.
     """
 
     #: So that `GradScaler` always calls `step`, and a rank with an overflow still exchanges.
@@ -124,12 +130,14 @@ class GossipOptimizer(Routing, Optimizer):
     defaults = _forwarded("defaults")
 
     _name: str
+    _is_checked = True
 
     def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
         # A refused wrapper takes its number too, so that the next has the same on every rank.
         name = _new_name()
-        if isinstance(as_optimizer(optimizer), GossipOptimizer):
-            raise ValueError("this optimizer is wrapped already; wrap a plain one")
+        with preparing(_setup.CALL) if cls._is_checked else nullcontext():
+            if isinstance(as_optimizer(optimizer), GossipOptimizer):
+                raise ValueError("this optimizer is wrapped already; wrap a plain one")
         classes: tuple[Any, Any] = cls, type(optimizer)
         wrapper = object.__new__(_wrapper_class(*classes))
         wrapper._name = name
@@ -142,15 +150,26 @@ class GossipOptimizer(Routing, Optimizer):
         *,
         algorithm: str | Algorithm = "adapt_then_combine",
         topology: Schedule | nx.Graph | None = None,
+        compression: str | torch.dtype | Compression | None = None,
         num_steps_per_communication: SupportsIndex = 1,
     ) -> None:
         self._inner = optimizer
-        self._period = _as_period(num_steps_per_communication)
-        self._set_topology(topology)
-        models = as_models(model)
-        self._model_parameters = [p for module in models for p in module.parameters()]
-        self._algorithm = as_algorithm(algorithm)
-        self._buckets: Buckets | None = None
+        with preparing(_setup.CALL) if self._is_checked else nullcontext():
+            models = as_models(model)
+            self._model_parameters = [p for module in models for p in module.parameters()]
+            self._algorithm = as_algorithm(algorithm)
+            self._compression = as_compression(compression)
+            passes = as_count("num_steps_per_communication", num_steps_per_communication)
+            self._period = passes * self._algorithm.inner_steps
+            self._counts_backward = passes > 1 or self._algorithm.overrides("after_backward")
+            self._set_topology(
+                topology, _setup.default_topology(self) if self._is_checked else None
+            )
+            facts = _setup.check(self) if self._is_checked else None
+        if facts:
+            agree(_setup.CALL, facts, _setup.CALL)
+        self._algorithm._is_taken = True
+        self._state, self._census = State(), Census()
         self._step_function: StepFunction | None = None
         self._rewind()
         self._activities = Activities(self._name, models)
@@ -164,7 +183,8 @@ class GossipOptimizer(Routing, Optimizer):
         #: The exchanges so far, and the passes of finished steps since the last.
         self._round = self._passes = 0
         self._exchanges = Exchanges()
-        self._overlap = Overlap(self._exchanges)
+        self._overlap = Overlap()
+        self._mixer = Mixer(self, self._exchanges)
         self._current = Step(self)
         self._algorithm.forget_step()
 
@@ -173,6 +193,10 @@ class GossipOptimizer(Routing, Optimizer):
         own = {id(p): p for group in self.param_groups for p in group["params"]}
         rest = {id(p): p for p in self._model_parameters if id(p) not in own and not is_claimed(p)}
         return list(own.values()), [*own.values(), *rest.values()]
+
+    def _all_parameters(self) -> list[Tensor]:
+        """In an order that does not depend on other wrappers."""
+        return list(dict.fromkeys([*self._candidates()[0], *self._model_parameters]))
 
     def _trainable(self) -> list[Tensor]:
         # Some loops freeze a module again between backward and step.
@@ -184,10 +208,8 @@ class GossipOptimizer(Routing, Optimizer):
 
     def _attach(self) -> None:
         own, candidates = self._candidates()
-        listens = self._period > 1 or self._algorithm.overrides("after_backward")
-        backward = (
-            [p for p in candidates if p.is_floating_point() or p.is_complex()] if listens else []
-        )
+        heard = candidates if self._counts_backward else []
+        backward = [p for p in heard if p.is_floating_point() or p.is_complex()]
         self._hooks.attach(own, self._algorithm.overrides("before_forward"), backward)
 
     @_disable_dynamo
@@ -197,12 +219,13 @@ class GossipOptimizer(Routing, Optimizer):
         step.begin(closure, arguments)
         self._activities.end()
         try:
-            with silenced():
+            with silenced(), torch.no_grad():
                 self._attach()
                 self._algorithm.step(step)
         except BaseException:
             # A step that fails before its exchange can be taken again; the peers still wait for it.
-            if step.has_combined:
+            if step.has_combined or step.has_sent:
+                self._census.is_in_doubt = True
                 self._end(step)
             raise
         self._end(step)
@@ -217,8 +240,16 @@ class GossipOptimizer(Routing, Optimizer):
         self._current = Step(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's state, and under "gossip" the place in the schedule."""
+        """The inner optimizer's state, and under "gossip" the algorithm's and the place in the
+        schedule. As in torch, the tensors are not copied."""
         gossip = {"round": self._round, "passes": self._passes, **self._algorithm.state_dict()}
+        if self._state.tensors:
+            gossip["kept"] = {
+                "method": _setup.method_of(self),
+                "rank": _session.current().rank,
+                "census": (self._census.count, self._census.is_in_doubt),
+                **self._state.state_dict(self._all_parameters()),
+            }
         return {**self._inner.state_dict(), "gossip": gossip}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -228,6 +259,13 @@ class GossipOptimizer(Routing, Optimizer):
             self._load_gossip(gossip)
 
     def _load_gossip(self, gossip: dict[str, Any]) -> None:
+        kept, state, census = gossip.get("kept"), State(), Census()
+        if kept and kept["method"] == _setup.method_of(self):
+            state.load_state_dict(kept, self._all_parameters())
+            census = Census(*kept["census"])
+            # Programs written for DDP give all ranks one rank's state.
+            census.is_in_doubt |= kept["rank"] != _session.current().rank
+        self._state, self._census = state, census
         self._round, self._passes = gossip["round"], gossip["passes"]
         self._algorithm.load_state_dict(gossip)
 

@@ -1,15 +1,18 @@
 """Starting an exchange at the forward pass, in the loops where that changes no result."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from bluefog import _native
 from bluefog.torch._buckets import Buckets
 from bluefog.torch._exchanges import Exchanges, Route
+
+#: Completes an early exchange, given the tensors that have not changed since its start.
+Finish: TypeAlias = Callable[[Sequence[Tensor]], None]
 
 
 class Stage(Enum):
@@ -25,36 +28,27 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor._version
 
 
-class EarlyExchange:
-    """An exchange that only reads the tensors until `finish`, so that the program can use them."""
+def start_early(exchanges: Exchanges, buckets: Buckets, route: Route) -> Finish:
+    """An exchange that only reads the tensors until it is finished, so the program can use them."""
+    operations = exchanges.start(buckets, lambda b: route((b.view, b.spare()[1])))
 
-    def __init__(self, exchanges: Exchanges, buckets: Buckets, route: Route) -> None:
-        self._exchanges, self._buckets = exchanges, buckets
-        self._operations: list[_native.Pending] = []
-        self._refusal: ValueError | None = None
-        try:
-            self._operations = exchanges.start(buckets, lambda b: route((b.view, b.spare[1])))
-        except ValueError as refusal:
-            self._refusal = refusal
-
-    def finish(self, tensors: Sequence[Tensor]) -> None:
-        """Give these of the tensors their results."""
-        if self._refusal:
-            raise self._refusal
-        self._exchanges.finish(self._buckets, self._operations)
+    def finish(tensors: Sequence[Tensor]) -> None:
+        exchanges.finish(buckets, operations)
         wanted = set(map(id, tensors))
-        for bucket in self._buckets:
-            for tensor, result in zip(bucket.tensors, bucket.spare[0], strict=True):
+        for bucket in buckets:
+            for tensor, result in zip(bucket.tensors, bucket.spare()[0], strict=True):
                 if id(tensor) in wanted:
                     tensor.detach().copy_(result)
+
+    return finish
 
 
 class Overlap:
     """One optimizer's early exchanges. The peers cannot tell them from late ones, so each rank
     decides by itself. `edges` is any value that changes when the exchange's weights do."""
 
-    def __init__(self, exchanges: Exchanges) -> None:
-        self._exchanges, self._stage = exchanges, Stage.WARMING_UP
+    def __init__(self) -> None:
+        self._stage = Stage.WARMING_UP
         self._forget()
 
     def _forget(self) -> None:
@@ -63,7 +57,7 @@ class Overlap:
         self._stamps: dict[int, tuple[int, int]] = {}
         self._edges: object = None
         self._copies: list[Tensor] = []
-        self._early: EarlyExchange | None = None
+        self._early: Finish | ValueError | None = None
 
     def note(self, parameters: Sequence[Tensor], edges: object) -> bool:
         """A forward pass leads to an exchange. Returns whether to `start` it now."""
@@ -74,8 +68,11 @@ class Overlap:
             self._copies = [p.detach().clone() for p in parameters]
         return self._stage is Stage.ON
 
-    def start(self, buckets: Buckets, route: Route) -> None:
-        self._early = EarlyExchange(self._exchanges, buckets, route)
+    def start(self, begin: Callable[[], Finish]) -> None:
+        try:
+            self._early = begin()
+        except ValueError as refusal:
+            self._early = refusal
 
     def finish(self, parameters: Sequence[Tensor], edges: object) -> bool:
         """The exchange is due. Completes it and returns true, if it has been started."""
@@ -93,7 +90,9 @@ class Overlap:
         self._forget()
         if early is None:
             return False
-        early.finish(intact)
+        if isinstance(early, ValueError):
+            raise early
+        early(intact)
         if not is_regular:
             warnings.warn(
                 "parameters or gossip weights changed after the forward pass that began this "

@@ -10,6 +10,7 @@ from bluefog._api.objects import gather_by_rank
 from bluefog._api.parameters import broadcast_parameters
 from bluefog._session import current
 from bluefog.errors import PeerLostError
+from bluefog.torch._census import Census
 from bluefog.torch._optimizer import GossipOptimizer, wrappers
 from bluefog.torch.utility import broadcast_optimizer_state
 
@@ -64,6 +65,7 @@ class Optimizers:
             places = {rank: theirs[name] for rank, theirs in descriptions.items()}
             optimizer._rewind()
             if len(set(places.values())) > 1:
+                optimizer._census = Census()
                 optimizer._algorithm.after_join(optimizer._current)
                 if optimizer._algorithm.keeps_replicas:
                     _copy_from_furthest(optimizer, places)

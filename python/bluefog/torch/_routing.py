@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from bluefog import _native
 from bluefog._legacy import MACHINE_SPELLINGS, RANK_SPELLINGS, warn_once
 from bluefog._native import Operation
-from bluefog._neighbourhood import Neighbourhood, Side, WeightMap
+from bluefog._neighbourhood import Edges, Neighbourhood, Side, WeightMap
 from bluefog._session import Session, current
-from bluefog.topology import Schedule, one_peer_exponential
+from bluefog.topology import Schedule
 from bluefog.torch._exchanges import Route
 
 if TYPE_CHECKING:
@@ -44,26 +44,62 @@ class Routing:
     #: Makes the ranks of an asynchronous algorithm keep in step. All must choose the same.
     force_barrier: bool = False
 
-    def _set_topology(self, topology: Schedule | nx.Graph | None) -> None:
+    def _set_topology(self, topology: Schedule | nx.Graph | None, default: Schedule | None) -> None:
         size = current().size
         if topology is not None and not isinstance(topology, Schedule):
             topology = Schedule.from_graph(topology)
         if topology is not None and topology.size != size:
             raise ValueError(
-                f"the topology has {topology.size} nodes, but the job has {size} ranks"
+                f"the topology has {topology.size} nodes, but the job has {size} ranks; "
+                "build it for bf.size()"
             )
         self._schedule = topology
         #: For a program that has set no topology anywhere. None means the default static graph.
-        self._fallback: Schedule | None = one_peer_exponential(size)
+        self._fallback = default
+        #: A schedule that an algorithm counts on, and the program's graph when that was checked.
+        self._fixed: tuple[Schedule, Neighbourhood] | None = None
         #: Whichever of them is in use, after so many losses.
         self._rebuilt: tuple[int, _native.Schedule] | None = None
+
+    def _own_schedule(self, session: Session) -> Schedule | None:
+        """None if the static graph applies."""
+        return self._schedule or (None if session.chose_topology else self._fallback)
+
+    def _topology(self) -> tuple[Schedule, str]:
+        """What is in use while no weights are assigned, and how to refer to it."""
+        session = current()
+        if schedule := self._own_schedule(session):
+            return schedule, repr(schedule)
+        return Schedule(_native.Schedule([session.topology.native])), "the graph of set_topology"
+
+    def _fix_topology(self) -> None:
+        self._fixed = self._topology()[0], current().topology
+
+    def _has_weights(self) -> bool:
+        return any(
+            side is not None for side in (self.self_weight, self.src_weights, self.dst_weights)
+        )
+
+    def _strict_edges(self, round: int) -> tuple[float, Edges, Edges]:
+        """After `_fix_topology`: the own weight, and the graph's on each edge in and out."""
+        assert self._fixed
+        session, (schedule, checked) = current(), self._fixed
+        if session.topology is not checked and self._topology()[0] == schedule:
+            self._fixed = schedule, session.topology
+        if self._has_weights() or session.topology is not self._fixed[1]:
+            raise ValueError(
+                "this algorithm or compression counts on the topology that was checked when the "
+                "optimizer was built; pass topology=... there, rather than assigning weights or "
+                "calling set_topology later"
+            )
+        return self._rounds_of(schedule, session.lost).weights(session.rank, round)
 
     def _static_topology(self) -> Neighbourhood:
         """For algorithms whose neighbours cannot change."""
         session = current()
         if self._schedule is None:
             return session.topology
-        if self._schedule.period != 1:
+        if not self._schedule.is_static:
             raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
         graph = self._schedule._rounds.round(0)
         return session.over_survivors(Neighbourhood(graph, session.rank, "rank", True))
@@ -77,12 +113,14 @@ class Routing:
         return self._rebuilt[1]
 
     def _weights(self, session: Session, round: int) -> _native.Weights:
-        assigned = self.self_weight, self.src_weights, self.dst_weights
-        schedule = self._schedule or (None if session.chose_topology else self._fallback)
-        if schedule is None or any(weights is not None for weights in assigned):
-            return session.topology.weights(*assigned)
-        graph = self._rounds_of(schedule, session.lost).round(round)
-        own, sources, destinations = graph.weights(session.rank)
+        schedule = self._own_schedule(session)
+        if self._fixed:
+            own, sources, destinations = self._strict_edges(round)
+        elif schedule is None or self._has_weights():
+            return session.topology.weights(self.self_weight, self.src_weights, self.dst_weights)
+        else:
+            rounds = self._rounds_of(schedule, session.lost)
+            own, sources, destinations = rounds.weights(session.rank, round)
         return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
 
     def _edges(self, round: int) -> object:
@@ -93,13 +131,32 @@ class Routing:
         graphs = session.topology, session.machine_topology
         return round, self.communication_type, repr((ranks, machines)), graphs
 
-    def _route(self, round: int) -> Route | None:
-        """None if nothing is to be exchanged."""
+    def _counts_per_edge(self) -> bool:
+        return current().per_edge and self.dst_weights is not None
+
+    def _averaging_edges(self, round: int) -> tuple[_native.Weights, bool]:
+        """For an exchange of differences, and whether it counts per edge."""
+        if self.communication_type is not CommunicationType.neighbor_allreduce:
+            raise ValueError(
+                "this algorithm or compression needs communication_type neighbor_allreduce or "
+                f"empty, not {self.communication_type}"
+            )
+        weights = self._weights(current(), round)
+        total = weights.own + sum(weight for _, weight in weights.sources)
+        is_scaled = any(factor != 1 for _, factor in weights.destinations)
+        if not self._fixed and (is_scaled or abs(total - 1) > 1e-6):
+            raise ValueError(
+                "compression needs weights that sum to 1, with no factors in dst_weights; "
+                f"these sum to {total}, and the factors are {dict(weights.destinations)}"
+            )
+        return weights, self._counts_per_edge()
+
+    def _route(self, round: int) -> Route:
         session = current()
         match self.communication_type:
             case CommunicationType.neighbor_allreduce:
                 weights = self._weights(session, round)
-                per_edge = session.per_edge and self.dst_weights is not None
+                per_edge = self._counts_per_edge()
                 return lambda views: Operation.neighbor_allreduce(views, weights, per_edge)
             case CommunicationType.hierarchical_neighbor_allreduce:
                 weights = session.machine_weights(
@@ -110,8 +167,6 @@ class Routing:
                 )
             case CommunicationType.allreduce:
                 return lambda views: Operation.allreduce(views, True, None)
-            case CommunicationType.empty:
-                return None
         raise not_a_communication_type(self.communication_type)
 
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from bluefog._refusal import refuse
-from bluefog._session import current
 from bluefog.torch._buckets import Buckets
 from bluefog.torch._routing import CommunicationType
+from bluefog.torch._swap import Difference
+from bluefog.torch.compression import Choco
 
 if TYPE_CHECKING:
+    from bluefog.topology import Schedule
     from bluefog.torch._optimizer import GossipOptimizer
 
 
 class Step:
-    """One step, from the end of the last `optimizer.step()` to the end of the next."""
+    """One step, from the end of the last `optimizer.step()` to the end of the next.
+
+    The methods that communicate do so only if the step `is_due`. All ranks call the same ones, in
+    the same order. Those that take a name and tensors use the parameters if given neither.
+    """
 
     def __init__(self, optimizer: GossipOptimizer) -> None:
         self.optimizer = optimizer
@@ -32,8 +37,12 @@ class Step:
         #: Whether the closure has run. Only its first call counts towards the passes, since LBFGS
         #: calls it more often on some ranks than on others.
         self.has_evaluated = False
-        #: Whether this step's exchange has been made, or has failed.
+        #: Whether this step's exchange of the parameters has been made, or has failed.
         self.has_combined = False
+        #: The same for any other.
+        self.has_sent = False
+        self._has_regrouped: bool | None = None
+        self._is_unscaled = self._had_grad = False
 
     @property
     def passes(self) -> int:
@@ -46,8 +55,13 @@ class Step:
         return self.passes >= self.optimizer._period
 
     @property
+    def round(self) -> int:
+        """How many earlier steps were due. It is the place in the schedule."""
+        return self.optimizer._round
+
+    @property
     def communicates(self) -> bool:
-        """False under `CommunicationType.empty`, which `combine` heeds by itself."""
+        """False under `CommunicationType.empty`, which the methods here heed by themselves."""
         return self.optimizer.communication_type is not CommunicationType.empty
 
     @property
@@ -55,16 +69,64 @@ class Step:
         """The optimizer's name, which is the same on every rank."""
         return self.optimizer._name
 
-    def parameters(self) -> list[Tensor]:
+    @property
+    def topology(self) -> Schedule:
+        """The one that is in use while no weights are assigned, with no regard to lost ranks."""
+        return self.optimizer._topology()[0]
+
+    def trainable(self) -> list[Tensor]:
         """The parameters that are being trained, each once."""
         return self.optimizer._trainable()
 
+    def parameters(self) -> list[Tensor]:
+        """The same, but only the first of any that view the same memory, for changes in place."""
+        distinct: dict[object, Tensor] = {}
+        for p in self.trainable():
+            distinct.setdefault((p.data_ptr() or id(p), p.device, p.nbytes), p)
+        return list(distinct.values())
+
+    def learning_rates(self) -> list[float]:
+        """One for each of `parameters`. Where the inner optimizer has none, it is 1."""
+        rates: dict[Tensor, float] = {}
+        for group in self.optimizer.param_groups:
+            if group.get("lr") is not None:
+                rates |= dict.fromkeys(group["params"], float(group["lr"]))
+        return [rates.get(p, 1.0) for p in self.parameters()]
+
+    def state(
+        self,
+        name: str,
+        start: Callable[[Tensor], Tensor] = torch.zeros_like,
+        precise: bool = True,
+    ) -> list[Tensor]:
+        """A tensor for each of `parameters`, which lasts and is part of `state_dict()`.
+
+        Args:
+            name: Tells an algorithm's lists apart.
+            start: Makes the first value from the parameter.
+            precise: Whether it has at least float32's precision, or else the parameter's dtype.
+        """
+        return self.optimizer._state.get(name, self.parameters(), start, precise)
+
+    def strides(self, name: str) -> list[Tensor]:
+        """`state` that is a movement in one step, at first zero. It shrinks as the learning rate
+        does, unless that is 0. It does not grow with it, since so would whatever stems from
+        rounding, or from ranks that were apart."""
+        tensors, last = self.state(name), self.optimizer._state.rates.setdefault(name, {})
+        for p, tensor, rate in zip(self.parameters(), tensors, self.learning_rates(), strict=True):
+            if 0 < rate < last.get(p, 0):
+                tensor.mul_(rate / last[p])
+            last[p] = rate or last.get(p, 0.0)
+        return tensors
+
+    def forget(self, *names: str) -> None:
+        """Have this `state` start again."""
+        for name in names:
+            self.optimizer._state.tensors.pop(name, None)
+
     def buckets(self) -> Buckets:
-        """The same, grouped for sending."""
-        parameters, optimizer = self.parameters(), self.optimizer
-        if optimizer._buckets is None or not optimizer._buckets.hold(parameters):
-            optimizer._buckets = Buckets(self.name, parameters)
-        return optimizer._buckets
+        """The parameters, grouped for sending."""
+        return self.optimizer._mixer.buckets("", self.trainable())
 
     def begin(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
         """Take what `optimizer.step` was given."""
@@ -75,7 +137,8 @@ class Step:
             return loss
 
         self.closure, self.arguments = closure and evaluate, arguments
-        self.has_evaluated = False
+        self.has_evaluated = self._is_unscaled = False
+        self._had_grad = torch.is_grad_enabled()
 
     def evaluate(self) -> None:
         """Run the closure now, if there is one. The inner step's first call then reuses that."""
@@ -84,25 +147,31 @@ class Step:
                 losses = [closure()]
             self.closure = lambda: losses.pop() if losses else closure()
 
+    def unscale(self) -> bool:
+        """Undo `GradScaler`'s factor on the gradients. False if it has found an overflow."""
+        if self.optimizer.__dict__.get("found_inf"):
+            return False
+        scale = self.optimizer.__dict__.get("grad_scale")
+        if scale is not None and not self._is_unscaled:
+            self._is_unscaled, factor = True, scale.double().reciprocal().float()
+            for _, gradient, _ in self._gradients():
+                gradient.mul_(factor.to(gradient.device))
+        return True
+
     def adapt(self) -> None:
         """Take the inner optimizer's step, unless `GradScaler` has found an overflow."""
         optimizer = self.optimizer
-        if optimizer.__dict__.get("found_inf"):
+        if not self.unscale():
             return
-        if (scale := optimizer.__dict__.get("grad_scale")) is not None:
-            factor = scale.double().reciprocal().float()
-            with torch.no_grad():
-                for _, gradient, _ in self._gradients():
-                    gradient.mul_(factor.to(gradient.device))
         if function := optimizer._step_function:
             with torch.enable_grad():
                 self.loss = self.closure() if self.closure else None
-            with torch.no_grad():
-                for parameter, gradient, group in self._gradients():
-                    function(optimizer, parameter, gradient, group)
+            for parameter, gradient, group in self._gradients():
+                function(optimizer, parameter, gradient, group)
         else:
             closure = [self.closure] if self.closure else []
-            self.loss = optimizer._inner.step(*closure, **self.arguments)
+            with torch.set_grad_enabled(self._had_grad):
+                self.loss = optimizer._inner.step(*closure, **self.arguments)
 
     def _gradients(self) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
         for group in self.optimizer.param_groups:
@@ -111,38 +180,73 @@ class Step:
     def start_combining(self) -> None:
         """Start `combine` in the background, if this loop has shown that to be safe."""
         optimizer, overlap = self.optimizer, self.optimizer._overlap
-        if overlap.is_noted or self.has_combined:
+        if overlap.is_noted or self.has_combined or isinstance(optimizer._compression, Choco):
             return
-        parameters = self.parameters()
+        parameters = self.trainable()
         # A frozen module's forward pass serves another optimizer, or its gradients are leftovers.
         if not parameters or not all(parameter.requires_grad for parameter in parameters):
             return
-        if overlap.note(parameters, optimizer._edges(optimizer._round)):
+        if overlap.note(parameters, optimizer._edges(self.round)) and self.communicates:
             # Whatever is wrong now either is mended by the time of `combine`, or raises there.
             with suppress(TypeError, ValueError, RuntimeError):
-                if route := optimizer._route(optimizer._round):
-                    overlap.start(self.buckets(), route)
+                overlap.start(optimizer._mixer.early_mix(parameters))
 
     def finish_combining(self) -> None:
         """Combine now, if `start_combining` has been asked to."""
         if self.optimizer._overlap.is_noted:
             self.combine()
 
+    @torch.no_grad()
     def combine(self) -> None:
-        """x <- W x, with this round's weights. It happens once in a step, and only if due."""
+        """x <- W x, with this round's weights and the optimizer's compression, once in a step."""
         if self.has_combined or not self.is_due:
             return
-        self.has_combined, optimizer = True, self.optimizer
-        buckets = self.buckets()
-        if optimizer._overlap.finish(buckets.tensors, optimizer._edges(optimizer._round)):
+        self.has_combined, optimizer, parameters = True, self.optimizer, self.trainable()
+        if optimizer._overlap.finish(parameters, optimizer._edges(self.round)):
             return
-        try:
-            route = optimizer._route(optimizer._round)
-        except Exception as error:
-            is_gossip = optimizer.communication_type is CommunicationType.neighbor_allreduce
-            sides = {"src_weights": optimizer.src_weights, "dst_weights": optimizer.dst_weights}
-            for bucket in buckets:
-                refuse(current(), error, {"name": bucket.name, **(sides if is_gossip else {})})
-            raise
-        if route:
-            optimizer._exchanges.run(buckets, route)
+        if self.communicates and isinstance(optimizer._compression, Choco):
+            optimizer._mixer.choco(self, optimizer._compression)
+        elif self.communicates:
+            optimizer._mixer.mix("", parameters)
+
+    def _sends(self) -> bool:
+        sends = self.is_due and self.communicates
+        self.has_sent |= sends
+        return sends
+
+    def mix(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """t <- W t for other tensors. Of the compressions, only casts apply."""
+        if self._sends():
+            self.optimizer._mixer.mix(name, tensors)
+
+    def average(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
+        """Overwrite the tensors with their exact mean over all ranks."""
+        if self._sends():
+            self.optimizer._mixer.average(name, self.trainable() if tensors is None else tensors)
+
+    def differences(
+        self, name: str = "", tensors: Sequence[Tensor] | None = None
+    ) -> list[Difference]:
+        """For each in-neighbour of this round, its tensors minus this rank's. Casts apply."""
+        return self.start_differences(name, tensors)()
+
+    def start_differences(
+        self, name: str = "", tensors: Sequence[Tensor] | None = None
+    ) -> Callable[[], list[Difference]]:
+        """The same in the background. Leave the tensors alone until you call the result, once."""
+        if not self._sends():
+            return list
+        mixer, tensors = self.optimizer._mixer, self.parameters() if tensors is None else tensors
+        return mixer.start_swap(f"{name}.each".removeprefix("."), tensors, mixer.cast).differences
+
+    def has_regrouped(self, **shared: object) -> bool:
+        """Whether state that depends on who takes part must start again. All ranks get the same.
+
+        It is true in the first round, after an uneven `join`, and within 16 rounds after a rank
+        has died or joined. For that, every 16th round gathers a few bytes from all ranks. It is
+        also true, with a warning, if the keywords' values then differ between them.
+        """
+        if self._has_regrouped is None and self._sends():
+            named = {name.replace("_", " "): value for name, value in shared.items()}
+            self._has_regrouped = self.optimizer._census.has_changed(self.name, self.round, named)
+        return bool(self._has_regrouped)

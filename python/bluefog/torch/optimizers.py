@@ -27,6 +27,12 @@ __all__ = [
 _NEIGHBOURS = CommunicationType.neighbor_allreduce
 
 
+class _Wrapper(GossipOptimizer):
+    """As `GossipOptimizer`, but built by each rank alone, and with any weights."""
+
+    _is_checked = False
+
+
 def _wrap(
     optimizer: Optimizer,
     model: Models,
@@ -34,14 +40,12 @@ def _wrap(
     passes: int,
     kind: CommunicationType = _NEIGHBOURS,
 ) -> GossipOptimizer:
-    wrapper = GossipOptimizer(
-        optimizer, model, algorithm=algorithm, num_steps_per_communication=passes
-    )
+    wrapper = _Wrapper(optimizer, model, algorithm=algorithm, num_steps_per_communication=passes)
     # Checked last, so that the refused wrapper has taken its number.
     if not isinstance(kind, CommunicationType):
         wrapper._hooks.detach()
         raise not_a_communication_type(kind)
-    wrapper.communication_type, wrapper._fallback = kind, None
+    wrapper.communication_type = kind
     return wrapper
 
 

@@ -21,7 +21,7 @@ from bluefog._api.parameters import (
 from bluefog._neighbourhood import as_index
 from bluefog._session import current
 from bluefog.torch._hooks import silenced
-from bluefog.torch._optimizer import Models, as_models, as_optimizer
+from bluefog.torch._optimizer import GossipOptimizer, Models, as_models, as_optimizer
 
 __all__ = [
     "allreduce_parameters",
@@ -50,7 +50,10 @@ def drop_algorithm_state(state: dict[str, Any]) -> None:
 
 
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) -> None:
-    """Give every rank the state and hyperparameters of `root_rank`'s optimizer, wrapped or not."""
+    """Give every rank the state and hyperparameters of `root_rank`'s optimizer, wrapped or not.
+
+    The state of a wrapper's algorithm is each rank's own, and starts afresh on all.
+    """
     session = current()
     with preparing():
         is_root = as_index(root_rank, session.size, "root_rank") == session.rank
@@ -61,6 +64,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
     # A pickled CUDA tensor would come back on the root's GPU.
     state = broadcast_object(tree_map_only(Tensor, Tensor.cpu, state), root_rank)
     if is_root:
+        if isinstance(optimizer, GossipOptimizer):
+            optimizer._load_gossip(state["gossip"])
         return
     # Loading moves the state to the parameters, but not a hyperparameter that is a tensor.
     for own, given in zip(optimizer.param_groups, state["param_groups"], strict=False):

@@ -30,7 +30,9 @@ def settle(optimizer: Optimizer) -> None:
 
 
 def weights_of(optimizer: Optimizer) -> Iterable[tuple[Tensor, float]]:
-    return optimizer._algorithm.weights() if isinstance(optimizer, GossipOptimizer) else ()
+    if not isinstance(optimizer, GossipOptimizer):
+        return ()
+    return optimizer._algorithm.weights(optimizer._current)
 
 
 def record_of(optimizer: Optimizer) -> Record:

@@ -1,53 +1,79 @@
 """The algorithms of `GossipOptimizer`. Each is a recipe around the user's own optimizer.
 
-In the equations x is a rank's parameters, W the round's weights, and adapt the inner step.
+In the equations x is a rank's parameters, g its gradient, W the round's weights, and adapt the
+inner step.
 """
 
-import difflib
+from collections.abc import Callable
+from functools import partial
 
+from bluefog.torch._arguments import by_name
+from bluefog.torch._needs import Needs
 from bluefog.torch._step import Step
+from bluefog.torch._swap import Difference
 from bluefog.torch.algorithms._asynchronous import PullGet, PushSum, WinPut
 from bluefog.torch.algorithms._base import Algorithm
-from bluefog.torch.algorithms._gossip import AdaptThenCombine, AdaptWithCombine
+from bluefog.torch.algorithms._corrected import ExactDiffusion, GradientTracking
+from bluefog.torch.algorithms._gossip import (
+    AdaptThenCombine,
+    AdaptWithCombine,
+    PeriodicGlobalAveraging,
+)
 from bluefog.torch.algorithms._gradient_allreduce import GradientAllreduce
+from bluefog.torch.algorithms._momentum import QuasiGlobalMomentum
+from bluefog.torch.algorithms._outer import DiLoCo, NoLoCo
+from bluefog.torch.algorithms._push import StochasticGradientPush
+from bluefog.torch.algorithms._robust import ClippedGossip
 
 __all__ = [
     "ALGORITHMS",
     "AdaptThenCombine",
     "AdaptWithCombine",
     "Algorithm",
+    "ClippedGossip",
+    "DiLoCo",
+    "Difference",
+    "ExactDiffusion",
     "GradientAllreduce",
+    "GradientTracking",
+    "Needs",
+    "NoLoCo",
+    "PeriodicGlobalAveraging",
     "PullGet",
     "PushSum",
+    "QuasiGlobalMomentum",
     "Step",
+    "StochasticGradientPush",
     "WinPut",
 ]
 
-ALGORITHMS: dict[str, type[Algorithm]] = {
+ALGORITHMS: dict[str, Callable[[], Algorithm]] = {
     "adapt_then_combine": AdaptThenCombine,
     "adapt_with_combine": AdaptWithCombine,
     "gradient_allreduce": GradientAllreduce,
     "win_put": WinPut,
     "pull_get": PullGet,
     "push_sum": PushSum,
+    "exact_diffusion": ExactDiffusion,
+    "gradient_tracking": GradientTracking,
+    "stochastic_gradient_push": StochasticGradientPush,
+    "overlap_gradient_push": partial(StochasticGradientPush, delay=1),
+    "quasi_global_momentum": QuasiGlobalMomentum,
+    "periodic_global_averaging": PeriodicGlobalAveraging,
+    "diloco": DiLoCo,
+    "noloco": NoLoCo,
+    "clipped_gossip": ClippedGossip,
 }
 
 
 def as_algorithm(algorithm: str | Algorithm) -> Algorithm:
     """The algorithm for one new optimizer."""
-    if isinstance(algorithm, Algorithm):
-        if algorithm._is_taken:
-            raise ValueError(
-                f"this {type(algorithm).__name__} serves another optimizer; make a new one"
-            )
-        algorithm._is_taken = True
-        return algorithm
-    if not isinstance(algorithm, str):
+    if isinstance(algorithm, str):
+        return by_name("algorithm", algorithm, ALGORITHMS)
+    if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be a name or an Algorithm, not {algorithm!r}")
-    if algorithm not in ALGORITHMS:
-        guesses = difflib.get_close_matches(algorithm, ALGORITHMS, n=1)
-        hint = (
-            f"did you mean {guesses[0]!r}?" if guesses else f"choose from {', '.join(ALGORITHMS)}"
+    if algorithm._is_taken:
+        raise ValueError(
+            f"this {type(algorithm).__name__} serves another optimizer; make a new one"
         )
-        raise ValueError(f"there is no algorithm {algorithm!r}; {hint}")
-    return ALGORITHMS[algorithm]()
+    return algorithm

@@ -19,14 +19,17 @@ from bluefog._neighbourhood import as_weight
 from bluefog._session import current
 from bluefog._window import Window
 from bluefog.torch._bucket_windows import BucketWindows, free_windows_on
+from bluefog.torch._needs import Needs
 from bluefog.torch._routing import Routing
 from bluefog.torch._step import Step
 from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.algorithms._push import LEAST_WEIGHT, adapt_weighted
 
 OFF, DIVIDED = _native.PushSum.OFF, _native.PushSum.DIVIDED
 
 
 class _OnWindows(Algorithm):
+    compressions = ()
     #: Whether neighbours read this rank's parameters, rather than being sent them.
     _is_read = False
 
@@ -48,7 +51,7 @@ class _OnWindows(Algorithm):
         self._windows.follow(step.buckets(), step.optimizer._static_topology())
 
     def begin(self, step: Step) -> None:
-        free_windows_on(step.parameters())
+        free_windows_on(step.trainable())
         self._follow(step)
 
     def end(self, step: Step) -> None:
@@ -104,10 +107,7 @@ class PushSum(_OnWindows):
     that each rank's data counts alike on any strongly connected graph. The shares are
     `optimizer.self_weight` and `dst_weights`; by default equal."""
 
-    #: A rank with less than this keeps it until more comes, so that p x never underflows.
-    LEAST_P = 2**-10
-    #: The most by which 1 / p may lengthen a step, since a rank that runs ahead loses its p.
-    MOST_GAIN = 2.0
+    needs = Needs.SHARES | Needs.CONNECTED
 
     def _transfer(self, routing: Routing, window: Window) -> Operation:
         shares = window.edges(routing.dst_weights, "dst_weights", incoming=False)
@@ -123,7 +123,8 @@ class PushSum(_OnWindows):
                 "push-sum needs shares of 0 or more that add up to 1, "
                 f"but keeps {own} and gives {dict(shares)}"
             )
-        if window.native.p < self.LEAST_P:
+        # A rank with so little keeps it until more comes, so that p x never underflows.
+        if window.native.p < LEAST_WEIGHT:
             own, shares = 1.0, []
         return window.native.write(window.view, True, own, shares, False, DIVIDED)
 
@@ -132,16 +133,7 @@ class PushSum(_OnWindows):
         return window.native.update(None, 1.0, slots, True, False, DIVIDED)
 
     def _adapt(self, step: Step) -> None:
-        # The ranks that still work need not be strongly connected, so some may lose all their p.
-        is_steady = step.optimizer.force_barrier and not current().job.joined()
-        most = 1 / self.LEAST_P if is_steady else self.MOST_GAIN
-        starts = []
-        for window, bucket in self._windows.with_buckets():
-            if (gain := 1 / max(window.native.p, 1 / most)) != 1:
-                starts += [(x, x.detach().clone(), gain) for x in bucket.tensors]
-        step.adapt()
-        for x, start, gain in starts:
-            x.detach().lerp_(start, 1 - gain)
+        adapt_weighted(step, self.weights(step), is_steady=step.optimizer.force_barrier)
 
     def settle(self, step: Step) -> None:
         if self._windows.are_open():
@@ -153,7 +145,7 @@ class PushSum(_OnWindows):
         for window in self._windows:
             window.native.p = 1
 
-    def weights(self) -> Iterable[tuple[Tensor, float]]:
+    def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         pairs = self._windows.with_buckets()
         return [(x, window.native.p) for window, bucket in pairs for x in bucket.tensors]
 

@@ -2,23 +2,36 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
+from bluefog.topology import Schedule, base_k
+from bluefog.torch._needs import Needs
 from bluefog.torch._step import Step
+from bluefog.torch.compression import Cast, Choco, Compression
 
 
 class Algorithm(ABC):
     """A recipe, for one optimizer. `step` must give the result whether or not a hook has run."""
 
+    #: What it asks of the graph.
+    needs: ClassVar[Needs] = Needs.AVERAGES | Needs.CONNECTED
+    #: The kinds that it works with. `Choco` applies to `Step.combine` alone.
+    compressions: ClassVar[tuple[type[Compression], ...]] = (Cast, Choco)
+    #: Multiplies the optimizer's `num_steps_per_communication`. If that is 1, it counts steps.
+    inner_steps = 1
     #: Whether all ranks must hold the same parameters and state. `join` then restores that.
     keeps_replicas = False
     _is_taken = False
 
     @abstractmethod
     def step(self, step: Step) -> None:
-        """The body of `optimizer.step()`."""
+        """The body of `optimizer.step()`. It runs under `torch.no_grad()`."""
+
+    def default_topology(self, size: int) -> Schedule:
+        """For a program that gives none. If it varies and must not, a static one is used."""
+        return base_k(size)
 
     def begin(self, step: Step) -> None:
         """The optimizer has been made."""
@@ -36,10 +49,10 @@ class Algorithm(ABC):
         """Such a pass has ended."""
 
     def forget_step(self) -> None:
-        """A notebook's cell has failed, perhaps in mid-step, and all exchanges are dropped."""
+        """All ranks drop their exchanges: after `join`, a load, or a notebook's failed cell."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What to add to the optimizer's state."""
+        """What to add to the optimizer's state, beside the tensors of `Step.state`."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -55,7 +68,7 @@ class Algorithm(ABC):
     def after_join(self, step: Step) -> None:
         """`bf.join()` has ended, and some ranks have taken fewer steps than others."""
 
-    def weights(self) -> Iterable[tuple[Tensor, float]]:
+    def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         """How much this rank's parameters count in the mean over ranks, where that is not 1."""
         return ()
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bluefog.torch._gradients import GradientMean, mean_loss
 from bluefog.torch._hooks import at_end_of_backward
+from bluefog.torch._needs import Needs
 from bluefog.torch._step import Step
 from bluefog.torch.algorithms._base import Algorithm
 
@@ -16,6 +17,8 @@ class GradientAllreduce(Algorithm):
     """adapt(x) with the mean of all ranks' gradients, as under DDP. The mean is there when
     backward returns, so clipping and `GradScaler` see it. A closure's loss is averaged too."""
 
+    needs = Needs.NOTHING
+    compressions = ()
     keeps_replicas = True
 
     def __init__(self) -> None:
@@ -28,9 +31,9 @@ class GradientAllreduce(Algorithm):
 
     def _current_mean(self, step: Step) -> GradientMean:
         if self._mean is None or not (
-            self._is_checked or self._mean.buckets.hold(step.parameters())
+            self._is_checked or self._mean.buckets.hold(step.trainable())
         ):
-            self._mean = GradientMean(step.name, step.parameters())
+            self._mean = GradientMean(step.name, step.trainable())
         self._is_checked = True
         return self._mean
 

@@ -1,0 +1,107 @@
+"""Trains on digits split by label, under each setting of `GossipOptimizer`.
+
+    PYTHONPATH=examples bfrun -np 4 python benchmarks/digits.py out/digits.jsonl
+
+Each run adds a line to the file, and runs that it holds already are left out.
+"""
+
+import argparse
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import bluefog.torch as bf
+import train_digits
+from bluefog.topology import complete, one_peer_exponential
+from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
+from bluefog.torch.compression import COMPRESSIONS, Sign
+
+STEPS = 600
+
+
+class Transformer(nn.Module):
+    """An image's eight rows are its tokens."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(8, width)
+        self.positions = nn.Parameter(torch.randn(8, width) / 2)
+        self.layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, batch_first=True)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.head(self.layer(self.embedding(images[:, 0]) + self.positions).mean(dim=1))
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "Convolutional net": train_digits.make_model,
+    "Transformer": Transformer,
+}
+
+
+def settings() -> dict[str, dict[str, Any]]:
+    """The arguments of `GossipOptimizer`. An algorithm object serves once, so these are new."""
+    directed = one_peer_exponential(bf.size())
+    changed: dict[str, dict[str, Any]] = {
+        "stochastic_gradient_push": {"topology": directed},
+        "overlap_gradient_push": {"topology": directed},
+        "diloco": {"algorithm": DiLoCo(inner_steps=5)},
+        "noloco": {"algorithm": NoLoCo(inner_steps=5)},
+    }
+    return {
+        **{name: {"algorithm": name, **changed.get(name, {})} for name in ALGORITHMS},
+        **{name: {"compression": name} for name in COMPRESSIONS if name != "float16"},
+        "sign, complete graph": {"compression": Sign(1), "topology": complete(bf.size())},
+    }
+
+
+def run(model_name: str, arguments: dict[str, Any], seed: int) -> dict[str, float]:
+    """The averaged model's test accuracy, and what a rank sends in a step, in models."""
+    torch.manual_seed(seed)
+    training, test = train_digits.load_data()
+    own, model = train_digits.share_of(training, bf.alive_ranks()), MODELS[model_name]()
+    optimizer = bf.GossipOptimizer(train_digits.make_optimizer(model), model, **arguments)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    before = bf.bytes_sent()
+    for _ in range(STEPS):
+        rows = torch.randint(len(own.labels), (train_digits.BATCH_SIZE,))
+        train_digits.learn(model, optimizer, own.select(rows))
+        scheduler.step()
+    bf.barrier()
+    sent = torch.tensor(bf.bytes_sent() - before, dtype=torch.float64)
+    optimizer.unregister_window()
+    with bf.averaged(model):
+        accuracy = train_digits.accuracy(model, test)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    return {"accuracy": accuracy, "sent": float(bf.allreduce(sent)) / STEPS / size, "bytes": size}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    bf.init()
+    torch.set_num_threads(1)
+    lines = []
+    if bf.rank() == 0:
+        options.results.parent.mkdir(parents=True, exist_ok=True)
+        options.results.touch()
+        lines = options.results.read_text().splitlines()
+    done = [json.loads(line)["run"] for line in bf.broadcast_object(lines)]
+    for model, setting, seed in itertools.product(MODELS, settings(), range(options.seeds)):
+        if (key := [model, bf.size(), setting, seed]) not in done:
+            result = run(model, settings()[setting], seed)
+            if bf.rank() == 0:
+                with options.results.open("a") as file:
+                    print(json.dumps({"run": key, **result}), file=file)
+                print(*key, f"{result['accuracy']:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""An optimizer's traffic: each named list of tensors, along the round's edges, as compressed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from bluefog._native import Codec, Operation
+from bluefog._refusal import refuse
+from bluefog._session import current
+from bluefog.torch._buckets import Buckets
+from bluefog.torch._exchanges import Exchanges
+from bluefog.torch._overlap import Finish, start_early
+from bluefog.torch._routing import CommunicationType
+from bluefog.torch._swap import Swap
+from bluefog.torch.compression import Cast, Choco
+
+if TYPE_CHECKING:
+    from bluefog.torch._optimizer import GossipOptimizer
+    from bluefog.torch._step import Step
+
+
+class Mixer:
+    """The parameters have the empty name."""
+
+    def __init__(self, optimizer: GossipOptimizer, exchanges: Exchanges) -> None:
+        self._optimizer, self._exchanges = optimizer, exchanges
+        compression = optimizer._compression
+        #: What all messages go through, except those of `average` and `choco`.
+        self.cast = compression.codec() if isinstance(compression, Cast) else None
+        self._buckets: dict[str, Buckets] = {}
+        self._swaps: dict[str, Swap] = {}
+
+    def _full(self, name: str) -> str:
+        return f"{self._optimizer._name}.{name}".removesuffix(".")
+
+    def buckets(self, name: str, tensors: Sequence[Tensor], on_host: bool = False) -> Buckets:
+        if name not in self._buckets or not self._buckets[name].hold(tensors):
+            self._buckets[name] = Buckets(self._full(name), tensors, on_host=lambda _: on_host)
+        return self._buckets[name]
+
+    def _swap(self, name: str, tensors: Sequence[Tensor], codec: Codec | None) -> Swap:
+        if name not in self._swaps or not self._swaps[name].hold(tensors):
+            self._swaps[name] = Swap(self._full(name), tensors, codec)
+        return self._swaps[name]
+
+    @contextmanager
+    def _routing(self, buckets: Buckets) -> Iterator[None]:
+        """If the block fails, the peers hear why in place of these buckets."""
+        try:
+            yield
+        except Exception as error:
+            optimizer = self._optimizer
+            is_gossip = optimizer.communication_type is CommunicationType.neighbor_allreduce
+            sides = {"src_weights": optimizer.src_weights, "dst_weights": optimizer.dst_weights}
+            for bucket in buckets:
+                refuse(current(), error, {"name": bucket.name, **(sides if is_gossip else {})})
+            raise
+
+    def start_swap(self, name: str, tensors: Sequence[Tensor], codec: Codec | None) -> Swap:
+        optimizer, swap = self._optimizer, self._swap(name, tensors, codec)
+        with self._routing(swap.buckets):
+            edges = optimizer._averaging_edges(optimizer._round)
+        swap.start(self._exchanges, *edges, optimizer._round)
+        return swap
+
+    def mix(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """t <- W t."""
+        if self.cast:
+            swap = self.start_swap(name, tensors, self.cast)
+            return swap.add_pull(swap.buckets)
+        buckets = self.buckets(name, tensors)
+        with self._routing(buckets):
+            route = self._optimizer._route(self._optimizer._round)
+        self._exchanges.run(buckets, route)
+
+    def early_mix(self, parameters: Sequence[Tensor]) -> Callable[[], Finish]:
+        """What starts `mix` in the background. If this raises, the peers have heard nothing."""
+        optimizer = self._optimizer
+        if not self.cast:
+            route, buckets = optimizer._route(optimizer._round), self.buckets("", parameters)
+            return partial(start_early, self._exchanges, buckets, route)
+        swap = self._swap("", parameters, self.cast)
+        edges = optimizer._averaging_edges(optimizer._round)
+
+        def start() -> Finish:
+            swap.start(self._exchanges, *edges, optimizer._round)
+            return lambda _: swap.add_pull(swap.buckets)
+
+        return start
+
+    def average(self, name: str, tensors: Sequence[Tensor]) -> None:
+        buckets = self.buckets(f"{name}.mean".removeprefix("."), tensors)
+        self._exchanges.run(buckets, lambda views: Operation.allreduce(views, True, None))
+
+    def choco(self, step: Step, settings: Choco) -> None:
+        """`pull` is the weighted sum of h_j - h, kept up to date from the messages alone."""
+        xs = step.parameters()
+        if step.has_regrouped() or not self._optimizer._state.covers("choco.public", xs):
+            # Without this one exact exchange, h would take many rounds to come near x.
+            step.forget("choco.public", "choco.pull")
+            publics, pulls = step.state("choco.public", torch.clone), step.state("choco.pull")
+            for difference in self.start_swap("exact", publics, None).differences():
+                for pull, tensor in zip(pulls, difference.tensors, strict=True):
+                    pull.add_(tensor, alpha=difference.weight)
+            del self._swaps["exact"]
+        else:
+            publics, pulls = step.state("choco.public"), step.state("choco.pull")
+            with _as_remainders(publics, xs):
+                swap = self.start_swap("choco", publics, settings.codec())
+                swap.keep_remainder()
+            swap.add_pull(self.buckets("choco.pull", pulls, on_host=True))
+        for x, pull in zip(xs, pulls, strict=True):
+            x.add_(pull, alpha=settings.step_size)
+
+
+@contextmanager
+def _as_remainders(publics: Sequence[Tensor], xs: Sequence[Tensor]) -> Iterator[None]:
+    """In the block each h holds x - h, which spares a copy of the model."""
+
+    def reflect() -> None:
+        for public, x in zip(publics, xs, strict=True):
+            torch.sub(x, public, out=public)
+
+    reflect()
+    try:
+        yield
+    finally:
+        reflect()

@@ -1,0 +1,95 @@
+"""What an algorithm or compressor asks of the graph."""
+
+import warnings
+from collections.abc import Callable
+from enum import Flag, auto
+
+from bluefog.topology import Schedule
+
+
+class Needs(Flag):
+    """Conditions on every round's weights. `GossipOptimizer` refuses a topology that fails one."""
+
+    NOTHING = 0
+    #: Each rank's weights add up to 1.
+    AVERAGES = auto()
+    #: Or else the weights of each rank's messages do.
+    SHARES = auto()
+    #: Over the rounds, a path leads from every rank to every other.
+    CONNECTED = auto()
+    #: Both add up to 1, so that the mean over ranks is kept.
+    BALANCED = auto()
+    #: That, and no weight is negative.
+    DOUBLY_STOCHASTIC = auto()
+    SYMMETRIC = auto()
+    #: Every round is the same.
+    STATIC = auto()
+
+
+#: What cannot be left to weights that are assigned later.
+STRICT = ~(Needs.AVERAGES | Needs.CONNECTED)
+
+_REWEIGH = "Schedule.from_graph(graph, weights='metropolis') suits any undirected graph"
+_STATIC = (
+    "use a static symmetric graph such as ring(n), torus(rows, columns) or "
+    "symmetric_exponential(n), which is the default"
+)
+_SYMMETRIC = "use a symmetric schedule such as base_k(n), ring(n) or random_matching(n)"
+
+
+def _can_mix(schedule: Schedule) -> bool:
+    """Other schedules can reach the mean without a gap."""
+    is_shift = schedule.degree == 1 and schedule.is_doubly_stochastic
+    gap_decides = schedule.is_static and (schedule.is_symmetric or is_shift)
+    return not gap_decides or schedule.rounds_to_consensus() is not None
+
+
+#: For each need: its test, what it asks for, and what to do.
+_CONDITIONS: dict[Needs, tuple[Callable[[Schedule], bool], str, str]] = {
+    Needs.STATIC: (lambda s: s.is_static, "a graph that stays the same, or it diverges", _STATIC),
+    Needs.SYMMETRIC: (lambda s: s.is_symmetric, "an undirected graph with symmetric weights", ""),
+    Needs.AVERAGES: (
+        lambda s: s.is_row_stochastic,
+        "weights that sum to 1 at each receiver",
+        f"{_REWEIGH}, and algorithm='stochastic_gradient_push' takes sums of 1 at each sender",
+    ),
+    Needs.SHARES: (
+        lambda s: s.is_row_stochastic or s.is_column_stochastic,
+        "weights that sum to 1 at each sender, or at each receiver",
+        "a graph without weights gets even shares",
+    ),
+    Needs.BALANCED: (
+        lambda s: s.is_row_stochastic and s.is_column_stochastic,
+        "weights that sum to 1 at each sender too",
+        f"{_REWEIGH}, and algorithm='stochastic_gradient_push' takes any directed one",
+    ),
+    Needs.DOUBLY_STOCHASTIC: (
+        lambda s: s.is_doubly_stochastic,
+        "weights of 0 or more that sum to 1 at each sender and receiver",
+        _REWEIGH,
+    ),
+    Needs.CONNECTED: (
+        lambda s: s.is_connected,
+        "a connected graph, with a path from every rank to every other",
+        "add edges, or use base_k(n)",
+    ),
+    Needs.AVERAGES | Needs.CONNECTED: (
+        _can_mix,
+        "weights that bring the ranks together, with a spectral gap above 0",
+        f"let each rank keep a share of its own value; {_REWEIGH}",
+    ),
+}
+
+
+def check_needs(who: str, needs: Needs, schedule: Schedule, origin: str) -> None:
+    for need, (holds, wanted, advice) in _CONDITIONS.items():
+        if need in needs and not holds(schedule):
+            symmetric = _STATIC if Needs.STATIC in needs else _SYMMETRIC
+            advice = advice or f"{symmetric}; {_REWEIGH}"
+            raise ValueError(f"{who} needs {wanted}, and cannot use {origin}; {advice}")
+    if Needs.AVERAGES in needs and not schedule.is_column_stochastic:
+        warnings.warn(
+            f"under {origin} some ranks' data count more than others', since the weights do not "
+            f"sum to 1 at each sender; {_REWEIGH}",
+            stacklevel=4,
+        )

@@ -1,0 +1,80 @@
+"""Momentum that follows the whole job, rather than one rank's data."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import SGD
+
+from bluefog.torch._arguments import as_number
+from bluefog.torch._step import Step
+from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.compression import Cast
+
+
+@dataclass
+class QuasiGlobalMomentum(Algorithm):
+    """x' = W (x - lr (g + beta m)); m <- mu m + (1 - mu) (x - x') / lr. arXiv 2102.04761.
+
+    Over SGD, m takes the place of SGD's own momentum, in Nesterov's form if SGD has that. Any other
+    optimizer's step stands for lr g, times 1 - beta so that steady steps keep their length.
+
+    Args:
+        beta: By default SGD's momentum if it has one, and otherwise 0.9.
+        mu: By default beta.
+    """
+
+    beta: float | None = None
+    mu: float | None = None
+
+    #: Momentum on top of CHOCO's late pull makes the ranks swing apart.
+    compressions = (Cast,)
+
+    def __post_init__(self) -> None:
+        self.beta = None if self.beta is None else as_number("beta", self.beta, "[0, 1)")
+        self.mu = None if self.mu is None else as_number("mu", self.mu, "[0, 1)")
+
+    def begin(self, step: Step) -> None:
+        if not step.topology.is_symmetric:
+            warnings.warn(
+                "quasi-global momentum diverges on a directed graph that mixes slowly, such as a "
+                "ring of 8 ranks; base_k(n) is safe",
+                stacklevel=3,
+            )
+
+    def _factors(self, group: dict[str, Any], is_sgd: bool) -> tuple[float, float, float]:
+        """Those of the inner step and of m, and mu."""
+        beta = (is_sgd and group["momentum"]) or 0.9 if self.beta is None else self.beta
+        mu = beta if self.mu is None else self.mu
+        if not is_sgd:
+            return 1 - beta, beta, mu
+        return (1 + beta, beta * beta, mu) if group["nesterov"] else (1, beta, mu)
+
+    def step(self, step: Step) -> None:
+        step.evaluate()
+        groups, is_sgd = step.optimizer.param_groups, isinstance(step.optimizer, SGD)
+        factors = {x: self._factors(group, is_sgd) for group in groups for x in group["params"]}
+        # Here m stands for lr m.
+        rows = zip(step.parameters(), step.strides("momentum"), step.learning_rates(), strict=True)
+        held = [
+            (x, x.to(m.dtype, copy=True), m, rate, *factors[x])
+            for x, m, rate in rows
+            if x in factors
+        ]
+        silenced = [(group, group["momentum"]) for group in groups if is_sgd]
+        try:
+            for group, _ in silenced:
+                group["momentum"] = 0
+            step.adapt()
+        finally:
+            for group, momentum in silenced:
+                group["momentum"] = momentum
+        for x, start, m, rate, of_step, of_momentum, _ in held:
+            wanted = start.lerp(x.to(m.dtype), of_step).sub_(m, alpha=rate and of_momentum)
+            x.copy_(wanted)
+            # So that m also takes in steps that are too short for x's dtype.
+            start.sub_(wanted.sub_(x))
+        step.combine()
+        for x, start, m, rate, _, _, mu in held:
+            if rate:
+                m.mul_(mu).add_(start.sub_(x), alpha=1 - mu)

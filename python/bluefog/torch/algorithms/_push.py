@@ -1,0 +1,161 @@
+"""Stochastic gradient push, for directed graphs."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bluefog._api.collectives import allreduce
+from bluefog._api.gossip import neighbor_allgather_nonblocking
+from bluefog._calls import wait
+from bluefog._session import current
+from bluefog.torch._arguments import as_count
+from bluefog.torch._needs import Needs
+from bluefog.torch._step import Step
+from bluefog.torch._swap import Difference
+from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.compression import Cast
+
+#: The least weight by which a step is ever divided.
+LEAST_WEIGHT = 2**-10
+
+
+def adapt_weighted(step: Step, weights: Iterable[tuple[Tensor, float]], is_steady: bool) -> None:
+    """The inner step, moving each parameter times its weight.
+
+    A rank can lose all its weight if it runs ahead, or if those that still work are not strongly
+    connected. Where that may be, a step is at most doubled.
+    """
+    least = LEAST_WEIGHT if is_steady and not current().job.joined() else 0.5
+    starts = [(x, x.clone(), max(weight, least)) for x, weight in weights if weight != 1]
+    step.adapt()
+    for x, start, weight in starts:
+        x.lerp_(start, 1 - 1 / weight)
+
+
+@dataclass
+class StochasticGradientPush(Algorithm):
+    """Each rank has a weight w, at first 1. The inner step moves w x; the rank then gives shares of
+    (w x, w) to its out-neighbours, adds those it gets, and goes on from the ratio.
+
+    The shares are the graph's weights where those add up to 1 at the sender, and otherwise equal.
+    See arXiv 1811.10792.
+
+    Args:
+        delay: For how many rounds shares travel while the ranks compute.
+    """
+
+    delay: int = 0
+
+    needs = Needs.SHARES | Needs.CONNECTED
+    compressions = (Cast,)
+
+    def __post_init__(self) -> None:
+        self.delay = as_count("delay", self.delay, least=0)
+        self.forget_step()
+
+    def forget_step(self) -> None:
+        self._weight, self._is_loaded = 1.0, False
+        #: Each round in flight has a slot. Its state holds the x that was sent until `_landings`
+        #: makes that the mean of what has come, with the weight in `_arrived`.
+        self._landings: dict[int, Callable[[], float]] = {}
+        self._arrived: dict[int, float] = {}
+        #: The ids of the parameters that each slot was last filled for.
+        self._members: dict[int, list[int]] = {}
+
+    def _slot(self, step: Step, slot: int) -> list[Tensor]:
+        return step.state(f"slot{slot}", torch.clone, precise=False)
+
+    def step(self, step: Step) -> None:
+        step.evaluate()
+        if self._is_loaded and step.communicates:
+            self._normalize(step)
+        adapt_weighted(step, self.weights(step), is_steady=True)
+        if not step.is_due or not step.communicates:
+            return
+        self._push(step, step.round % (self.delay + 1))
+        slot = (step.round + 1) % (self.delay + 1)
+        self._land(slot)
+        if weight := self._arrived.pop(slot, 0.0):
+            self._weight += weight
+            for x, mean in zip(step.parameters(), self._slot(step, slot), strict=True):
+                x.lerp_(mean, weight / self._weight)
+
+    def _normalize(self, step: Step) -> None:
+        """If all ranks have loaded one rank's w, each step would be divided by that for good."""
+        held = np.array([self._weight + sum(self._arrived.values())])
+        self._is_loaded, mean = False, allreduce(held, name=f"{step.name}.weight").item()
+        if mean and abs(mean - 1) > 1e-6:
+            self._weight /= mean
+            self._arrived = {slot: weight / mean for slot, weight in self._arrived.items()}
+
+    def _push(self, step: Step, slot: int) -> None:
+        if self._members.get(slot) != (members := list(map(id, step.parameters()))):
+            # Or a frozen parameter would meet its old value there, once it is trained again.
+            step.forget(f"slot{slot}")
+            self._members[slot] = members
+        sent = self._slot(step, slot)
+        for copy, x in zip(sent, step.parameters(), strict=True):
+            copy.copy_(x)
+        differences = step.start_differences(f"slot{slot}", sent)
+        own, sources, destinations = step.optimizer._strict_edges(step.round)
+        parts = [own, *dict(destinations).values()]
+        is_even = own <= 0 or min(parts) < 0 or abs(sum(parts) - 1) > 1e-6
+        unit = self._weight / (len(parts) if is_even else sum(parts))
+        given = {rank: unit * (1 if is_even else weight) for rank, weight in destinations}
+        self._weight = unit * (1 if is_even else own)
+        # The destinations answer too, so that an absent one's share can be taken back.
+        peers, note = sorted(dict(sources) | given), np.array([[current().rank, unit, is_even]])
+        name = f"{step.name}.shares"
+        notes = neighbor_allgather_nonblocking(note, src_ranks=peers, dst_ranks=peers, name=name)
+        self._landings[slot] = lambda: _landed(sent, given, differences(), wait(notes).tolist())
+
+    def _land(self, slot: int) -> None:
+        if landing := self._landings.pop(slot, None):
+            self._arrived[slot] = landing()
+
+    def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
+        return [(x, self._weight) for x in step.parameters()]
+
+    @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        for slot in list(self._landings):
+            self._land(slot)
+        return {
+            "w": self._weight,
+            "delay": self.delay,
+            "arrived": dict(sorted(self._arrived.items())),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weight = state.get("w", 1.0)
+        arrived = state["arrived"] if state.get("delay") == self.delay else {}
+        if not all(0 <= w < math.inf for w in (weight, *arrived.values())):
+            raise ValueError(f"weights must be finite and not negative, not {weight} and {arrived}")
+        self._weight, self._landings, self._arrived = weight, {}, dict(arrived)
+        self._members, self._is_loaded = {}, True
+
+
+def _landed(
+    sent: Sequence[Tensor],
+    given: dict[int, float],
+    differences: Sequence[Difference],
+    notes: list[list[float]],
+) -> float:
+    """Make `sent` the mean of the shares that have come, or come back. Returns their weight."""
+    present = {int(rank): (unit, is_even) for rank, unit, is_even in notes}
+    shares = [
+        (present[rank][0] * (1 if present[rank][1] else weight), tensors)
+        for rank, weight, tensors in differences
+        if rank in present
+    ]
+    returned = sum(share for rank, share in given.items() if rank not in present)
+    total = returned + sum(share for share, _ in shares)
+    for share, tensors in shares if total else ():
+        for mean, difference in zip(sent, tensors, strict=True):
+            mean.add_(difference, alpha=share / total)
+    return total

@@ -1,0 +1,76 @@
+"""Mixing that bounds the harm of a bad peer."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bluefog._session import current
+from bluefog.topology import Schedule, symmetric_exponential
+from bluefog.torch._arguments import as_count, as_number
+from bluefog.torch._needs import Needs
+from bluefog.torch._step import Step
+from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.compression import Cast
+
+
+def _length(tensors: Iterable[Tensor]) -> float:
+    """Infinite if the tensors are not finite, or if a norm overflows."""
+    norms = [
+        torch.linalg.vector_norm(t, dtype=torch.promote_types(t.dtype, torch.float32))
+        for t in tensors
+    ]
+    length = math.hypot(*map(float, norms))
+    return math.inf if math.isnan(length) else length
+
+
+@dataclass
+class ClippedGossip(Algorithm):
+    """p = adapt(x); x <- p + sum_j W[i, j] clip(p_j - p), where clip shortens a difference of whole
+    models to `radius`. A neighbour whose model is not finite is left out. arXiv 2202.01545.
+
+    Args:
+        radius: By default each rank takes its distance from the farthest neighbour once the
+            `attackers` farthest are set aside, though never more than half.
+        attackers: The most bad peers among one rank's neighbours.
+    """
+
+    radius: float | None = None
+    attackers: int = 1
+
+    needs = Algorithm.needs | Needs.SYMMETRIC | Needs.DOUBLY_STOCHASTIC
+    compressions = (Cast,)
+
+    def __post_init__(self) -> None:
+        self.radius = None if self.radius is None else as_number("radius", self.radius, "(0, inf]")
+        self.attackers = as_count("attackers", self.attackers, least=0)
+
+    def default_topology(self, size: int) -> Schedule:
+        return symmetric_exponential(size, base=2)
+
+    def begin(self, step: Step) -> None:
+        degree, others = step.topology.degree, step.topology.size - 1
+        enough = 2 * self.attackers + (degree < others)
+        if self.radius is None and others and degree < enough:
+            warnings.warn(
+                f"with attackers={self.attackers} and a degree of {degree}, clipped gossip cannot "
+                "tell a bad peer from one with other data; give a radius, or a denser graph",
+                stacklevel=3,
+            )
+
+    def step(self, step: Step) -> None:
+        step.adapt()
+        xs, joined = step.parameters(), current().job.joined()
+        neighbours = [
+            (it, _length(it.tensors)) for it in step.differences() if it.rank not in joined
+        ]
+        distances = sorted((distance for _, distance in neighbours), reverse=True)
+        trusted = distances[min(self.attackers, len(distances) // 2) :]
+        radius = self.radius or max(trusted, default=0)
+        for (_, weight, differences), distance in neighbours:
+            if 0 < distance < math.inf:
+                for x, difference in zip(xs, differences, strict=True):
+                    x.add_(difference, alpha=weight * min(1, radius / distance))

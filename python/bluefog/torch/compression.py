@@ -1,0 +1,128 @@
+"""What `GossipOptimizer(compression=...)` takes. Each keeps the mean over ranks.
+
+In the equations x is a rank's parameters, W the round's weights, and Q the compressor.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from bluefog._native import Codec
+from bluefog.torch._arguments import as_count, as_number, by_name
+
+__all__ = [
+    "COMPRESSIONS",
+    "BFloat16",
+    "Cast",
+    "Choco",
+    "Compression",
+    "Float16",
+    "Int8",
+    "Sign",
+    "TopK",
+]
+
+
+class Compression(ABC):
+    """Settings only, so that one object can serve several optimizers."""
+
+    @abstractmethod
+    def codec(self) -> Codec:
+        """Q."""
+
+
+class Cast(Compression):
+    """x <- x + sum_j W[i, j] (Q(x_j) - Q(x)), on any graph.
+
+    A rank's own x is never rounded, so updates below Q's precision add up until they show.
+    """
+
+
+@dataclass
+class BFloat16(Cast):
+    """Two bytes a number, with 8 bits of precision and the range of float32."""
+
+    def codec(self) -> Codec:
+        return Codec.bfloat16()
+
+
+@dataclass
+class Float16(Cast):
+    """Two bytes a number, with 11 bits of precision. Anything beyond 65,504 is sent as that."""
+
+    def codec(self) -> Codec:
+        return Codec.float16()
+
+
+class Choco(Compression):
+    """CHOCO gossip, arXiv 1902.00340, on a static symmetric graph.
+
+    Each rank has a public copy h of x. It sends Q(x - h) and adds that to h, so what Q leaves out
+    is sent later. Then x <- x + step_size * sum_j W[i, j] (h_j - h).
+    """
+
+    step_size: float
+
+    def __post_init__(self) -> None:
+        self.step_size = as_number("step_size", self.step_size, "(0, 1]")
+
+
+@dataclass
+class Int8(Choco):
+    """A byte a number: QSGD, arXiv 1610.02132, with a norm for each 1,024 numbers."""
+
+    levels: int
+    step_size: float
+
+    def __init__(self, levels: int = 127, step_size: float | None = None) -> None:
+        self.levels = as_count("levels", levels, most=127)
+        self.step_size = max(self.levels / 127, 0.02) if step_size is None else step_size
+        self.__post_init__()
+
+    def codec(self) -> Codec:
+        return Codec.quantized(self.levels)
+
+
+@dataclass
+class Sign(Choco):
+    """A bit a number: its sign, times the mean magnitude of each 64 numbers."""
+
+    step_size: float = 0.9
+
+    def codec(self) -> Codec:
+        return Codec.sign()
+
+
+@dataclass
+class TopK(Choco):
+    """The `fraction` of each tensor that is largest in magnitude, with its positions."""
+
+    fraction: float
+    step_size: float
+
+    def __init__(self, fraction: float = 0.1, step_size: float | None = None) -> None:
+        self.fraction = as_number("fraction", fraction, "(0, 1]")
+        self.step_size = min(2 * self.fraction, 1) if step_size is None else step_size
+        self.__post_init__()
+
+    def codec(self) -> Codec:
+        return Codec.top_k(self.fraction)
+
+
+COMPRESSIONS: dict[str, Callable[[], Compression]] = {
+    "bfloat16": BFloat16,
+    "float16": Float16,
+    "int8": Int8,
+    "sign": Sign,
+    "top_k": TopK,
+}
+
+
+def as_compression(given: str | torch.dtype | Compression | None) -> Compression | None:
+    if given is None or isinstance(given, Compression):
+        return given
+    if not isinstance(given, str | torch.dtype):
+        raise TypeError(f"compression must be a name, a Compression or None, not {given!r}")
+    return by_name("compression", str(given).removeprefix("torch."), COMPRESSIONS)

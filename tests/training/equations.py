@@ -1,0 +1,234 @@
+"""One rank's step under each algorithm, as published, in terms of a `SimulatedOptimizer`."""
+
+import contextlib
+import math
+
+import numpy as np
+import torch
+
+
+def precise(tensor):
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64), copy=True)
+
+
+def assign(parameter, value):
+    parameter.detach().copy_(value)
+
+
+def everyone(size, round=0):
+    return np.full((size, size), 1 / size)
+
+
+def adapt_then_combine(simulated):
+    simulated.adapt()
+    simulated.combine()
+
+
+def adapt_with_combine(simulated):
+    simulated.evaluate()
+    simulated.combine()
+    simulated.adapt()
+
+
+def adapt_to_mean_loss(simulated):
+    if closure := simulated.closure:
+
+        def mean_loss():
+            loss = closure().detach()
+            return torch.stack(simulated.job.gather(loss)).mean() if simulated.is_due else loss
+
+        simulated.closure = mean_loss
+    simulated.adapt()
+
+
+def push_sum(simulated):
+    """Gossip with weights that follow p, which starts again with other parameters or layouts."""
+    simulated.evaluate()
+    if simulated.is_due:
+        shares = simulated.matrix()
+        held = [(id(p), p.stride()) for p in simulated.parameters()]
+        if getattr(simulated, "layouts", held) != held:
+            simulated.first_round = simulated.round
+        simulated.layouts = held
+        rounds = simulated.round - getattr(simulated, "first_round", 0)
+        p = np.linalg.matrix_power(shares, rounds).sum(axis=1)
+        simulated.combine(shares * p / (shares @ p)[:, None])
+        simulated.p = dict.fromkeys(simulated.parameters(), (shares @ p)[simulated.job.rank])
+    starts = {x: x.detach().clone() for x in getattr(simulated, "p", ())}
+    simulated.adapt()
+    for x, start in starts.items():
+        x.detach().copy_(start.double() + (x.double() - start.double()) / simulated.p[x])
+
+
+def exact_diffusion(simulated):
+    simulated.adapt()
+    lazy = (np.eye(simulated.job.size) + simulated.matrix()) / 2
+    for x in simulated.distinct() if simulated.is_due else ():
+        rate = simulated.rate(x)
+        kept = simulated.kept(x, c=0, rate=rate)
+        p = precise(x)
+        mixed = simulated.mixed(p + kept.c * min(rate / kept.rate, 1), lazy)
+        kept.c, kept.rate = mixed - p, rate
+        assign(x, mixed)
+
+
+def gradient_tracking(simulated):
+    """Between exchanges y still follows the own gradient. An overflow counts as a zero one."""
+    simulated.evaluate()
+    if simulated.scaler:
+        with contextlib.suppress(RuntimeError):  # The loop has done it.
+            simulated.scaler.unscale_(simulated.inner)
+    own = {x: x.grad for x in simulated.distinct() if x in set(simulated.held())}
+
+    def gradient(x):
+        return 0 * precise(x) if x.grad is None else precise(x.grad.to_dense())
+
+    is_finite, offsets = all(gradient(x).isfinite().all() for x in own), {}
+    for x in own:
+        kept, g = simulated.kept(x, y=0 * precise(x), g=0), gradient(x).nan_to_num() * is_finite
+        offsets[x] = kept.y - kept.g
+        if simulated.is_due:
+            kept.y, kept.g = simulated.mixed(offsets[x] + g), g
+    simulated.combine()
+
+    def track():
+        for x, offset in offsets.items():
+            if x.grad is None and not offset.any():
+                continue
+            y = torch.empty_like(x).copy_(offset + gradient(x))
+            x.grad = y.to_sparse(1) if isinstance(simulated.inner, torch.optim.SparseAdam) else y
+
+    def tracked(closure=simulated.closure):
+        loss = closure()
+        track()
+        return loss + sum((offset * x.detach()).sum() for x, offset in offsets.items())
+
+    if simulated.closure:
+        simulated.closure = tracked
+    else:
+        track()
+    simulated.adapt()
+    for x, g in own.items():
+        x.grad = g
+
+
+def gradient_push(simulated, delay):
+    """The mass u = w x goes in shares, which are added `delay` rounds later."""
+    simulated.evaluate()
+    w, starts = getattr(simulated, "w", 1), {x: precise(x) for x in simulated.distinct()}
+    simulated.adapt()
+    for x, start in starts.items():
+        assign(x, start + (precise(x) - start) / w)
+    if not simulated.is_due:
+        return
+    shares, rank = simulated.matrix(), simulated.job.rank
+    given = shares - np.diag(shares.diagonal())
+    flying = simulated.flying = getattr(simulated, "flying", [])
+    masses = {x: simulated.mixed(w * precise(x), given) for x in starts}
+    flying.append((float(given[rank] @ simulated.job.gather(w)), masses))
+    w *= shares[rank, rank]
+    weight, masses = flying.pop(0) if len(flying) > delay else (0, {})
+    for x in starts.keys() & masses.keys():
+        assign(x, (w * precise(x) + masses[x]) / (w + weight))
+    simulated.w = w + weight
+
+
+def quasi_global_momentum(simulated):
+    simulated.evaluate()
+    inner, is_sgd = simulated.inner, isinstance(simulated.inner, torch.optim.SGD)
+    starts = {x: precise(x) for x in simulated.distinct() if x in set(simulated.held())}
+    beta = (is_sgd and inner.param_groups[0]["momentum"]) or 0.9
+    momenta = [group.get("momentum") for group in inner.param_groups]
+    for group in inner.param_groups if is_sgd else ():
+        group["momentum"] = 0
+    simulated.adapt()
+    for group, momentum in zip(inner.param_groups, momenta, strict=True) if is_sgd else ():
+        group["momentum"] = momentum
+    for x, start in starts.items():
+        rate = simulated.rate(x)
+        kept = simulated.kept(x, m=0, rate=rate)
+        m = kept.m = kept.m * min(kept.rate / rate, 1)
+        kept.rate = rate
+        g = (start - precise(x)) / rate * (1 if is_sgd else 1 - beta)
+        d = g + beta * (g + beta * m if is_sgd and inner.param_groups[0]["nesterov"] else m)
+        assign(x, start - rate * d)
+    simulated.combine()
+    for x, start in starts.items():
+        kept = simulated.kept(x)
+        kept.m = beta * kept.m + (1 - beta) * (start - precise(x)) / simulated.rate(x)
+
+
+def _anchored(simulated):
+    """Take the inner step, and give the parameters that are due for an outer one."""
+    simulated.evaluate()
+    pairs = [(x, simulated.kept(x, z=precise(x), m=0)) for x in simulated.distinct()]
+    simulated.adapt()
+    return pairs if simulated.is_due else []
+
+
+def diloco(simulated):
+    for x, kept in _anchored(simulated):
+        kept.z = kept.z if simulated.round else simulated.mixed(kept.z)
+        d = kept.z - simulated.mixed(precise(x))
+        kept.m = 0.9 * kept.m + d
+        kept.z = kept.z - 0.7 * (d + 0.9 * kept.m)
+        assign(x, kept.z)
+
+
+def noloco(simulated):
+    for x, kept in _anchored(simulated):
+        progress, pull = simulated.mixed(precise(x) - kept.z), simulated.mixed(kept.z) - kept.z
+        kept.m = 0.5 * kept.m + 0.7 * progress + 0.7 * pull
+        kept.z = kept.z + kept.m
+        assign(x, kept.z)
+
+
+def clipped_gossip(simulated, radius):
+    simulated.adapt()
+    if not simulated.is_due:
+        return
+    xs = simulated.distinct()
+    own = list(map(precise, xs))
+    sums = list(own)
+    for weight, theirs in zip(
+        simulated.matrix()[simulated.job.rank], simulated.job.gather(own), strict=True
+    ):
+        differences = [b - a for a, b in zip(own, theirs, strict=True)]
+        distance = math.sqrt(sum(each.abs().square().sum() for each in differences))
+        factor = weight * radius / max(distance, radius)
+        sums = [total + factor * each for total, each in zip(sums, differences, strict=True)]
+    for x, total in zip(xs, sums, strict=True):
+        assign(x, total)
+
+
+def _compressed(function, tensor):
+    """Complex numbers count as two."""
+    if not tensor.is_complex():
+        return function(tensor.flatten()).view(tensor.shape)
+    return torch.view_as_complex(_compressed(function, torch.view_as_real(tensor)))
+
+
+def combine_in_bfloat16_and_adapt(simulated):
+    simulated.evaluate()
+    for x in simulated.distinct() if simulated.is_due else ():
+        sent = precise(x)
+        if x.element_size() > 2:
+            sent = _compressed(lambda v: v.float().bfloat16().double(), sent)
+        assign(x, precise(x) + simulated.mixed(sent) - sent)
+    simulated.adapt()
+
+
+def _top_half(v):
+    kept = v.abs().sort(descending=True, stable=True).indices[: (len(v) + 1) // 2]
+    return torch.zeros_like(v).index_copy(0, kept, v[kept])
+
+
+def choco_with_top_half(simulated, step_size):
+    """The first message is exact."""
+    simulated.adapt()
+    for x in simulated.distinct() if simulated.is_due else ():
+        kept = simulated.kept(x, h=0, s=0)
+        q = precise(x) - kept.h
+        q = _compressed(_top_half, q) if simulated.round else q
+        kept.h, kept.s = kept.h + q, kept.s + simulated.mixed(q)
+        assign(x, precise(x) + step_size * (kept.s - kept.h))
