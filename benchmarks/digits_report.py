@@ -12,7 +12,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator, PercentFormatter
 
 BASELINE = "gradient_allreduce"
 
@@ -64,14 +64,20 @@ def plot(table: Table) -> Figure:
     styles = dict(zip(settings, itertools.product("o^sD", range(10)), strict=False))
     for (model, size, setting), cell in table.items():
         axes, (marker, colour) = grid[models.index(model), sizes.index(size)], styles[setting]
-        axes.plot(cell.sent, cell.accuracy, marker, color=f"C{colour}", label=setting, alpha=0.8)
+        share = min(cell.accuracy, 99.9) / 100
+        axes.plot(cell.sent, share, marker, color=f"C{colour}", label=setting, alpha=0.8)
         if setting == BASELINE:
-            axes.axhline(cell.accuracy, color=f"C{colour}", linewidth=0.8, linestyle="--")
-            axes.set(title=f"{model}, {size} ranks", xscale="log")
+            axes.axhline(share, color=f"C{colour}", linewidth=0.8, linestyle="--")
+            axes.set(title=f"{model}, {size} ranks", xscale="log", yscale="logit")
+            axes.yaxis.set(
+                major_locator=FixedLocator([0.1, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99]),
+                major_formatter=PercentFormatter(1, decimals=0),
+                minor_locator=NullLocator(),
+            )
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.grid(alpha=0.3)
     figure.supxlabel("bytes that a rank sends in a step, in models")
-    figure.supylabel("test accuracy, %")
+    figure.supylabel("test accuracy")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return figure
 
