@@ -121,10 +121,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn hear_answer(&mut self, key: Key, fault: Fault) {
+    /// A rank can speak only of its own joining.
+    pub(super) fn hear_answer(&mut self, from: Rank, key: Key, fault: Fault) {
         if let Some(&id) = self.desk.holders.get(&key) {
             self.with_task(id, |task: &mut Task, desk| match fault {
-                Fault::Joined { rank } => task.do_without(desk, rank),
+                Fault::Joined { rank } if rank == from => task.do_without(desk, rank),
                 fault => task.abandon(desk, fault),
             });
         }

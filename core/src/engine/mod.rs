@@ -270,7 +270,7 @@ impl Engine {
             Body::NcclFailure(fault) => self.hear_nccl_failure(key.count, fault),
             Body::Joined { is_idle } => self.hear_joined(key.epoch, frame.from, is_idle),
             Body::Question => self.desk.answer_question(frame.from, key),
-            Body::Answer(fault) => self.hear_answer(key, fault),
+            Body::Answer(fault) => self.hear_answer(frame.from, key, fault),
             Body::Probe(probe) => self.hear_probe(&frame, probe),
             Body::Sighting { serial, calls, doing } => {
                 self.hear_sighting(frame.from, serial, calls, doing)
