@@ -40,7 +40,7 @@ class State:
         def by_index(lists: dict[str, dict[Tensor, Any]]) -> dict[str, dict[int, Any]]:
             return {
                 name: {index: kept[p] for index, p in enumerate(parameters) if p in kept}
-                for name, kept in lists.items()
+                for name, kept in sorted(lists.items())
             }
 
         return {"tensors": by_index(self.tensors), "rates": by_index(self.rates)}
