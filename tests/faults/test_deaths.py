@@ -228,7 +228,10 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
                     os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.step()
         bf.join()
-        print([name for name, model in zip(names, models) if (model.weight - 1).abs().max() > 1e-3])
+        errors = {{name: (model.weight - 1).abs().max() for name, model in zip(names, models)}}
+        # Ranks agree only within the precision of the wire.
+        limits = dict.fromkeys(names, 1e-3) | {{"bfloat16": torch.finfo(torch.bfloat16).eps}}
+        print([name for name in names if not errors[name] <= limits[name]])
         gpu.__exit__(None, None, None)
     """
     variables = {

@@ -142,7 +142,8 @@ def test_every_optimizer_learns_from_uneven_data(algorithm, every, on_gpu):
     device = gpus.device() if on_gpu else "cpu"
     torch.manual_seed(0)
     model = nn.Linear(2, 1).to(device)
-    inner = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    # On top of DiLoCo's own momentum, another would ring for hundreds of steps.
+    inner = torch.optim.SGD(model.parameters(), 0.1, momentum=0 if algorithm == "diloco" else 0.5)
     optimizer = RECIPES[algorithm].wrap(inner, model, num_steps_per_communication=every)
     torch.manual_seed(bf.rank())
     for epoch in range(6):
