@@ -95,16 +95,17 @@ impl Call {
     ) -> Result<Box<Permit>, Fault> {
         let (access, waker) = (self.access(device)?.clone(), self.waker());
         let (connection, mut attempt) = (&self.place().gpus.connection, None);
-        match self.start().streams.as_ref().and_then(|streams| streams.detour) {
+        let streams = self.start().streams.as_ref().expect("they have given the access");
+        match streams.detour {
             _ if !has_edges => {}
             Some(detour) => connection.explain(detour),
             None => {
-                let current = connection.attempt();
-                let is_usable = poll_fn(|_| connection.poll_usable(current, device, &waker)).await;
+                let first = streams.attempt;
+                let is_usable = poll_fn(|_| connection.poll_usable(first, device, &waker)).await;
                 // After a loss that the job survives, this call goes through the host.
                 let is_usable =
                     is_usable.or_else(|it| if it.is_absence() { Ok(false) } else { Err(it) });
-                attempt = is_usable?.then_some(current);
+                attempt = is_usable?.then_some(first);
             }
         }
         Ok(Box::new(Permit { access, waker, attempt }))

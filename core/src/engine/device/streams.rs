@@ -15,6 +15,8 @@ pub(in crate::engine) struct Streams {
     accesses: SmallVec<[Result<Arc<Access>, Fault>; 1]>,
     /// Why it keeps off NCCL, if it does.
     pub detour: Option<Detour>,
+    /// The communicator at its start. If that fails, even before its first transfer, so does it.
+    pub attempt: u64,
 }
 
 impl Streams {
@@ -27,6 +29,7 @@ impl Streams {
     pub fn mark(&mut self, gpus: &Gpus, detour: Option<Detour>) {
         let access = |&(device, stream): &(Device, Stream)| gpus.access(device, stream);
         (self.accesses, self.detour) = (self.given.iter().map(access).collect(), detour);
+        self.attempt = gpus.connection.attempt();
     }
 
     pub fn check(&self) -> Result<(), Fault> {
