@@ -224,11 +224,14 @@ def _top_half(v):
 
 
 def choco_with_top_half(simulated, step_size):
-    """The first message is exact."""
+    """It starts with an exact message, and starts again whenever a parameter is new."""
     simulated.adapt()
-    for x in simulated.distinct() if simulated.is_due else ():
+    xs = simulated.distinct() if simulated.is_due else []
+    if is_start := any(x not in simulated.state_of for x in xs):
+        simulated.state_of.clear()
+    for x in xs:
         kept = simulated.kept(x, h=0, s=0)
         q = precise(x) - kept.h
-        q = _compressed(_top_half, q) if simulated.round else q
+        q = q if is_start else _compressed(_top_half, q)
         kept.h, kept.s = kept.h + q, kept.s + simulated.mixed(q)
         assign(x, precise(x) + step_size * (kept.s - kept.h))

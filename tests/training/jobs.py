@@ -61,7 +61,7 @@ class SimulatedOptimizer:
         self.job, self.inner, self.models, self.every = job, inner, models, every
         self.round = self.passes = self.backward_runs = 0
         self.closure = self.scaler = None
-        self._state = {}
+        self.state_of = {}
 
     @property
     def is_due(self):
@@ -87,7 +87,7 @@ class SimulatedOptimizer:
 
     def kept(self, parameter, **starts):
         """The algorithm's own values for a parameter, with these for a start."""
-        return self._state.setdefault(parameter, SimpleNamespace(**starts))
+        return self.state_of.setdefault(parameter, SimpleNamespace(**starts))
 
     def matrix(self):
         return self.job.algorithm.matrix(self.job.size, self.round)
