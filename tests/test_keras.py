@@ -40,20 +40,48 @@ def fit(model, target, batches, *callbacks, epochs=1, **options):
 
 
 @on_ranks
-def test_the_mean_comes_before_clipping_and_the_test_for_overflow():
+def test_the_mean_comes_before_clipping():
     rank, weight = bf.rank(), keras.Variable(0.0)
     bf.DistributedOptimizer(keras.optimizers.SGD(1.0, clipvalue=2.5)).apply([3.0 * rank], [weight])
     assert weight.numpy() == -2.5
 
-    # As `compile` does under mixed_float16.
-    inner = bf.DistributedOptimizer(keras.optimizers.SGD(1.0))
-    scaling = keras.optimizers.LossScaleOptimizer(inner, initial_scale=4.0)
-    scaling.build([weight])
-    step = tf.function(lambda gradient: scaling.apply_gradients([(gradient, weight)]))
-    step(tf.constant(np.inf if rank == 1 else 1.0))
-    assert (weight.numpy(), scaling.dynamic_scale.numpy()) == (-2.5, 2)
-    step(tf.constant(2.0 * rank))
-    assert weight.numpy() == -3.5
+
+@on_ranks
+def test_all_ranks_skip_a_step_in_which_one_overflows():
+    rank, wrap = bf.rank(), bf.DistributedOptimizer
+
+    def scaled(optimizer):
+        return keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=4.0)
+
+    def wrapped_once_built(optimizer):
+        scaler = scaled(optimizer)
+        scaler.build([weight])
+        wrap(optimizer)
+        return scaler
+
+    def stepper(scaler, weight):
+        return both_ways(lambda gradients: scaler.apply(gradients, [weight]))
+
+    for make in lambda it: scaled(wrap(it)), lambda it: wrap(scaled(it)), wrapped_once_built:
+        for way in range(2):
+            weight = keras.Variable(0.0)
+            scaler = make(keras.optimizers.SGD(1.0))
+            step = stepper(scaler, weight)[way]
+            step([tf.constant(np.inf if rank == 1 else 1.0)])
+            assert (weight.numpy(), scaler.dynamic_scale.numpy()) == (0, 2)
+            step([tf.constant(2.0 * rank)])
+            assert weight.numpy() == -1
+
+
+@on_ranks
+def test_mixed_precision_in_fit():
+    layer = keras.layers.Dense(1, None, False, "zeros", dtype="mixed_float16")
+    model = keras.Sequential([keras.Input([1]), layer])
+    model.dtype_policy = "mixed_float16"
+    model.compile(bf.DistributedOptimizer(keras.optimizers.SGD(0.25)), "mse")
+    # Rank 2's gradient, 3 times the scale, overflows float16 until the scale has been halved once.
+    assert fit(model, 0.75 * bf.rank(), 2) == 0.375
+    assert model.optimizer.dynamic_scale.numpy() == 2**14
 
 
 @on_ranks
@@ -135,6 +163,7 @@ def test_replicas_with_a_multi_optimizer():
         bf.DistributedOptimizer(multi()),
         multi(bf.DistributedOptimizer),
         bf.DistributedOptimizer(optimizers.LossScaleOptimizer(multi(), 4.0)),
+        optimizers.LossScaleOptimizer(multi(bf.DistributedOptimizer), 4.0),
     ):
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, True, "zeros")])
         model.compile(optimizer, "mse")
@@ -142,9 +171,11 @@ def test_replicas_with_a_multi_optimizer():
         assert [each.numpy().item() for each in model.weights] == pytest.approx([kernel, bias])
         assert_same_everywhere(optimizer.variables)
 
-    scaling = optimizers.LossScaleOptimizer(multi(bf.DistributedOptimizer))
+    # Once it is built, a MultiOptimizer hides a new loss scale from its parts.
+    built, weight = multi(bf.DistributedOptimizer), keras.Variable(0.0)
+    built.build([weight])
     with pytest.raises(ValueError, match="pass the MultiOptimizer itself"):
-        scaling.apply([1.0], [keras.Variable(0.0)])
+        optimizers.LossScaleOptimizer(built).apply([1.0], [weight])
 
 
 @on_ranks

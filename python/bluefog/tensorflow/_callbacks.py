@@ -1,4 +1,4 @@
-"""Callbacks for `model.fit`. They run between the compiled steps, so XLA does not concern them."""
+"""Callbacks for `model.fit`. They run between the compiled steps, so they work under XLA."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bluefog._session import current
 from bluefog.tensorflow import _host
 from bluefog.tensorflow._bundles import exchange
 from bluefog.tensorflow._drift import CorrectingApply
-from bluefog.tensorflow._eager import meetings
+from bluefog.tensorflow._eager import drains
 from bluefog.tensorflow._gradients import averages, check_backend, parts_of
 from bluefog.tensorflow._host import dense, on_host
 from bluefog.tensorflow._operations import broadcast_variables
@@ -51,11 +51,11 @@ class _Joining(keras.callbacks.Callback):
     def _join(self) -> None:
         if self._is_in_epoch:
             self._is_in_epoch = False
-            meetings.attend(is_passing=True)
+            drains.wait(is_between_epochs=True)
             self._after_join()
 
     def _after_join(self) -> None:
-        """Collective, among the ranks that are in `fit`."""
+        """Runs on all ranks that are in `fit`, once they have all finished the epoch."""
 
     def _optimizers(self) -> list[Any]:
         """A model with a `train_step` of its own may hold several, as a GAN does."""
@@ -173,9 +173,9 @@ class GossipCallback(_Joining):
 class ReplicaCallback(_Joining):
     """Keeps the weights and the state of a `DistributedOptimizer` the same on all ranks.
 
-    At the start of `fit` all get those of the lowest rank that takes part. Ranks may have different
-    numbers of batches. After each epoch all get those of the rank that had the most, and with them
-    its batch norms' statistics. Each epoch begins with the lowest rank's learning rates.
+    At the start of `fit`, all ranks copy both from the lowest rank that takes part. Ranks may have
+    different numbers of batches. After each epoch, all copy both from the rank that had the most,
+    including its batch norms' statistics. Each epoch begins with the lowest rank's learning rates.
 
     Raises:
         RuntimeError: After an epoch in which no gradients were averaged, or in which the ranks'
@@ -184,7 +184,8 @@ class ReplicaCallback(_Joining):
 
     def __init__(self) -> None:
         super().__init__()
-        #: This epoch's batches and calls. Keras rounds the first up to `steps_per_execution`.
+        #: This epoch's batches and bluefog calls. The calls break ties, since Keras rounds the
+        #: batches up to a multiple of `steps_per_execution`.
         self._progress = 0, 0
         self._earlier_calls = 0
 
@@ -204,7 +205,7 @@ class ReplicaCallback(_Joining):
         self._progress, self._earlier_calls = (0, 0), _host.calls
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # Only now have the later callbacks, such as ReduceLROnPlateau, acted on each rank's logs.
+        # Not in on_epoch_begin: callbacks listed after this one may still change the rates then.
         if batch == 0:
             rates = [rate for rate in self._rates() if isinstance(rate, keras.Variable)]
             values = gather_by_rank([rate.numpy() for rate in rates])
@@ -236,7 +237,7 @@ class ReplicaCallback(_Joining):
         self._copy_from(root)
 
     def _rates(self) -> list[Any]:
-        """Each is a variable, or the present value of a schedule."""
+        """All learning rates. Each is a variable, or the present value of a schedule."""
         return [part.learning_rate for each in self._optimizers() for part in parts_of(each)]
 
     def _copy_from(self, root: int) -> None:

@@ -1,6 +1,6 @@
 """Drift correction of a Keras optimizer's gradients. `bluefog._drift` has the exchange.
 
-XLA cannot compile an exchange, so it is made between two batches, and corrects the next.
+XLA cannot compile an exchange, so the exchange runs between two batches and corrects the next one.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,19 +13,20 @@ from bluefog._drift import BOOST, RATE, Blocks, DriftExchange
 from bluefog._four_bits import BLOCK
 from bluefog._routing import Routing
 from bluefog.tensorflow._host import Tensor, dense, unconverted
+from bluefog.tensorflow._keras_internals import built_variables
 
 
 class _Slots(NamedTuple):
-    """One variable's. Each is flat, and ends in a count of gradients."""
+    """The state of one variable. Each tensor is flat, and its last element counts gradients."""
 
     #: The sum of the gradients since the last exchange.
     total: Tensor
-    #: What is added to so many of them. So none is added for long after `fit` has ended.
+    #: The correction, and how many gradients get it. That limit stops it soon after `fit` ends.
     slope: Tensor
 
 
 class CorrectingApply:
-    """Takes the place of one optimizer's `apply`, and holds its trackers and corrections."""
+    """Replaces `apply` on one optimizer object, and holds its trackers and corrections."""
 
     def __init__(self, apply: Callable[..., Any], optimizer: Any) -> None:
         self._apply, self._optimizer = apply, optimizer
@@ -38,7 +39,7 @@ class CorrectingApply:
     def __call__(self, grads: Any, trainable_variables: Any = None) -> Any:
         grads = list(grads)
         variables = None if trainable_variables is None else list(trainable_variables)
-        sources = variables or getattr(self._optimizer, "_trainable_variables", [])
+        sources = variables or built_variables(self._optimizer)
         if len(sources) == len(grads):
             grads = list(map(self._corrected, grads, sources))
         return self._apply(grads, variables)
@@ -48,7 +49,7 @@ class CorrectingApply:
             with tf.init_scope():
                 zeros = tf.zeros(1 + tf.TensorShape(variable.shape).num_elements())
                 self._slots[id(variable)] = _Slots(*(tf.Variable(zeros, False) for _ in range(2)))
-        # The second is a new value, not a gradient.
+        # With overwrite_with_gradient, the "gradient" is the variable's new value.
         if gradient is None or getattr(variable, "overwrite_with_gradient", False):
             return gradient
         gradient, (total, slope) = dense(gradient), self._slots[id(variable)]

@@ -1,4 +1,4 @@
-"""The calls that take no tensor, and so have no place in a graph."""
+"""The calls that take no tensor, such as `join` and `barrier`. They raise in a `tf.function`."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -35,57 +35,63 @@ def _eager_only(function: Callable[P, T]) -> Callable[P, T]:
     return _host.unconverted(checked)
 
 
-class _Standing(NamedTuple):
-    #: Whether the rank has only reached the end of an epoch of `fit`.
-    is_passing: bool
+class _Status(NamedTuple):
+    """What a rank tells the others in a drain."""
+
+    #: The rank is only at the end of an epoch of `fit`, and will go on working.
+    is_between_epochs: bool
+    #: The rank has made calls since the previous drain.
     has_called: bool
 
 
-class _Meetings:
-    """The engine's joins, of which the program's `join` may span several. See `Reunion`."""
+class _Drains:
+    """A drain is one `bluefog.numpy.join`: it lasts until every rank has run out of data.
+
+    The callbacks drain after each epoch, so `join` on an idle rank may span several drains.
+    """
 
     def __init__(self) -> None:
-        self._is_passing = False
-        self._standings: list[_Standing] = []
-        #: The last rank in the latest meeting that any work led up to.
-        self.last: int | None = None
+        self._is_between_epochs = False
+        self._statuses: list[_Status] = []
+        #: The last rank to arrive, in the latest drain before which any rank had made calls.
+        self._last: int | None = None
 
-    def describe(self) -> _Standing:
-        return _Standing(self._is_passing, _host.calls > 0)
+    def describe(self) -> _Status:
+        return _Status(self._is_between_epochs, _host.calls > 0)
 
-    def restore(self, descriptions: dict[int, _Standing]) -> None:
-        self._standings = list(descriptions.values())
+    def restore(self, descriptions: dict[int, _Status]) -> None:
+        self._statuses = list(descriptions.values())
 
-    def attend(self, is_passing: bool) -> int | None:
-        """Returns the last rank, or None if some rank goes on with `fit`."""
-        self._is_passing, self._standings = is_passing, []
+    def wait(self, is_between_epochs: bool) -> int | None:
+        """Takes part in one drain. Returns the last rank, or None if any rank is still in `fit`."""
+        self._is_between_epochs, self._statuses = is_between_epochs, []
         try:
             last = membership.join()
         finally:
-            self._is_passing, _host.calls = False, 0
-        if self.last is None or any(each.has_called for each in self._standings):
-            self.last = last
-        if any(each.is_passing for each in self._standings):
+            self._is_between_epochs, _host.calls = False, 0
+        if self._last is None or any(each.has_called for each in self._statuses):
+            self._last = last
+        if any(each.is_between_epochs for each in self._statuses):
             return None
-        last, self.last = self.last, None
+        last, self._last = self._last, None
         return last
 
 
-meetings = membership.reunions["tensorflow"] = _Meetings()
+drains = membership.reunions["tensorflow"] = _Drains()
 
 
 @_eager_only
 def join() -> int:
     """Wait, without holding the others up, until every rank has run out of data and called this.
 
-    It is `bluefog.numpy.join`, but also outlasts the epochs of other ranks' `model.fit`, at whose
-    ends `GossipCallback` and `ReplicaCallback` join by themselves.
+    Unlike `bluefog.numpy.join`, it goes on waiting through all epochs of other ranks' `model.fit`,
+    although `GossipCallback` and `ReplicaCallback` join at the end of each.
 
     Returns:
         The last rank to join: the one that has made the most calls, in the last epoch if the work
         was that of `fit`.
     """
-    while (last := meetings.attend(is_passing=False)) is None:
+    while (last := drains.wait(is_between_epochs=False)) is None:
         pass
     return last
 

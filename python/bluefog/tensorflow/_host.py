@@ -1,4 +1,8 @@
-"""How a call on TensorFlow's tensors reaches the engine: now, or whenever its graph runs."""
+"""Runs a call of the numpy API on TensorFlow's tensors: at once, or each time that a graph runs.
+
+This is the only module that uses TensorFlow beyond its documentation, checked against 2.22:
+`tf.__internal__.get_enclosing_xla_context`, and an attribute that we set on graphs being traced.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,8 +19,8 @@ from bluefog._refusal import preparing
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: XLA may be given a graph that was traced without it. Its own error then quotes this name, as
-#: does any other error of the call.
+#: The name of our nodes in a graph. If a graph was traced without XLA and is then compiled, XLA's
+#: error quotes this name, which is our only way to give advice there.
 _NODE = "bluefog_call__if_XLA_rejects_it_pass_jit_compile_False"
 #: How many calls this rank has made since it last joined.
 calls = 0
@@ -28,7 +32,7 @@ def unconverted(function: Function) -> Function:
 
 
 def dense(value: Any) -> Tensor:
-    """A variable, an array or a sparse gradient as a tensor."""
+    """Converts a variable, an array or a sparse gradient to a dense tensor."""
     if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
         remedy = "tf.sparse.to_dense" if isinstance(value, tf.SparseTensor) else "its to_tensor()"
         raise TypeError(f"cannot send a {type(value).__name__}; use {remedy} first")
@@ -46,16 +50,17 @@ def on_host(
     inputs: Sequence[Tensor],
     outputs: Sequence[Any],
     name: str | None = None,
-    baton: Tensor | None = None,
+    token: Tensor | None = None,
 ) -> list[Tensor]:
-    """`function` of the inputs as arrays, which it must not write.
+    """Calls `function` on the inputs as numpy arrays, and returns its results as tensors.
 
     Args:
-        function: Makes blocking calls.
+        function: Makes blocking bluefog calls. It must not write to its arguments.
         inputs: Dense tensors.
-        outputs: The `TensorSpec`, or a tensor with the dtype and shape, of each result.
-        name: That of the first call, whose peers are told if there will be none.
-        baton: For a gradient, the `held_baton` of its forward call.
+        outputs: For each result, a `TensorSpec` or a tensor that has its dtype and shape.
+        name: The name of the first call in `function`. If tracing fails, the peers are told so
+            under this name.
+        token: In a gradient, the `captured_token` of the forward call.
     """
 
     def run(*values: Any) -> list[Array]:
@@ -68,11 +73,11 @@ def on_host(
     with preparing(name):
         _check_graph()
     if name is None:
-        # Any of TensorFlow's threads may run the graph, and another one on each rank.
+        # Unnamed calls match by thread, but TensorFlow may run the graph on any of its threads.
         run = _threads.acting_for(_threads.label())(run)
     dtypes = [each.dtype for each in outputs]
-    baton = _baton() if baton is None else baton
-    results = _in_turn(lambda: tf.numpy_function(run, inputs, dtypes, name=_NODE), baton)
+    token = _token() if token is None else token
+    results = _in_order(lambda: tf.numpy_function(run, inputs, dtypes, name=_NODE), token)
     for result, like in zip(results, outputs, strict=True):
         result.set_shape(like.shape)
     return results
@@ -89,32 +94,38 @@ def _check_graph() -> None:
 
 
 @cache
-def _baton() -> Tensor:
-    """A bare variable, which tapes and `tf.function`'s rules for new variables do not see."""
+def _token() -> Tensor:
+    """The variable whose writes keep our calls in order; see `_in_order`.
+
+    It is a bare handle, so tapes do not watch it and `tf.function` does not reject it as new.
+    """
     with tf.init_scope(), tf.device("CPU:0"):
-        return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name="bluefog_baton")
+        return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name="bluefog_token")
 
 
-def held_baton(inherited: Tensor | None) -> Tensor | None:
-    """The gradient of a branch or a loop can use only tensors of its forward graph."""
+def captured_token(inherited: Tensor | None) -> Tensor | None:
+    """The token, as a tensor of the graph being traced.
+
+    The gradient of a branch or a loop can use only tensors of its forward graph.
+    """
     if tf.executing_eagerly():
         return None
-    return tf.compat.v1.get_default_graph().capture(_baton() if inherited is None else inherited)
+    return tf.compat.v1.get_default_graph().capture(_token() if inherited is None else inherited)
 
 
-def _in_turn(add_operation: Callable[[], Any], baton: Tensor) -> list[Tensor]:
-    """Adds an operation that runs after all of ours that were traced before it.
+def _in_order(add_operation: Callable[[], Any], token: Tensor) -> list[Tensor]:
+    """Adds an operation that runs after all bluefog operations that were traced before it.
 
-    Calls block and match in order, but TensorFlow runs whatever is ready. It does keep the writes
-    of one variable in order, also across nested functions, branches and loops, and never prunes
-    them. So each call lies between two writes of the same variable.
+    Calls block and are matched in order, but TensorFlow runs whichever operation is ready. It does
+    keep the writes of one variable in order, also across nested functions, branches and loops, and
+    never prunes them. So we put each call between two writes of the same variable, the token.
     """
     graph = tf.compat.v1.get_default_graph()
 
     def write() -> Any:
-        return tf.raw_ops.AssignVariableOp(resource=baton, value=True)
+        return tf.raw_ops.AssignVariableOp(resource=token, value=True)
 
-    # The backward graph that a tape makes for a tf.function gets no order from TensorFlow.
+    # TensorFlow does not order the writes in the backward graph of a tf.function, so we chain them.
     with tf.device("CPU:0"), tf.control_dependencies(getattr(graph, "_bluefog_latest", [])):
         with tf.control_dependencies([write()]):
             added = add_operation()
@@ -127,7 +138,7 @@ def _in_turn(add_operation: Callable[[], Any], baton: Tensor) -> list[Tensor]:
 
 
 def _quotes_a_peers_failure(error: BaseException) -> bool:
-    """Of an exception in a graph, TensorFlow keeps only the text."""
+    """TensorFlow keeps only the text of an exception that was raised inside a graph."""
     pattern = r"\b(PeerLostError|StallError): "
     return isinstance(error, tf.errors.OpError) and bool(re.search(pattern, error.message))
 

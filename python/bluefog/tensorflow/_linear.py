@@ -1,7 +1,8 @@
-"""The differentiable calls, on arrays.
+"""The differentiable operations, on numpy arrays.
 
-Each is a linear map of all ranks' tensors, and returns its transpose beside its result. That gives
-the gradient of the sum of all ranks' losses, and its own transpose gives the next derivative.
+Each operation is a linear map of all ranks' tensors, and returns its result and its transpose.
+Applied to the upstream gradients, the transpose gives the gradient of the sum of all ranks' losses.
+A transpose returns its own transpose too, so higher derivatives work in the same way.
 """
 
 from collections import Counter
@@ -21,19 +22,19 @@ from bluefog._session import current
 from bluefog.errors import PeerLostError
 from bluefog.tensorflow._bundles import exchange
 
-#: Takes an array and a `Call`. It can be pickled.
+#: An operation with all its arguments bound, except the array and the `Call`. It can be pickled.
 Map: TypeAlias = Callable[[Array, "Call"], "Mapped"]
 Mapped: TypeAlias = tuple[Array, Map]
 
-#: By name: how many of these calls the program has made.
+#: How many differentiable calls the program has made under each name.
 _counts: Counter[str | None] = Counter()
 
 
 class Call(NamedTuple):
-    """The program's call that a map belongs to."""
+    """Identifies the forward call that a map or its transpose belongs to."""
 
     name: str | None
-    #: None if only some ranks may have made it.
+    #: Counts the calls under `name`. None if only some ranks may have made this call.
     number: int | None
 
     @classmethod
@@ -44,8 +45,11 @@ class Call(NamedTuple):
         return cls(name, _counts[name])
 
     def backward(self, arrays: list[Array], route: Route) -> list[Array]:
-        """TensorFlow chooses the order of gradients, so each says how many calls ago its own was.
-        Unlike the number itself, that is the same on ranks that have joined or had errors."""
+        """Exchanges gradients, and checks that the peers are differentiating the same call.
+
+        TensorFlow chooses the order of gradients, so ranks compare how many calls ago the forward
+        call was. Unlike `number`, that is also equal on ranks that have joined or had errors.
+        """
         age = None if self.number is None else _counts[self.name] - self.number
         hint = "this is a gradient, and all ranks must take those of the same calls in one order"
         return exchange(arrays, route, hint, self.name, ("gradient", age))

@@ -15,7 +15,7 @@ from bluefog._numpy_adapter import Array
 from bluefog._refusal import preparing, refuse
 from bluefog._session import current
 from bluefog.tensorflow import _linear
-from bluefog.tensorflow._host import Tensor, dense, held_baton, on_host, unconverted
+from bluefog.tensorflow._host import Tensor, captured_token, dense, on_host, unconverted
 from bluefog.tensorflow._linear import Call, Map
 
 __all__ = [
@@ -27,9 +27,9 @@ __all__ = [
     "neighbor_allreduce",
 ]
 
-#: A pickled `Map` and its `Call`. A graph may run many times before its gradient does, so what
-#: the gradient needs to know travels as a tensor. It never leaves the process.
-_NOTE = tf.TensorSpec([None], tf.uint8)
+#: The transpose of a call: a pickled `Map` and its `Call`. A graph may run many times before its
+#: gradient does, so each run hands this to the gradient as a tensor. It never leaves the process.
+_TRANSPOSE = tf.TensorSpec([None], tf.uint8)
 
 
 def _is_tensor(value: object) -> bool:
@@ -37,13 +37,16 @@ def _is_tensor(value: object) -> bool:
 
 
 def _split(arguments: dict[str, Any]) -> tuple[list[Tensor], Callable[..., dict[str, Any]]]:
-    """The tensors among the arguments, and a function that puts their values in their places."""
+    """Takes the tensors out of a call's arguments, since a graph knows their values only later.
+
+    Returns the tensors, and a function that rebuilds the arguments from their values.
+    """
     arguments = {
         key: list(value) if isinstance(value, Iterator | range) else value
         for key, value in arguments.items()
     }
-    # A copy, since the program may change its dicts after the trace.
-    frame = tf.nest.map_structure(lambda _: None, arguments)
+    # Copy the structure, since the program may change its dicts after the trace.
+    structure = tf.nest.map_structure(lambda _: None, arguments)
     leaves = tf.nest.flatten(arguments)
     places = [place for place, leaf in enumerate(leaves) if _is_tensor(leaf)]
     tensors = [tf.stop_gradient(dense(leaves[place])) for place in places]
@@ -52,7 +55,7 @@ def _split(arguments: dict[str, Any]) -> tuple[list[Tensor], Callable[..., dict[
     def fill(*arrays: Array) -> dict[str, Any]:
         values = dict(zip(places, (array.tolist() for array in arrays), strict=True))
         filled = [values.get(place, constant) for place, constant in enumerate(constants)]
-        return dict(tf.nest.pack_sequence_as(frame, filled))
+        return dict(tf.nest.pack_sequence_as(structure, filled))
 
     return tensors, fill
 
@@ -60,32 +63,32 @@ def _split(arguments: dict[str, Any]) -> tuple[list[Tensor], Callable[..., dict[
 def _differentiable(
     tensor: Tensor,
     choose: Callable[..., tuple[Map, Call]],
-    details: list[Tensor],
+    extras: list[Tensor],
     shape: Any,
     name: str | None,
-    baton: Tensor | None = None,
+    token: Tensor | None = None,
 ) -> Tensor:
-    """Applies the map that `choose` gives for the values of `details`."""
+    """Applies the map `choose(*values of extras)` to `tensor`, with its transpose as gradient."""
 
     def run(array: Array, *values: Array) -> list[Array]:
         apply, call = choose(*values)
         result, transpose = apply(array, call)
         return [result, np.frombuffer(pickle.dumps((transpose, call)), np.uint8)]
 
-    outputs = [tf.TensorSpec(shape, tensor.dtype), _NOTE]
-    result, note = on_host(run, [tf.stop_gradient(tensor), *details], outputs, name, baton)
+    outputs = [tf.TensorSpec(shape, tensor.dtype), _TRANSPOSE]
+    result, pickled = on_host(run, [tf.stop_gradient(tensor), *extras], outputs, name, token)
     if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
         return result
-    held = held_baton(baton)
+    token = captured_token(token)
 
     def gradient(upstream: Any) -> Tensor:
-        return _differentiable(dense(upstream), _read, [note], tensor.shape, name, held)
+        return _differentiable(dense(upstream), _unpickle, [pickled], tensor.shape, name, token)
 
     return tf.custom_gradient(unconverted(lambda _: (tf.identity(result), gradient)))(tensor)
 
 
-def _read(note: Array) -> tuple[Map, Call]:
-    apply, call = pickle.loads(note.tobytes())
+def _unpickle(pickled: Array) -> tuple[Map, Call]:
+    apply, call = pickle.loads(pickled.tobytes())
     return apply, call
 
 
@@ -93,7 +96,7 @@ def _call(apply: Callable[..., Any], value: Any, name: str | None, **arguments: 
     session = current()
     try:
         tensor = dense(value)
-        details, fill = _split(arguments)
+        extras, fill = _split(arguments)
     except Exception as error:
         refuse(session, error, {"name": name, **arguments})
         raise
@@ -104,7 +107,7 @@ def _call(apply: Callable[..., Any], value: Any, name: str | None, **arguments: 
     def choose(*values: Array) -> tuple[Map, Call]:
         return partial(apply, **fill(*values)), Call.next(name)
 
-    return _differentiable(tensor, choose, details, shape, name)
+    return _differentiable(tensor, choose, extras, shape, name)
 
 
 @unconverted
@@ -181,12 +184,12 @@ def _overwrite(variables: Iterable[Any], change: Callable[..., None], **argument
             if not isinstance(variable, tf.Variable | keras.Variable):
                 raise TypeError(f"expected variables, but one is a {type(variable).__name__}")
         values = list(map(dense, variables))
-        details, fill = _split(arguments)
+        extras, fill = _split(arguments)
 
     def run(*arrays: Array) -> list[Array]:
         copies = [array.copy() for array in arrays[: len(values)]]
         change(copies, **fill(*arrays[len(values) :]))
         return copies
 
-    for variable, value in zip(variables, on_host(run, values + details, values), strict=True):
+    for variable, value in zip(variables, on_host(run, values + extras, values), strict=True):
         variable.assign(value)
