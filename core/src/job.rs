@@ -119,7 +119,8 @@ impl Job {
     pub fn leave(&self) {
         self.finish();
         // Finalizing would wait for a rank that has been lost.
-        let may_finalize = !self.communicator.is_forked() && self.communicator.lost().is_empty();
+        let may_finalize =
+            !self.communicator.is_forked() && self.communicator.view().lost().is_empty();
         if let Some(session) = self.session.as_ref().filter(|_| may_finalize) {
             session.end();
         }

@@ -30,7 +30,7 @@ mod gpu;
 mod job;
 mod lineage;
 mod link;
-mod machines;
+
 mod memory;
 mod mix;
 pub mod ops;
@@ -39,6 +39,7 @@ pub mod simulation;
 mod timeline;
 mod wire;
 
+pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
 pub use codec::{Codec, CodecError};
 pub use communicator::{Communicator, Waiter};
 pub use dtype::{DType, Element};
@@ -46,11 +47,7 @@ pub use engine::{Abort, Diagnosis, Handle, Operation, Outcome, PeerStats, Stats}
 pub use error::{Cause, Error, Fault, SetupError};
 pub use gpu::{Device, GpuSettings, Nccl, Stream};
 pub use job::{Job, Transport};
-pub use machines::Machines;
 pub use memory::{Pool, Region, Shape, Tensor};
 pub use signature::{Form, Kind, Signature};
 pub use timeline::{Ending, Span, Timeline};
 pub use wire::{MAX_DIMENSIONS, MAX_IN_FLIGHT, MAX_NAME};
-
-/// A process's number in its job, from 0.
-pub type Rank = usize;

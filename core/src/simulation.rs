@@ -1,6 +1,8 @@
 //! A whole job in one thread, with messages delayed and reordered across edges by a seed.
 //! Ranks can be killed, and each of the others then hears of that at a moment of its own.
 
+use std::sync::Arc;
+
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -9,7 +11,7 @@ use crate::gpu::Gpus;
 use crate::link::Limits;
 use crate::link::simulated::Network;
 pub use crate::link::simulated::Traffic;
-use crate::{Diagnosis, Error, Handle, Operation, Outcome, Pool, Rank};
+use crate::{Diagnosis, Error, Handle, Operation, Outcome, Pool, Rank, View};
 
 /// Runs the real engine of every rank over simulated links. The same seed gives the same run.
 pub struct Simulation {
@@ -97,9 +99,9 @@ impl Simulation {
         self.untold.extend(0..self.engines.len());
     }
 
-    /// As [`Communicator::lost`](crate::Communicator::lost).
-    pub fn lost(&self, rank: Rank) -> Vec<Rank> {
-        self.engines[rank].lost()
+    /// As [`Communicator::view`](crate::Communicator::view).
+    pub fn view(&self, rank: Rank) -> Arc<View> {
+        self.engines[rank].view()
     }
 
     /// Says that the rank's program, which has one thread, waits for this call.
@@ -162,7 +164,7 @@ impl Simulation {
         }
         let rank = self.untold.swap_remove(self.rng.random_range(0..self.untold.len()));
         if !self.killed.contains(&rank) {
-            let dead = self.killed[self.engines[rank].lost().len()];
+            let dead = self.killed[self.engines[rank].view().lost().len()];
             self.engines[rank].lose(dead, &format!("rank {dead} was killed"));
             self.wake(rank);
         }

@@ -1,7 +1,7 @@
 //! The messages that ranks exchange. Each is a postcard-encoded header and an optional payload.
 
+use bluefog_membership::{Snapshot, ViewNumber};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Abort, Fault, Rank, Signature};
 
@@ -62,27 +62,10 @@ impl Key {
     }
 }
 
-/// Who is left out of a collective, as one number. Zero means nobody.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct View(u64);
-
-impl View {
-    /// `news` counts all that has been heard of absences, so it only grows.
-    pub fn new(news: usize, absent: impl Iterator<Item = Rank>) -> Self {
-        let digest = absent.fold(0, |digest, rank| xxh3_64_with_seed(&rank.to_le_bytes(), digest));
-        Self((news as u64) << 32 | digest >> 32)
-    }
-
-    /// Whether a rank with the `other` view may yet come to hold this one.
-    pub fn may_follow(self, other: Self) -> bool {
-        self.0 >> 32 > other.0 >> 32
-    }
-}
-
-/// One of a call's exchanges. A collective starts them again whenever its view changes.
+/// One of a call's exchanges. A collective starts them again whenever its participants change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Step {
-    pub view: View,
+    pub snapshot: Snapshot,
     pub number: u32,
 }
 
@@ -109,8 +92,8 @@ pub(crate) struct Request {
     /// The key of the call that created the window.
     pub window: Key,
     pub verb: Verb,
-    /// Whether the client knows of a lost rank, and so may have become a neighbour.
-    pub is_after_loss: bool,
+    /// The client's view. In any but the first it may have become a neighbour.
+    pub view: ViewNumber,
 }
 
 /// A sender's half of an edge.

@@ -28,7 +28,7 @@ class Session:
         self.job.set_timeout(settings.timeout)
         self.survives = self.job.survives
         #: The lost ranks that the graphs leave out, and whom to tell of more.
-        self.lost = self.job.take_losses()
+        self.lost = self.job.adopt_view().lost
         self.on_loss: list[Callable[[list[int]], object]] = []
         self.rank, hosts = self.job.rank, self.job.hosts
         self.size = len(hosts)
@@ -75,7 +75,7 @@ class Session:
 
     def take_losses(self) -> None:
         """Act on the losses that have been announced. Only between calls do the graphs change."""
-        if len(lost := self.job.take_losses()) == len(self.lost):
+        if len(lost := self.job.adopt_view().lost) == len(self.lost):
             return
         self.lost = lost
         of_windows = (window.topology for window in self.windows.values())

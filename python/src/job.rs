@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bluefog_core::{Cause, Communicator, GpuSettings, Outcome, Rank, Region, Span, Transport, ops};
@@ -15,6 +15,7 @@ use pyo3::types::PyDict;
 
 use crate::errors::exception;
 use crate::exit;
+use crate::membership::MembershipView;
 use crate::memory::Memory;
 use crate::operation::Operation;
 use crate::pending::Pending;
@@ -27,8 +28,8 @@ use crate::waiter::Program;
 pub struct Job {
     job: Arc<bluefog_core::Job>,
     member: Option<Member>,
-    /// How many losses the program has taken into account.
-    losses: AtomicUsize,
+    /// The number of the view that the program has adopted.
+    view: AtomicU64,
     timeline: Mutex<Option<Py<Timeline>>>,
 }
 
@@ -55,8 +56,7 @@ impl Job {
     ) -> PyResult<(bluefog_core::Operation, Option<Span>)> {
         exit::count_call(self.member.as_ref(), operation.kind());
         let thread = if operation.matches_by_order() { thread_label(py)? } else { 0 };
-        let operation =
-            operation.after_losses(self.losses.load(Ordering::Relaxed)).on_thread(thread);
+        let operation = operation.in_view(self.view.load(Ordering::Relaxed)).on_thread(thread);
         Ok(match self.timeline.lock().as_ref() {
             Some(timeline) => {
                 let by_nccl = self.job.communicator().would_use_nccl(&operation);
@@ -110,7 +110,7 @@ impl Job {
                 .listen(move |loss| hearer.communicator().declare_lost(loss.rank, &loss.reason))?;
             py.detach(|| notify(Notice::Ready));
         }
-        Ok(Self { job, member, losses: AtomicUsize::new(0), timeline: Mutex::default() })
+        Ok(Self { job, member, view: AtomicU64::new(0), timeline: Mutex::default() })
     }
 
     /// Whether the job goes on after a loss.
@@ -119,11 +119,11 @@ impl Job {
         self.member.as_ref().is_some_and(|member| member.survives)
     }
 
-    /// The ranks that have been lost, oldest first. Later calls count as knowing of them.
-    fn take_losses(&self) -> PyResult<Vec<Rank>> {
-        let lost = communicator(&self.job)?.lost();
-        self.losses.store(lost.len(), Ordering::Relaxed);
-        Ok(lost)
+    /// The latest view. Later calls count as made in it.
+    fn adopt_view(&self) -> PyResult<MembershipView> {
+        let view = communicator(&self.job)?.view();
+        self.view.store(view.number(), Ordering::Relaxed);
+        Ok(MembershipView(view))
     }
 
     /// The other ranks that are known to wait in `join`.

@@ -7,6 +7,7 @@ mod errors;
 mod exit;
 mod job;
 mod logging;
+mod membership;
 mod memory;
 mod operation;
 mod pending;
@@ -33,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::Device>()?;
     module.add_class::<job::Job>()?;
     module.add_class::<pending::Pending>()?;
+    module.add_class::<membership::MembershipView>()?;
     module.add_class::<memory::DType>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<memory::View>()?;

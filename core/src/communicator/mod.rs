@@ -22,7 +22,9 @@ use crate::engine::{Engine, LAST_EPOCH};
 use crate::gpu::Stage;
 use crate::lineage::Lineage;
 use crate::link::{Bells, Link};
-use crate::{Abort, Error, GpuSettings, Handle, Operation, Pool, Rank, SetupError, Stats, ops};
+use crate::{
+    Abort, Error, GpuSettings, Handle, Operation, Pool, Rank, SetupError, Stats, View, ops,
+};
 
 /// How long an ending rank waits for its last messages to leave.
 const LINGER: Duration = Duration::from_secs(1);
@@ -95,14 +97,14 @@ impl Communicator {
         self.driver.nudge(|engine| engine.lose(rank, reason));
     }
 
-    /// The ranks that have been lost, oldest first.
-    pub fn lost(&self) -> Vec<Rank> {
-        self.driver.place.roster.lock().lost.clone()
+    /// Who is in the job, as far as this rank has heard.
+    pub fn view(&self) -> Arc<View> {
+        self.driver.place.roster.lock().view().clone()
     }
 
     /// The other ranks that are known to wait in [`join`](ops::join).
     pub fn joined(&self) -> Vec<Rank> {
-        self.driver.place.roster.lock().joined().map(|(rank, _)| rank).collect()
+        self.driver.place.roster.lock().draining().map(|(rank, _)| rank).collect()
     }
 
     /// What this rank has sent and received so far, and where its time has gone.

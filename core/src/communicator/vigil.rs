@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use crate::Handle;
 use crate::engine::{Engine, LAST_EPOCH};
+use crate::{Handle, ViewNumber};
 
 /// When a wait first looks for a deadlock, and first says whom it waits for.
 const FIRST_INQUIRY: Duration = Duration::from_secs(1);
@@ -49,33 +49,24 @@ pub(super) struct Vigil {
     /// How long it had waited at the last inquiry.
     inquired: Duration,
     has_found_deadlock: bool,
-    losses: usize,
+    view: ViewNumber,
     /// At the last report.
     activity: Option<u64>,
 }
 
 impl Vigil {
-    pub fn new(limit: Duration, losses: usize) -> Self {
+    pub fn new(limit: Duration, view: ViewNumber) -> Self {
         let (waited, inquired, has_found_deadlock, activity) = Default::default();
         let (last_look, next_report) = (Instant::now(), FIRST_REPORT.min(limit / 2));
-        Self {
-            limit,
-            last_look,
-            waited,
-            next_report,
-            inquired,
-            has_found_deadlock,
-            losses,
-            activity,
-        }
+        Self { limit, last_look, waited, next_report, inquired, has_found_deadlock, view, activity }
     }
 
     /// Returns a line to log, if one is due.
     pub fn look(&mut self, engine: &mut Engine, handle: &Handle) -> Option<String> {
-        let losses = engine.lost().len();
-        if losses != self.losses {
+        let view = engine.view().number();
+        if view != self.view {
             // It may have been the lost rank that it waited for.
-            *self = Self::new(self.limit, losses);
+            *self = Self::new(self.limit, view);
         }
         let now = Instant::now();
         self.waited += (now - std::mem::replace(&mut self.last_look, now)).min(LONGEST_GAP);
@@ -95,8 +86,7 @@ impl Vigil {
             time if self.waited < time => return None,
             // Others may work for as long as they like.
             _ if engine.waits_for_workers() && self.activity != Some(diagnosis.activity) => {
-                *self =
-                    Self { activity: Some(diagnosis.activity), ..Self::new(self.limit, losses) };
+                *self = Self { activity: Some(diagnosis.activity), ..Self::new(self.limit, view) };
                 return None;
             }
             // And one may go on by itself, as when it evaluates the final model.

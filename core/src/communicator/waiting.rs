@@ -93,8 +93,8 @@ impl Communicator {
         let tick = |engine: &mut MutexGuard<'_, Engine>| {
             let is_alone = MutexGuard::unlocked(engine, || waiter.check())?;
             engine.set_blocked(Some((handle, is_alone)));
-            let vigil =
-                vigil.get_or_insert_with(|| Vigil::new(self.longest_wait(), engine.lost().len()));
+            let vigil = vigil
+                .get_or_insert_with(|| Vigil::new(self.longest_wait(), engine.view().number()));
             if let Some(line) = vigil.look(engine, handle) {
                 let place = MutexGuard::unlocked(engine, || waiter.place())?;
                 let place = place.map_or_else(String::new, |place| format!(" (at {place})"));

@@ -59,7 +59,7 @@ impl Engine {
         let [reason, note] = [reason, note].map(|text| crate::wire::shortened(text.into()));
         let abort = Abort { rank, reason, note };
         self.tell_all(&Message::about(Key::of_epoch(epoch), Body::Abort(Box::new(abort.clone()))));
-        self.aborts.unconfirmed += self.place.size - 1 - self.lost().len();
+        self.aborts.unconfirmed += self.view().members().count() - 1;
         self.take_abort(epoch, abort);
     }
 

@@ -3,12 +3,12 @@
 //! An edge to an absent rank drops out of gossip. A collective starts again without it; see
 //! `ops/collective.rs`.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 
 use super::task::Task;
 use super::{Desk, Engine, stamp};
 use crate::wire::{Body, Key, Message};
-use crate::{Fault, Rank};
+use crate::{Fault, Rank, View};
 
 /// This rank's call of `join`.
 pub(super) struct Joining {
@@ -41,25 +41,19 @@ impl Desk {
 impl Engine {
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub fn set_survival(&mut self, survives: bool) {
-        self.place.survives.store(survives, Ordering::Relaxed);
+        self.place.roster.lock().survives = survives;
         self.place.gpus.connection.set_survival(survives);
         self.desk.outbox.awaits_verdicts = survives;
     }
 
     /// `rank` has died. All ranks must hear of the same losses in the same order.
     pub fn lose(&mut self, rank: Rank, reason: &str) {
-        let (survives, losses) = {
-            let mut roster = self.place.roster.lock();
-            if rank == self.desk.rank || rank >= self.place.size || roster.lost.contains(&rank) {
-                return;
-            }
-            roster.lost.push(rank);
-            (self.place.survives(), roster.lost.len())
-        };
+        let Some(view) = self.place.roster.lock().remove(rank) else { return };
+        let survives = self.place.survives();
         let reason = crate::wire::shortened(reason.into());
         self.meter().stats.losses.push((rank, reason.clone()));
         let fault = if survives { Fault::Absent { rank } } else { Fault::Lost { rank, reason } };
-        self.place.gpus.connection.lose_rank(losses, &fault);
+        self.place.gpus.connection.lose_rank(view.number(), &fault);
         self.desk.outbox.cut_off(rank, fault.clone());
         self.desk.ledger.forgotten_stamp = stamp::pack(stamp::ANY_THREAD, u64::MAX);
         let attempt = self.place.gpus.connection.attempt();
@@ -72,7 +66,7 @@ impl Engine {
             self.fatal.get_or_insert(fault.clone());
         }
         // Every call hears before any goes on, since one's end can let another start.
-        self.tasks.values_mut().for_each(|task| task.hear_of_loss(rank));
+        self.tasks.values_mut().for_each(|task| task.follow(&view));
         self.with_each_task(|task, desk| match survives && !task.ends_with(rank, attempt) {
             true => task.survive(desk, rank),
             false => task.abandon(desk, fault.clone()),
@@ -80,15 +74,15 @@ impl Engine {
         self.place.services.lock().values().for_each(|service| service.release(Some(rank)));
     }
 
-    /// The ranks that have been lost, oldest first.
-    pub fn lost(&self) -> Vec<Rank> {
-        self.place.roster.lock().lost.clone()
+    /// The latest view.
+    pub fn view(&self) -> Arc<View> {
+        self.place.roster.lock().view().clone()
     }
 
     /// The task `id` is this rank's `join`.
     pub(super) fn begin_joining(&mut self, id: u64) {
         let (epoch, is_idle) = (self.epoch(), self.is_idle_but_for(id));
-        let earlier = self.place.roster.lock().joined().count();
+        let earlier = self.place.roster.lock().draining().count();
         // The call of `join` itself counts alike on all ranks.
         let standing = [self.desk.ledger.calls, earlier as u64];
         self.desk.joining = Some(Joining { id, epoch, standing });
@@ -110,13 +104,13 @@ impl Engine {
                 self.begin_epoch(epoch + 1);
             }
         } else if self.is_idle_but_for(id) {
-            self.place.roster.lock().standing = Some(standing);
+            self.tasks[&id].set_standing(standing);
             self.place.woken.lock().push(id);
         }
     }
 
     pub(super) fn hear_joined(&mut self, epoch: u64, rank: Rank, is_idle: bool) {
-        self.place.roster.lock().add_joined(epoch, rank, is_idle);
+        self.place.roster.lock().add_draining(epoch, rank, is_idle);
         for task in self.tasks.values().filter(|task| task.is_of_epoch(epoch)) {
             task.ask_whether_absent(&mut self.desk, rank);
         }

@@ -7,7 +7,7 @@ use std::task::{Poll, Wake};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::device::Streams;
-use super::{Among, Exchange, Party, Place};
+use super::{Among, Exchange, Participants, Place};
 use crate::gpu::Fence;
 use crate::wire::{Key, shortened};
 use crate::{Device, Error, Fault, Outcome, Rank, Region};
@@ -38,8 +38,9 @@ pub(super) struct Start {
 pub(super) struct Shared {
     pub start: OnceLock<Start>,
     pub turn: Mutex<Turn>,
-    pub party: Mutex<Party>,
+    pub party: Mutex<Participants>,
     pub fence: OnceLock<Fence>,
+    pub standing: OnceLock<[u64; 2]>,
 }
 
 impl Wake for Shared {
@@ -116,11 +117,17 @@ impl Call {
         self.start().among.as_ref()
     }
 
+    /// For a drain, once this rank's other calls have ended: how many calls it has made, and how
+    /// many ranks were draining before it.
+    pub fn standing(&self) -> Option<[u64; 2]> {
+        self.0.standing.get().copied()
+    }
+
     pub fn stamp(&self) -> u64 {
         self.start().stamp
     }
 
-    pub fn party(&self) -> MutexGuard<'_, Party> {
+    pub fn party(&self) -> MutexGuard<'_, Participants> {
         self.0.party.lock()
     }
 

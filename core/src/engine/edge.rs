@@ -8,7 +8,7 @@ use super::credit::Credit;
 use super::device::Route;
 use super::exchange::{Action, Sink};
 use super::outbox::Outbox;
-use super::stamp::{check_threads, have_same_losses};
+use super::stamp::{check_threads, have_same_view};
 use crate::wire::{Claim, Key, Offer, Via, Want};
 use crate::{Fault, Rank, Region, Signature};
 
@@ -146,7 +146,7 @@ pub(super) fn judge(a: (Rank, &Claim), b: (Rank, &Claim)) -> Result<(), Fault> {
     for ((sender, theirs), (receiver, ours)) in directions {
         verdict = verdict.and(match (theirs.offer, ours.want) {
             (Some(_), Want::Nothing) | (None, Want::Bytes { .. })
-                if !have_same_losses(theirs.stamp, ours.stamp) =>
+                if !have_same_view(theirs.stamp, ours.stamp) =>
             {
                 return Err(Fault::OtherGraph);
             }

@@ -150,7 +150,7 @@ impl Engine {
                 // A claim from a later view waits only for news that is on its way.
                 (
                     Doing::Taking(awaited(task)),
-                    Some(id).filter(|_| step.view == task.transfer.step.view),
+                    Some(id).filter(|_| step.snapshot == task.transfer.step.snapshot),
                 )
             }
             (None, _) if !is_unreached => (Doing::Taking(Vec::new()), None),

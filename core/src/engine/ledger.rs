@@ -7,8 +7,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Among;
 use super::edge::judge_stray;
-use crate::wire::{Claim, Key, Step, View};
+use crate::wire::{Claim, Key, Step};
 use crate::{Fault, Rank, Signature};
+use bluefog_membership::Snapshot;
 
 /// How many ended calls are remembered. A claim for an older one gets a less precise refusal.
 const REMEMBERED: usize = 256;
@@ -127,7 +128,7 @@ impl Ledger {
             // This is how a fault spreads through a collective.
             Some(Record { fault: Some(fault), next, .. })
                 if step.number >= next.number
-                    || step.view != next.view
+                    || step.snapshot != next.snapshot
                     || matches!(
                         fault,
                         Fault::Abandoned { .. } | Fault::Aborted { .. } | Fault::Stall { .. }
@@ -139,13 +140,13 @@ impl Ledger {
             Some(Record { among: Some(among), signature, next, .. })
                 if among.includes(rank, peer)
                     && signature.agrees_with(&claim.signature)
-                    && (step.view != next.view || step.number >= next.number) =>
+                    && (step.snapshot != next.snapshot || step.number >= next.number) =>
             {
                 Err(Fault::Finished)
             }
             Some(record) => judge_stray(rank, (&record.signature, record.stamp), peer, claim),
             None if key.epoch < self.epoch && !key.is_request() => Err(Fault::Ended { rank }),
-            None if step.view != View::default() => Err(Fault::Finished),
+            None if step.snapshot != Snapshot::default() => Err(Fault::Finished),
             None => judge_stray(rank, (&claim.signature, self.forgotten_stamp), peer, claim),
         }
     }

@@ -19,7 +19,7 @@ mod meter;
 mod operation;
 mod outbox;
 mod place;
-mod roster;
+
 mod stamp;
 mod task;
 mod transfer;
@@ -42,11 +42,11 @@ pub use self::meter::{PeerStats, Stats};
 use self::operation::Counting;
 pub use self::operation::{Operation, Outcome};
 pub(crate) use self::place::{Place, Service};
-pub(crate) use self::roster::{Among, Party, Roster};
 use self::task::{Status, Task};
 use crate::link::{Frame, Link};
 use crate::wire::{Body, MAX_IN_FLIGHT, Message};
 use crate::{Fault, Kind, Rank};
+pub(crate) use bluefog_membership::{Participants, Scope as Among};
 
 /// Messages received, and chunks sent to each peer, in one pass. Alternating in small batches
 /// keeps a chunk in cache between being sent and being summed.

@@ -15,7 +15,7 @@ use super::device::Streams;
 use super::{Among, Exchange, Handle, Place, stamp};
 use crate::gpu::{Access, Detour, Fence, Gpus};
 use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME};
-use crate::{Device, Error, Fault, Kind, Rank, Signature, Stream, Tensor};
+use crate::{Device, Error, Fault, Kind, Rank, Signature, Stream, Tensor, ViewNumber};
 
 /// What an operation gives back.
 pub type Outcome = Option<Tensor>;
@@ -100,10 +100,10 @@ impl Operation {
         Self { edges, ..self }
     }
 
-    /// Says how many losses its graph takes into account. Where the ends of an edge differ in
-    /// that, an edge that only one lists drops out, rather than being an error.
-    pub fn after_losses(self, losses: usize) -> Self {
-        Self { stamp: losses as u64, ..self }
+    /// Says which view its graph was built for. Where the ends of an edge differ in that, an edge
+    /// that only one of them lists drops out, rather than being an error.
+    pub fn in_view(self, view: ViewNumber) -> Self {
+        Self { stamp: view, ..self }
     }
 
     /// Whether nothing but its order says which of the peers' calls it matches.

@@ -1,15 +1,15 @@
 //! What the operations of one rank share.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Operation, Roster};
+use super::Operation;
 use crate::gpu::Gpus;
 use crate::wire::{Key, Request};
 use crate::{Fault, Kind, Pool, Rank, Signature};
+use bluefog_membership::Membership;
 
 /// Answers peers' requests while this rank's program does something else.
 pub(crate) trait Service: Send + Sync {
@@ -25,8 +25,8 @@ pub(crate) struct Place {
     pub size: usize,
     pub pool: Pool,
     pub gpus: Gpus,
-    pub roster: Mutex<Roster>,
-    pub(super) survives: AtomicBool,
+    pub roster: Mutex<Membership>,
+
     /// By the key of the call that created each.
     pub services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
     /// Once this rank has used NCCL: makes its part in building the next communicator.
@@ -37,13 +37,14 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn new(rank: Rank, size: usize, pool: Pool, gpus: Gpus) -> Self {
-        let (roster, survives, services, reconnect, woken) = Default::default();
-        Self { rank, size, pool, gpus, roster, survives, services, reconnect, woken }
+        let roster = Mutex::new(Membership::new(rank, size));
+        let (services, reconnect, woken) = Default::default();
+        Self { rank, size, pool, gpus, roster, services, reconnect, woken }
     }
 
     /// Whether the job goes on after a loss.
     pub fn survives(&self) -> bool {
-        self.survives.load(Ordering::Relaxed)
+        self.roster.lock().survives
     }
 
     /// The operation that answers a request.

@@ -1,17 +1,17 @@
 //! What a claim's stamp holds: the calling thread in its upper half, and in its lower half the
-//! losses that the sender has heard of.
+//! number of the view that the call was made in.
 
 use crate::{Fault, Rank};
 
 /// The label of a thread whose calls match those of every thread.
 pub(super) const ANY_THREAD: u32 = 0;
 
-/// `losses` is a count or a hash, so its lower half is enough.
-pub(super) fn pack(thread: u32, losses: u64) -> u64 {
-    u64::from(thread) << 32 | u64::from(losses as u32)
+/// `view` is a number or a hash, so its lower half is enough.
+pub(super) fn pack(thread: u32, view: u64) -> u64 {
+    u64::from(thread) << 32 | u64::from(view as u32)
 }
 
-pub(super) fn have_same_losses(a: u64, b: u64) -> bool {
+pub(super) fn have_same_view(a: u64, b: u64) -> bool {
     a as u32 == b as u32
 }
 

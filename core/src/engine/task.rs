@@ -15,8 +15,9 @@ use super::operation::{Counting, Operation, Outcome, Resumed};
 use super::transfer::{Scope, Transfer};
 use super::{Desk, Handle, Place};
 use crate::link::Frame;
-use crate::wire::{Body, Claim, Key, Message, Step, View};
+use crate::wire::{Body, Claim, Key, Message, Step};
 use crate::{Fault, Kind, Rank};
+use bluefog_membership::Snapshot;
 
 /// More than any collective takes.
 const STEPS_PER_PHASE: u32 = 100;
@@ -172,21 +173,29 @@ impl Task {
             }
         }
         if self.operation.among.is_some() {
-            let view = self.operation.call.party().convened;
-            self.next = if view == self.next.view { self.next } else { Step { view, number: 0 } };
+            let snapshot = self.operation.call.party().snapshot();
+            self.next = if snapshot == self.next.snapshot {
+                self.next
+            } else {
+                Step { snapshot, number: 0 }
+            };
         }
         self.next.number = self.next.number.max(exchange.phase * STEPS_PER_PHASE);
         self.operation.stamp = exchange.stamp.unwrap_or(self.operation.stamp);
         // A collective forgives only the edges to other machines, which do not share its view.
-        let view = if exchange.forgives { View::default() } else { self.next.view };
-        self.transfer =
-            Transfer::new(desk.rank, Step { view, ..self.next }, exchange, |sender, receiver| {
+        let snapshot = if exchange.forgives { Snapshot::default() } else { self.next.snapshot };
+        self.transfer = Transfer::new(
+            desk.rank,
+            Step { snapshot, ..self.next },
+            exchange,
+            |sender, receiver| {
                 let lane = match self.operation.counting {
                     Counting::PerEdge => edge_lane(self.lane, sender, receiver),
                     _ => self.lane,
                 };
                 hold_key(&mut self.keys, desk, self.id, lane)
-            });
+            },
+        );
         self.next.number += 1;
         self.transfer.admit(&mut desk.inflows, &desk.outbox);
         self.scoped(desk, Transfer::open);
@@ -213,7 +222,7 @@ impl Task {
         let (key, step) = (frame.message.key, frame.message.step);
         let is_member =
             self.operation.among.iter().all(|among| among.includes(desk.rank, frame.from));
-        if step.view != if is_member { self.next.view } else { View::default() } {
+        if step.snapshot != if is_member { self.next.snapshot } else { Snapshot::default() } {
             return self.handle_other_view(desk, frame);
         } else if step.number >= self.next.number {
             return desk.keep_for_later(frame);
@@ -247,7 +256,9 @@ impl Task {
                     desk.refuse(&frame, fault);
                 }
             }
-            _ if frame.message.step.view.may_follow(self.next.view) => desk.keep_for_later(frame),
+            _ if frame.message.step.snapshot.may_follow(self.next.snapshot) => {
+                desk.keep_for_later(frame)
+            }
             Some(_) => desk.refuse(&frame, Fault::Regrouped),
             None => {}
         }

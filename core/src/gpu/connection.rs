@@ -1,8 +1,8 @@
 //! Whether this rank has a NCCL communicator, as its threads share that knowledge.
 //!
 //! Communicators are numbered by *attempt*. A failure on any rank ends the attempt on all, and
-//! the next CUDA call begins another. The upper half of the number counts the lost ranks that the
-//! communicator leaves out.
+//! the next CUDA call begins another. The upper half of the number is the number of the view whose
+//! members the communicator connects.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -13,17 +13,17 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{Detour, Device, GpuSettings, Nccl, Result};
 use crate::wire::shortened;
-use crate::{Fault, Rank};
+use crate::{Fault, Rank, ViewNumber};
 
 /// How long calls wait for every rank to use a CUDA tensor. Some rank may never do so.
 const GATHERING: Duration = Duration::from_secs(5);
 /// How long NCCL's own error waits for the news of a death that would explain it.
 const VERDICT: Duration = Duration::from_secs(2);
-const LOSSES_SHIFT: u32 = 32;
+const VIEW_SHIFT: u32 = 32;
 
-/// How many lost ranks an attempt leaves out.
-pub(crate) fn losses_before(attempt: u64) -> usize {
-    (attempt >> LOSSES_SHIFT) as usize
+/// The view whose members an attempt connects.
+pub(crate) fn view_of(attempt: u64) -> ViewNumber {
+    attempt >> VIEW_SHIFT
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -188,9 +188,9 @@ impl Connection {
         self.state.lock().survives = survives;
     }
 
-    /// All ranks hear of loss number `losses`, so none has to be told.
-    pub fn lose_rank(&self, losses: usize, fault: &Fault) {
-        self.state.lock().end(((losses as u64) << LOSSES_SHIFT) - 1, fault);
+    /// All ranks hear of each new view, so none has to be told.
+    pub fn lose_rank(&self, view: ViewNumber, fault: &Fault) {
+        self.state.lock().end((view << VIEW_SHIFT) - 1, fault);
     }
 
     /// The fault for an error of NCCL. That may be the first sign of a death, which the job would

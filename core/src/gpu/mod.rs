@@ -20,7 +20,7 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
-pub(crate) use self::connection::{Connection, Stage, losses_before};
+pub(crate) use self::connection::{Connection, Stage, view_of};
 pub(crate) use self::detour::Detour;
 use self::driver::Context;
 pub use self::driver::Stream;

@@ -12,7 +12,7 @@ use super::Operands;
 use super::group::Group;
 use super::roll_call::roll_call;
 use crate::engine::Call;
-use crate::gpu::{self, Access, Stage, UniqueId, Work, dotted, losses_before};
+use crate::gpu::{self, Access, Stage, UniqueId, Work, dotted, view_of};
 use crate::wire::Key;
 use crate::{Fault, Kind, Operation, Rank, Region, Signature};
 
@@ -64,10 +64,8 @@ async fn gather<T: Pod + Send>(
 
 async fn join(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage, Fault> {
     let (rank, connection) = (call.rank(), &access.gpu.connection);
-    let lost =
-        |call: &Call| Some(call.place().roster.lock().lost.get(..losses_before(attempt))?.to_vec());
-    let lost = call.until(lost).await;
-    let members: Vec<_> = (0..call.size()).filter(|rank| !lost.contains(rank)).collect();
+    let view = |call: &Call| call.place().roster.lock().view_numbered(view_of(attempt)).cloned();
+    let members: Vec<_> = call.until(view).await.members().collect();
     let group = Group::of(call, members.clone());
     let library = connection.library();
     let version = library.as_ref().map_or(0, |nccl| nccl.version.into());

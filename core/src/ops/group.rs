@@ -25,8 +25,8 @@ impl Group {
     /// The members of a collective, as far as is known now. Its next step is its first with them.
     pub fn convene(call: &Call) -> Result<Self, Fault> {
         let mut party = call.party();
-        party.convene();
-        let is_present = |rank: &Rank| !party.absent.contains(rank);
+        party.take_snapshot();
+        let is_present = |rank: &Rank| !party.absent().contains(rank);
         match call.among() {
             Some(Among::Machine(machines)) if machines.ranks() != call.size() => {
                 let (held, size) = (machines.ranks(), call.size());
@@ -36,7 +36,7 @@ impl Group {
                 let ranks = machines.members(machines.machine_of(call.rank())).iter().copied();
                 Ok(Self::of(call, ranks.filter(is_present).collect()))
             }
-            _ if party.absent.is_empty() => {
+            _ if party.absent().is_empty() => {
                 Ok(Self { len: call.size(), index: call.rank(), ranks: None })
             }
             _ => Ok(Self::of(call, (0..call.size()).filter(is_present).collect())),

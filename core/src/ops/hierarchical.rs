@@ -63,7 +63,7 @@ pub fn hierarchical_neighbor_allreduce(
 fn all_absent(call: &Call, machines: &Machines, group: &Group) -> BTreeSet<Rank> {
     let own = machines.machine_of(call.rank());
     let roster = call.place().roster.lock();
-    let known = roster.lost.iter().copied().chain(roster.joined().map(|(rank, _)| rank));
+    let known = roster.view().lost().iter().copied().chain(roster.draining().map(|(rank, _)| rank));
     let near = machines.members(own).iter().copied().filter(|&rank| group.index_of(rank).is_none());
     known.filter(|&rank| machines.machine_of(rank) != own).chain(near).collect()
 }

@@ -2,7 +2,7 @@
 
 use super::collective::collective;
 use super::roll_call::roll_call;
-use crate::engine::Among;
+use crate::engine::{Among, Call};
 use crate::{Kind, Operation, Region, Signature, Tensor};
 
 /// Leaves this rank out of all further calls until every rank has done the same, and then begins a
@@ -12,7 +12,7 @@ use crate::{Kind, Operation, Region, Signature, Tensor};
 /// and among equals the one that had heard of the most joins.
 pub fn join() -> Operation {
     Operation::new(Signature::new(Kind::Join, None), |call| async move {
-        let standing = call.until(|call| call.place().roster.lock().standing).await;
+        let standing = call.until(Call::standing).await;
         let (call, own) = (&call, &Region::from_vec(standing.to_vec()));
         let last = collective(call, |group| async move {
             let roll = roll_call(call, &group, own, |_| own.len()).await?;
@@ -21,5 +21,5 @@ pub fn join() -> Operation {
         });
         Ok(Some(Tensor::from(vec![last.await? as u64])))
     })
-    .among(Among::Living)
+    .among(Among::Members)
 }

@@ -54,7 +54,7 @@ fn samples() -> Vec<Vec<u8>> {
         (Body::Data, 64),
         (Body::Credit(1 << 40), 0),
         (Body::Refusal(fault.clone()), 0),
-        (Body::Request(Request { window: key(0), verb, is_after_loss: true }), 0),
+        (Body::Request(Request { window: key(0), verb, view: 1 }), 0),
         (Body::Abort(Box::new(Abort { rank: 1, reason: "why".into(), note: "note".into() })), 0),
         (Body::AbortConfirmed, 0),
         (Body::Revoke, 0),

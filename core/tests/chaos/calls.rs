@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bluefog_core::ops::{self, Operands, PushSum, Update, Weights, Window, Write};
-use bluefog_core::{Machines, Operation, Rank, Tensor};
+use bluefog_core::{Machines, Operation, Rank, Tensor, View};
 
 pub type Ranks = BTreeSet<Rank>;
 
@@ -66,7 +66,7 @@ pub struct Call {
 pub struct Standpoint<'a> {
     pub rank: Rank,
     pub size: usize,
-    pub lost: Vec<Rank>,
+    pub view: Arc<View>,
     pub machines: &'a Arc<Machines>,
     pub window: Option<&'a Window>,
 }
@@ -96,7 +96,7 @@ impl Call {
 
     /// The graph is rebuilt over the ranks that this one believes to live.
     pub fn weights(&self, at: &Standpoint<'_>) -> Weights {
-        let living: Vec<_> = (0..at.size).filter(|rank| !at.lost.contains(rank)).collect();
+        let living: Vec<_> = at.view.members().collect();
         let is_gossip = matches!(self.kind, Kind::Gossip | Kind::NeighborGather);
         ring(&living, at.rank, if is_gossip { self.number } else { 1 })
     }
@@ -114,10 +114,10 @@ impl Call {
         let (window, push_sum, locks) = (|| at.window.unwrap(), PushSum::Off, self.in_place);
         let operation = match self.kind {
             Kind::Gossip => {
-                ops::neighbor_allreduce(operands(), self.weights(at)).after_losses(at.lost.len())
+                ops::neighbor_allreduce(operands(), self.weights(at)).in_view(at.view.number())
             }
             Kind::NeighborGather => {
-                ops::neighbor_allgather(tensor(), from, to).after_losses(at.lost.len())
+                ops::neighbor_allgather(tensor(), from, to).in_view(at.view.number())
             }
             Kind::Hierarchical => {
                 let all: Vec<_> = (0..at.machines.count()).collect();

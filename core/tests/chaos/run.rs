@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bluefog_core::ops::Window;
 use bluefog_core::simulation::Simulation;
-use bluefog_core::{Cause, Error, Fault, Handle, Machines, Outcome, Rank};
+use bluefog_core::{Cause, Error, Fault, Handle, Machines, Outcome, Rank, View};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -43,6 +43,7 @@ struct Run {
     rng: SmallRng,
     size: usize,
     survives: bool,
+    first_view: Arc<View>,
     machines: Arc<Machines>,
     windows: Vec<Window>,
     /// Each epoch ends in a join.
@@ -117,6 +118,7 @@ impl Run {
             ahead: (0..size).map(places).collect(),
             started: (0..size).map(|_| VecDeque::new()).collect(),
             machines: Arc::new(Machines::new(&labels)),
+            first_view: sim.view(0),
             killed: Ranks::new(),
             results: HashMap::new(),
             tally: Tally::new(),
@@ -153,10 +155,10 @@ impl Run {
             return false;
         }
         self.ahead[rank].pop_front();
-        let (call, lost) = (self.call(place).clone(), self.sim.lost(rank));
-        let lost = if self.survives { lost } else { Vec::new() };
+        let call = self.call(place).clone();
+        let view = if self.survives { self.sim.view(rank) } else { self.first_view.clone() };
         let (machines, window) = (&self.machines, self.windows.get(rank));
-        let at = Standpoint { rank, size: self.size, lost, machines, window };
+        let at = Standpoint { rank, size: self.size, view, machines, window };
         let sources = call.weights(&at).sources.iter().map(|edge| edge.0).collect();
         let handle = self.sim.start(rank, call.operation(&at));
         if call.is_blocking_on(rank) {

@@ -1,10 +1,10 @@
 //! What a running operation makes of ranks that have joined or been lost.
 
 use super::{Status, Task};
+use crate::engine::Desk;
 use crate::engine::operation::Counting;
-use crate::engine::{Among, Desk};
 use crate::wire::{Body, Message};
-use crate::{Fault, Rank};
+use crate::{Fault, Rank, View};
 
 impl Task {
     /// Tells a new collective what is known, and asks about the rest.
@@ -14,19 +14,21 @@ impl Task {
         }
         let (roster, mut party) =
             (self.operation.call.place().roster.lock(), self.operation.call.party());
-        roster.lost.iter().for_each(|&rank| party.add_lost(rank));
-        for (rank, is_idle) in roster.joined() {
+        party.follow(roster.view());
+        for (rank, is_idle) in roster.draining() {
             if !is_idle {
                 self.ask_whether_absent(desk, rank);
             } else if self.minds_joining_of(desk, rank) {
-                party.absent.insert(rank);
+                party.leave_out(rank);
             }
         }
     }
 
     fn minds_joining_of(&self, desk: &Desk, rank: Rank) -> bool {
-        let among = self.operation.among.as_ref().filter(|among| !matches!(among, Among::Living));
-        among.is_some_and(|among| among.includes(desk.rank, rank))
+        self.operation
+            .among
+            .as_ref()
+            .is_some_and(|among| among.leaves_out_draining(desk.rank, rank))
     }
 
     pub fn is_of_epoch(&self, epoch: u64) -> bool {
@@ -42,13 +44,19 @@ impl Task {
 
     /// It has not.
     pub fn do_without(&mut self, desk: &mut Desk, rank: Rank) -> Status {
-        self.operation.call.party().absent.insert(rank);
+        self.operation.call.party().leave_out(rank);
         self.lose_peer(desk, rank, &Fault::Joined { rank })
     }
 
-    pub fn hear_of_loss(&mut self, rank: Rank) {
+    pub fn set_standing(&self, standing: [u64; 2]) {
+        self.operation.call.0.standing.get_or_init(|| standing);
+    }
+
+    pub fn follow(&mut self, view: &View) {
         self.inquiry = None;
-        self.operation.call.party().add_lost(rank);
+        if self.operation.among.is_some() {
+            self.operation.call.party().follow(view);
+        }
     }
 
     pub fn survive(&mut self, desk: &mut Desk, rank: Rank) -> Status {

@@ -26,7 +26,9 @@ use super::collective::meet;
 use super::neighbor::{Nodes, check_weight};
 use crate::engine::{Among, Call, Place};
 use crate::wire::{Key, Request, Verb};
-use crate::{DType, Fault, Form, Kind, Operation, Outcome, Rank, Region, Signature, Tensor};
+use crate::{
+    DType, Fault, Form, Kind, Operation, Outcome, Rank, Region, Signature, Tensor, View, ViewNumber,
+};
 
 /// What becomes of the push-sum weight p, which starts as 1 for the tensor and 0 in each slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -185,15 +187,15 @@ impl Window {
     }
 }
 
-fn is_after_loss(call: &Call) -> bool {
-    !call.place().roster.lock().lost.is_empty()
+fn view_number(call: &Call) -> ViewNumber {
+    call.place().roster.lock().view().number()
 }
 
 /// A rank that has joined would be left with other windows than the rest.
 async fn meet_all(call: &Call) -> Result<(), Fault> {
     meet(call).await?;
     let (roster, party) = (call.place().roster.lock(), call.party());
-    let joined = party.absent.iter().find(|rank| !roster.lost.contains(rank));
+    let joined = party.absent().iter().find(|&&rank| roster.view().contains(rank));
     joined.map_or(Ok(()), |&rank| Err(Fault::Needed { rank }))
 }
 
@@ -229,22 +231,22 @@ impl Inner {
         key.ok_or_else(|| call.refuse("the window has been freed, or was never created"))
     }
 
-    /// After a loss any rank may have become a neighbour.
-    fn find_slot(&self, source: Rank, is_after_loss: bool) -> Option<usize> {
+    /// `may_add` is for views after the first, in which any rank may have become a neighbour.
+    fn find_slot(&self, source: Rank, may_add: bool) -> Option<usize> {
         let slots = &mut self.state.lock().slots;
         slots.iter().position(|slot| slot.source == source).or_else(|| {
-            slots.extend(is_after_loss.then(|| Slot::added(source)));
-            is_after_loss.then(|| slots.len() - 1)
+            slots.extend(may_add.then(|| Slot::added(source)));
+            may_add.then(|| slots.len() - 1)
         })
     }
 
     fn slot_of(&self, call: &Call, source: Rank) -> Result<usize, Fault> {
-        let index = self.find_slot(source, is_after_loss(call) && source < call.size());
+        let index = self.find_slot(source, view_number(call) > View::FIRST && source < call.size());
         index.ok_or_else(|| call.refuse(format!("rank {source} is not an in-neighbour")))
     }
 
     fn request(&self, call: &Call, verb: Verb) -> Result<Request, Fault> {
-        Ok(Request { window: self.key(call)?, verb, is_after_loss: is_after_loss(call) })
+        Ok(Request { window: self.key(call)?, verb, view: view_number(call) })
     }
 
     fn check_form(&self, call: &Call, tensor: &Tensor) -> Result<(), Fault> {

@@ -6,7 +6,7 @@ use super::Inner;
 use super::slot::End;
 use crate::engine::{Call, Exchange, Service};
 use crate::wire::{Request, Verb};
-use crate::{Fault, Kind, Operation, Rank, Region};
+use crate::{Fault, Kind, Operation, Rank, Region, View};
 
 impl Service for Inner {
     fn serve(self: Arc<Self>, client: Rank, request: Request) -> Operation {
@@ -35,7 +35,7 @@ impl Service for Inner {
 
 impl Inner {
     async fn answer(&self, call: &Call, client: Rank, request: Request) -> Result<(), Fault> {
-        let may_add = request.is_after_loss && !matches!(request.verb, Verb::Get { .. });
+        let may_add = request.view > View::FIRST && !matches!(request.verb, Verb::Get { .. });
         let found = self.find_slot(client, may_add);
         let index = || found.ok_or(Fault::NotReceived { sender: client, receiver: call.rank() });
         match request.verb {
