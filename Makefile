@@ -9,7 +9,7 @@ export UV_SYSTEM_CERTS ?= 1
 UV := .venv/installer/bin/uv
 CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
-	$(wildcard */Cargo.toml) $(shell find topology/src core launcher/src python/src -name Cargo.toml -o \
+	$(wildcard */Cargo.toml) $(shell find topology/src core launcher python/src -name Cargo.toml -o \
 		-name '*.rs' -o -name '*.ptx' -o -name '*.css' -o -name '*.py')
 GPU_BIN := $(CURDIR)/.venv-gpu/bin
 GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout safetensors

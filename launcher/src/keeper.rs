@@ -9,7 +9,7 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
-use crossbeam_channel::{Receiver, select, unbounded};
+use crossbeam_channel::{Receiver, select};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, Signal};
@@ -28,15 +28,16 @@ pub const MODE: &str = "__keeper";
 /// Returns the code that mpirun is to see: the rank's, once released, and otherwise 1.
 pub fn run() -> Result<u8> {
     let client = Client::of_rank().ok_or(Error::Internal(MODE))?;
-    let control = client.connect(Purpose::Keeper, None);
+    let control = client.connect(Purpose::Wrapper, None);
     let control = control.context("reach bfrun")?;
-    let is_start = |order: &Order| matches!(order, Order::Start(_));
-    let Some(Order::Start(program)) = frame::receive_all(&control).find(is_start) else {
+    let orders = frame::subscribe(control.try_clone().context("read bfrun's orders")?);
+    let Some(Order::Start(program)) = orders.iter().find(|order| matches!(order, Order::Start(_)))
+    else {
         return Ok(1);
     };
     let keeper = Keeper {
         signals: process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM])?,
-        orders: read_orders(control.try_clone().context("read bfrun's orders")?),
+        orders,
         family: Family::adopt()?,
         control,
     };
@@ -113,12 +114,6 @@ impl Keeper {
         // If bfrun is gone, `orders` says so.
         let _ = frame::send(&self.control, &report);
     }
-}
-
-fn read_orders(control: Connection) -> Receiver<Order> {
-    let (sender, orders) = unbounded();
-    thread::spawn(move || frame::receive_all(&control).try_for_each(|order| sender.send(order)));
-    orders
 }
 
 fn start(

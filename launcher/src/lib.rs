@@ -14,7 +14,7 @@
 //!          └─ keeper (each)
 //! ```
 //!
-//! The library inside a rank talks to bfrun as a [`Member`], and through [`notify`].
+//! The library inside a rank talks to bfrun through the crate `bluefog-control`.
 
 mod checks;
 mod control;
@@ -37,7 +37,6 @@ mod words;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-pub use control::{Call, CallCounter, Loss, Member, Notice, notify};
 use launch::daemon;
 use options::Request;
 use survey::gpu;

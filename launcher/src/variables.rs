@@ -16,14 +16,8 @@ pub const OPS_ON_CPU: &str = "BLUEFOG_OPS_ON_CPU";
 pub const LAUNCHER_ADDRESS: &str = "BLUEFOG_LAUNCHER_ADDRESS";
 /// How often the job has been started again.
 pub const RESTARTS: &str = "BLUEFOG_RESTARTS";
-/// Internal: where bfrun listens for control connections.
-pub const CONTROL: &str = "BLUEFOG_CONTROL";
-/// Internal: what a control connection must know. It never appears on a command line.
-pub const SECRET: &str = "BLUEFOG_SECRET";
 /// Internal: the prefix of what a guard hands to its keepers. No rank sees such a variable.
 pub const HANDED_OVER: &str = "BLUEFOG_FOR_RANKS_";
-/// Set by mpirun for each keeper, and inherited by its rank.
-pub const RANK: &str = "OMPI_COMM_WORLD_RANK";
 
 /// Names and values, in the form that crosses to another host.
 pub type Variables = Vec<(OsString, OsString)>;

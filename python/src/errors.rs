@@ -1,7 +1,7 @@
 //! The engine's errors as Python exceptions.
 
+use bluefog_control::{Notice, notify};
 use bluefog_core::{Cause, Error, Waiter};
-use bluefog_launcher::{Notice, notify};
 use pyo3::exceptions::PyValueError;
 use pyo3::{PyErr, import_exception};
 

@@ -7,8 +7,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use bluefog_control::{Call, CallCounter, Member, Notice, notify};
 use bluefog_core::{Ending, Job, Kind, Timeline};
-use bluefog_launcher::{Call, CallCounter, Member, Notice, notify};
 use pyo3::prelude::*;
 
 unsafe extern "C" {

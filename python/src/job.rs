@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use bluefog_control::{Call, Member, Notice, notify};
 use bluefog_core::{Cause, Communicator, GpuSettings, Outcome, Rank, Region, Span, Transport, ops};
-use bluefog_launcher::{Call, Member, Notice, notify};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;

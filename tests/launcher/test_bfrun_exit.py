@@ -10,7 +10,7 @@ MPIRUN_HINT = "hint: any message from Open MPI is above; --verbose shows how mpi
 
 @pytest.fixture(scope="module")
 def notify():
-    """The path of a program that calls `bluefog_launcher::notify`."""
+    """The path of a program that calls `bluefog_control::notify`."""
     return rust_examples.built("notify")
 
 

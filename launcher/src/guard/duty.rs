@@ -60,8 +60,8 @@ pub fn perform(
 
 /// A launching host that loses power closes no stdin, but a control connection notices.
 fn watch_bfrun(environment: &Environment, cut: Sender<()>) -> io::Result<()> {
-    let client = Client::new(environment).ok_or(io::ErrorKind::InvalidInput)?;
-    let mut connection = client.connect(Purpose::Lifeline, None)?;
+    let client = Client::new(|name| environment.text(name)).ok_or(io::ErrorKind::InvalidInput)?;
+    let mut connection = client.connect(Purpose::Keepalive, None)?;
     thread::spawn(move || {
         let _ = io::copy(&mut connection, &mut io::sink());
         cut.send(())

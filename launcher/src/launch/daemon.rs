@@ -11,13 +11,13 @@ use std::{mem, process};
 use super::environment::Setting;
 use crate::control::{Client, Purpose, frame};
 use crate::error::{Context, Error, Result};
-use crate::variables::{Environment, Variables};
+use crate::variables::Variables;
 
 /// The first argument that makes the executable mpirun's ssh.
 pub const MODE: &str = "__ssh";
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
-    let client = Client::new(&Environment::current()).ok_or(Error::Internal(MODE))?;
+    let client = Client::new(|name| std::env::var(name).ok()).ok_or(Error::Internal(MODE))?;
     let connection = client.connect(Purpose::Daemon, None).context("reach bfrun")?;
     frame::send(&connection, &arguments).context("reach bfrun")
 }

@@ -14,7 +14,7 @@ use rustix::termios::tcgetpgrp;
 
 use super::Message;
 use super::job::Event;
-use crate::control::{Connection, Order, Purpose, Rank, Server, Stream, frame};
+use crate::control::{Connection, Heartbeat, Order, Purpose, Rank, Server, Stream, frame};
 use crate::error::{Context, Result};
 use crate::output::{Copies, Printer, Source};
 
@@ -105,7 +105,7 @@ impl Connections {
     fn serve_one(&self, connection: Connection) -> io::Result<()> {
         let (rank, purpose) = self.server.identify(&connection)?;
         match purpose {
-            Purpose::Keeper => self.serve_keeper(rank, connection),
+            Purpose::Wrapper => self.serve_keeper(rank, connection),
             Purpose::Member { pid } => self.serve_member(rank, pid, connection),
             Purpose::Notice(notice) => {
                 self.tell(Event::Notice(rank, notice));
@@ -122,13 +122,15 @@ impl Connections {
                 Server::welcome(&connection)?;
                 self.forward_input(&connection)
             }
-            Purpose::Lifeline => {
+            Purpose::Keepalive => {
                 Server::welcome(&connection)?;
                 io::copy(&mut &connection, &mut io::sink()).map(drop)
             }
             Purpose::Daemon => {
                 Server::welcome(&connection)?;
-                let _ = self.messages.send(Message::Daemon(frame::receive(&connection)?));
+                let _ = self
+                    .messages
+                    .send(Message::Daemon(frame::receive(io::BufReader::new(&connection))?));
                 Ok(())
             }
         }
@@ -165,7 +167,7 @@ impl Connections {
         let taken = self.members[rank].set(connection);
         taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
         self.tell(Event::Attached(rank, pid));
-        for (timeout, progress) in frame::receive_all(self.members[rank].wait()) {
+        for Heartbeat { timeout, progress } in frame::receive_all(self.members[rank].wait()) {
             self.tell(Event::Beat(rank, timeout, progress));
         }
         Ok(())

@@ -1,15 +1,12 @@
 //! How far a rank has come through its program's calls.
 //!
 //! bfrun compares a lost rank with the others, to tell whether the job went on without it or had
-//! only its last work left, such as a final save. Times could not tell, since some ranks lag.
-
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+//! only its last work left, such as a final save. Clock times would not show that, since some
+//! ranks run behind others.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Notice, notify};
-
-/// The kinds of call that [`CallCounter`] tells apart.
+/// The kinds of call that [`Progress`] tells apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     /// `join`, before which the ranks may have made different numbers of collectives.
@@ -67,30 +64,5 @@ impl Progress {
             true => self.last_training,
         };
         reached > lost.last_call
-    }
-}
-
-/// Counts a rank's calls for its heartbeats. If no rank counts, bfrun takes every loss as survived.
-#[derive(Clone, Default)]
-pub struct CallCounter(Arc<Mutex<Option<Progress>>>);
-
-impl CallCounter {
-    /// Call this as each call starts.
-    pub fn count(&self, call: Call) {
-        let mut progress = self.lock();
-        *progress = Some(progress.unwrap_or_default().after(call));
-    }
-
-    /// Tells bfrun the exact count. Call this as the rank exits, with any status.
-    pub fn report(&self) {
-        notify(Notice::Progress(self.progress().unwrap_or_default()));
-    }
-
-    pub(super) fn progress(&self) -> Option<Progress> {
-        *self.lock()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Option<Progress>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,25 +1,35 @@
 //! Opening a control connection. Only this file knows what it is: on one host an abstract Unix
 //! socket, which needs neither a file nor a port, and across hosts TCP on the chosen network.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::env;
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
+use subtle::ConstantTimeEq;
 
-use super::{Purpose, Rank, frame};
-use crate::variables::{self, Environment};
+use crate::frame;
+use crate::messages::{Purpose, Rank};
 
+/// An open control connection.
 pub type Connection = Socket;
 
-const HELLO_LIMIT: u64 = 256;
+/// The variable that says where bfrun listens.
+const ADDRESS: &str = "BLUEFOG_CONTROL";
+/// The variable with what a client must know. The secret never appears on a command line.
+const SECRET: &str = "BLUEFOG_SECRET";
+/// mpirun sets this variable for each rank's wrapper, and the rank inherits it.
+const RANK: &str = "OMPI_COMM_WORLD_RANK";
+
+const HELLO_LIMIT: u64 = 1024;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
-/// The kernel answers these, so a suspended process stays connected and a silent host, after 30 s,
-/// does not.
+/// The kernel answers keepalive probes, so a suspended process stays connected. A host that has
+/// gone silent is disconnected after 30 s.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(5))
     .with_interval(Duration::from_secs(5))
@@ -35,7 +45,7 @@ struct Hello {
 /// 128 random bits, in hexadecimal.
 pub fn random_token() -> io::Result<String> {
     let mut bytes = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    getrandom::fill(&mut bytes)?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
@@ -63,7 +73,7 @@ impl Server {
 
     /// What a [`Client`] needs, apart from the rank.
     pub fn environment(&self) -> [(&str, &str); 2] {
-        [(variables::CONTROL, &self.address), (variables::SECRET, &self.secret)]
+        [(ADDRESS, &self.address), (SECRET, &self.secret)]
     }
 
     /// The next connection that may be the job's.
@@ -77,42 +87,42 @@ impl Server {
         }
     }
 
-    /// Reads and checks the greeting. The client waits until [`Self::welcome`].
+    /// Reads and checks the client's first message. The client waits until [`Self::welcome`].
     pub fn identify(&self, connection: &Connection) -> io::Result<(Rank, Purpose)> {
         connection.set_read_timeout(Some(HELLO_TIMEOUT))?;
-        let hello: Hello = frame::receive(connection.take(HELLO_LIMIT))?;
+        let hello: Hello = frame::receive(BufReader::new(connection.take(HELLO_LIMIT)))?;
         connection.set_read_timeout(None)?;
-        if !equal_in_constant_time(&hello.secret, &self.secret) || hello.rank >= self.ranks {
+        let knows_secret = hello.secret.as_bytes().ct_eq(self.secret.as_bytes());
+        if !bool::from(knows_secret) || hello.rank >= self.ranks {
             return Err(ErrorKind::PermissionDenied.into());
         }
         Ok((hello.rank, hello.purpose))
     }
 
+    /// Ends the handshake, so that the client's `connect` returns.
     pub fn welcome(connection: &Connection) -> io::Result<()> {
         frame::send(connection, &())
     }
 }
 
-/// The other end.
+/// The end that connects.
 pub struct Client {
     address: String,
     secret: String,
+    /// The rank that its connections concern.
     pub rank: Rank,
 }
 
 impl Client {
-    /// For a purpose that concerns no rank in particular.
-    pub fn new(environment: &Environment) -> Option<Self> {
-        let [address, secret] =
-            [variables::CONTROL, variables::SECRET].map(|it| environment.text(it));
-        Some(Self { address: address?, secret: secret?, rank: 0 })
+    /// For a purpose that concerns no rank. `variable` looks up [`Server::environment`].
+    pub fn new(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        Some(Self { address: variable(ADDRESS)?, secret: variable(SECRET)?, rank: 0 })
     }
 
-    /// For a keeper or its rank.
+    /// For a rank or its wrapper. `None` in a process that bfrun did not start.
     pub fn of_rank() -> Option<Self> {
-        let environment = Environment::current();
-        let rank = environment.text(variables::RANK)?.parse().ok()?;
-        Some(Self { rank, ..Self::new(&environment)? })
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        Some(Self { rank: variable(RANK)?.parse().ok()?, ..Self::new(variable)? })
     }
 
     /// Returns once bfrun has welcomed the connection.
@@ -124,9 +134,14 @@ impl Client {
         connection.set_read_timeout(timeout)?;
         let hello = Hello { secret: self.secret.clone(), rank: self.rank, purpose };
         frame::send(&connection, &hello)?;
-        frame::receive::<()>(&connection)?;
+        receive_unbuffered::<()>(&connection)?;
         Ok(connection)
     }
+}
+
+/// Reads one short message, and leaves whatever follows it in the socket.
+pub(crate) fn receive_unbuffered<T: DeserializeOwned>(connection: &Connection) -> io::Result<T> {
+    frame::receive(BufReader::with_capacity(1, connection))
 }
 
 fn socket_for(address: &str) -> io::Result<(Socket, SockAddr)> {
@@ -147,11 +162,6 @@ fn prepare(connection: &Connection) -> io::Result<()> {
         return Err(ErrorKind::PermissionDenied.into());
     }
     Ok(())
-}
-
-fn equal_in_constant_time(a: &str, b: &str) -> bool {
-    let differences = a.bytes().zip(b.bytes()).map(|(a, b)| a ^ b);
-    a.len() == b.len() && differences.fold(0, |all, bits| all | bits) == 0
 }
 
 #[cfg(test)]

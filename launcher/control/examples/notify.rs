@@ -1,6 +1,6 @@
 //! Sends bfrun a notice from inside a rank: `notify failing` or `notify lost PEER`.
 
-use bluefog_launcher::{Notice, notify};
+use bluefog_control::{Notice, notify};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();

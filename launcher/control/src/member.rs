@@ -1,0 +1,112 @@
+//! A rank's end: it sends bfrun heartbeats and notices, and bfrun tells it which ranks are lost.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{io, thread};
+
+use crossbeam_channel::{RecvTimeoutError, Sender, unbounded};
+use rustix::process::getpid;
+
+use crate::frame;
+use crate::messages::{Heartbeat, Loss, Notice, Purpose};
+use crate::progress::{Call, Progress};
+use crate::socket::{Client, Connection, receive_unbuffered};
+
+/// The longest time between two heartbeats.
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// A rank's lasting connection to bfrun. A thread of its own sends the heartbeats, so they stop
+/// only if the whole process does.
+pub struct Member {
+    /// Whether the job goes on after a loss.
+    pub survives: bool,
+    /// A job that survives should count its calls here.
+    pub calls: CallCounter,
+    connection: Arc<Connection>,
+    timeouts: Sender<Option<Duration>>,
+}
+
+impl Member {
+    /// Call this before waiting for the other ranks: if one exits without having done the same,
+    /// bfrun stops the job. `None` in a process that bfrun did not start.
+    ///
+    /// bfrun evicts the rank if it is silent for `timeout`.
+    pub fn attach(mut timeout: Option<Duration>) -> io::Result<Option<Self>> {
+        let Some(client) = Client::of_rank() else { return Ok(None) };
+        let pid = getpid().as_raw_pid();
+        let connection = Arc::new(client.connect(Purpose::Member { pid }, None)?);
+        let survives = receive_unbuffered(&connection)?;
+        let ((timeouts, changes), beating) = (unbounded(), connection.clone());
+        let calls = CallCounter::default();
+        let counter = calls.clone();
+        thread::Builder::new().name("bluefog-heartbeat".into()).spawn(move || {
+            while frame::send(&*beating, &Heartbeat { timeout, progress: counter.progress() })
+                .is_ok()
+            {
+                match changes
+                    .recv_timeout(timeout.map_or(INTERVAL, |limit| INTERVAL.min(limit / 8)))
+                {
+                    Ok(changed) => timeout = changed,
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => thread::sleep(INTERVAL),
+                }
+            }
+        })?;
+        Ok(Some(Self { survives, calls, connection, timeouts }))
+    }
+
+    /// Changes the timeout.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        let _ = self.timeouts.send(timeout);
+    }
+
+    /// Has a thread pass on every loss since `attach`. All ranks hear of them in the same order.
+    pub fn listen(&self, hear: impl Fn(Loss) + Send + 'static) -> io::Result<()> {
+        let connection = self.connection.clone();
+        let listening = move || frame::receive_all(&*connection).for_each(hear);
+        thread::Builder::new().name("bluefog-losses".into()).spawn(listening).map(drop)
+    }
+}
+
+/// Counts a rank's calls for its heartbeats. If no rank counts, bfrun takes every loss as survived.
+#[derive(Clone, Default)]
+pub struct CallCounter(Arc<Mutex<Option<Progress>>>);
+
+impl CallCounter {
+    /// Call this as each call starts.
+    pub fn count(&self, call: Call) {
+        let mut progress = self.lock();
+        *progress = Some(progress.unwrap_or_default().after(call));
+    }
+
+    /// Tells bfrun the exact count. Call this as the rank exits, with any status.
+    pub fn report(&self) {
+        notify(Notice::Progress(self.progress().unwrap_or_default()));
+    }
+
+    fn progress(&self) -> Option<Progress> {
+        *self.lock()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Progress>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Tells bfrun, and returns once it has taken note, so the notice counts before the rank's exit.
+///
+/// Does nothing in a process that bfrun did not start. If bfrun does not answer, it gives up after
+/// half a second, except on the notices that decide the job's exit code.
+///
+/// ```
+/// use bluefog_control::{Notice, notify};
+///
+/// notify(Notice::LostPeer(3));
+/// ```
+pub fn notify(notice: Notice) {
+    if let Some(client) = Client::of_rank() {
+        let is_decisive = matches!(notice, Notice::Finished | Notice::Progress(_));
+        let timeout = (!is_decisive).then_some(Duration::from_millis(500));
+        let _ = client.connect(Purpose::Notice(notice), timeout);
+    }
+}
