@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
-from bluefog.torch._exchanges import Exchanges
-from bluefog.torch._hooks import _ForwardHook
+from bluefog._gossip.exchanges import Exchanges
+from bluefog.torch._step.hooks import _ForwardHook
 from timing import WORLD, report
 from trainers import regression
 

@@ -1,6 +1,6 @@
 """Decentralized (gossip) training. Import `bluefog.torch`, `.tensorflow` or `.numpy`."""
 
-from bluefog._libmpi import load_libmpi
+from bluefog._process.libmpi import load_libmpi
 
 load_libmpi()
 

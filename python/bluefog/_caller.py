@@ -1,19 +1,32 @@
-"""What a wait asks about the program that waits."""
+"""Facts about the program that has called the library, for errors and warnings."""
 
 import sys
 import threading
+import traceback
+import warnings
 from types import FrameType
 
-#: Their frames lie between the program's line and the call.
+#: The packages whose frames may lie between the program's line and ours.
 _LIBRARIES = ("bluefog", "torch", "tensorflow", "keras", "contextlib")
+
+
+def _program_frame() -> tuple[int, FrameType | None]:
+    """The innermost frame of the program, and its depth counted from the caller's."""
+    for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            return depth, frame
+    return 1, None
 
 
 def place() -> str | None:
     """The program's line that has led to this call."""
-    frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
+    _, frame = _program_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that points to that line."""
+    warnings.warn(message, category, stacklevel=_program_frame()[0])
 
 
 def is_alone() -> bool:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from unittest import mock
 
 import bluefog.torch as bf
-from bluefog.torch._checkpoint import _team
+from bluefog._default_group import default_group
 
 
 class _Vanished(BaseException):
@@ -22,10 +22,15 @@ def with_vanishing(action, calls):
     def allgather_object(report):
         if next(count) == calls.get(bf.rank()):
             raise _Vanished
-        return [each for each in bf.allgather_object(report) if each is not None]
+        return [
+            each for each in default_group().gather_by_rank(report).values() if each is not None
+        ]
 
     try:
-        with mock.patch.object(_team, "allgather_object", allgather_object), suppress(_Vanished):
+        with (
+            mock.patch.object(default_group(), "allgather_object", allgather_object),
+            suppress(_Vanished),
+        ):
             result, has_vanished = action(), False
     finally:
         while any(bf.allgather_object(None)):

@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 
 import bluefog.torch as bf
-from bluefog.torch._checkpoint import _folder, _team
+from bluefog._default_group import default_group
+from bluefog.torch._checkpoint import _folder
 from checkpoints.runs import filled, refused
 
 FILE_EVENTS = {"open", "os.chmod", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.utime"}
@@ -37,10 +38,10 @@ def listing(folder):
 def alone():
     """In the block this rank is the whole job, so a forked child can stand in for it."""
     with (
-        mock.patch.object(_team, "allgather_object", lambda report: [report]),
-        mock.patch("bluefog.torch._checkpoint._joined.current") as session,
+        mock.patch.object(default_group(), "allgather_object", lambda report: [report]),
+        mock.patch.object(default_group(), "job") as job,
     ):
-        session().job.joined.return_value = []
+        job.joined.return_value = []
         yield
 
 

@@ -9,7 +9,7 @@ import pytest
 from arrays import logging, restart
 
 import bluefog.numpy as bf
-from bluefog._session import current
+from bluefog._default_group import default_group
 from operands import assert_the_next_calls_work, raises
 
 X = np.ones(3)
@@ -107,12 +107,12 @@ def test_a_wait_for_a_mutex_times_out_too():
             bf.barrier()
     else:
         bf.barrier()
-        current().job.set_timeout(1)
+        default_group().job.set_timeout(1)
         with raises(
             bf.StallError, 'win_put "w"', "rank 1, which has made the call and waits for a mutex"
         ):
             bf.win_put(X, "w", require_mutex=True)
-        current().job.set_timeout(60)
+        default_group().job.set_timeout(60)
         bf.barrier()
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import stand_in
 
 import bluefog.numpy as bf
-from bluefog import _adapter, _native
+from bluefog import _native
+from bluefog._tensors.adapter import adapters
 from bluefog.common.util import env
 
 
@@ -74,7 +75,7 @@ class _Adapter:
         return tensor
 
 
-_adapter.register(Array, _Adapter())
+adapters[Array] = _Adapter()
 
 
 def assert_close(array, expected):

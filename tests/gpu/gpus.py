@@ -64,7 +64,7 @@ def not_posing():
 
 @contextmanager
 def posing():
-    from bluefog.torch import _adapter
+    from bluefog.torch._tensors import adapter as _adapter
 
     index = bf.rank()
 

@@ -49,7 +49,7 @@ def test_a_call_that_nobody_waits_for_ends_before_cuda_does(tmp_path):
 def test_a_rank_that_exits_with_an_error_does_not_wait_for_a_call_that_nobody_answers(tmp_path):
     code = """
         from arrays import *
-        from bluefog import _exit
+        from bluefog._process import exit as _exit
         _exit.GPU_DRAIN_SECONDS = 600
         bf.init()
         connect()

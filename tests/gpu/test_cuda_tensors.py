@@ -14,8 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import bluefog.torch as bf
 from bluefog import _native
-from bluefog._adapter import adapter_for
-from bluefog._session import current
+from bluefog._default_group import default_group
+from bluefog._tensors.adapter import adapter_for
 from operands import CUDA, default_matrix, mixed, samples
 
 pytestmark = pytest.mark.cuda
@@ -103,7 +103,7 @@ def test_all_ranks_abort_and_start_afresh_when_one_leaves_a_call():
 def test_one_rank_can_send_to_itself_by_nccl():
     source, target = CUDA.tensor(np.arange(100_000)), CUDA.tensor(np.zeros(100_000))
     views = tuple(adapter_for(x).view(x, False) for x in (source, target))
-    current().job.run(_native.Operation.echo_by_nccl(views), None)
+    default_group().job.run(_native.Operation.echo_by_nccl(views), None)
     CUDA.check(target, np.arange(100_000), exact=True)
 
 
@@ -111,7 +111,7 @@ def test_one_rank_can_send_to_itself_by_nccl():
 def test_nccl_is_used_wherever_it_can_be_and_the_timeline_shows_it(tmp_path):
     x = samples(10)
     bf.neighbor_allreduce(CUDA.tensor(x[bf.rank()]))
-    assert current().job.has_refused_nccl != gpus.expects_nccl()
+    assert default_group().job.has_refused_nccl != gpus.expects_nccl()
     restart(BLUEFOG_TIMELINE=tmp_path / "trace", BLUEFOG_ALLREDUCE_BY_MPI=1)
     CUDA.check(bf.neighbor_allreduce(CUDA.tensor(x[bf.rank()])), mixed(default_matrix(), x))
     CUDA.check(bf.allreduce(CUDA.tensor(x[bf.rank()])), x.mean(0))

@@ -11,7 +11,7 @@ from arrays import assert_close, connect, counting, on_gpu, restart, stream
 from bfrun_harness import wait_until
 
 import bluefog.numpy as bf
-from bluefog._session import current
+from bluefog._default_group import default_group
 from operands import default_matrix, mixed, raises, ring_weights, samples
 
 pytestmark = pytest.mark.stand_ins
@@ -159,7 +159,7 @@ def test_a_peer_that_goes_silent_ends_in_a_timeout():
     x = samples(1000)
     connect()
     # For NCCL alone, or the wait itself might time out first.
-    current().job.set_gpu_settings(None, [], 0.5)
+    default_group().job.set_gpu_settings(None, [], 0.5)
     stand_in.go_silent(bf.rank() == 1)
     array = on_gpu(x[bf.rank()])
     with raises(bf.DeviceError, "NCCL has finished nothing in 500ms", "BLUEFOG_TIMEOUT"):

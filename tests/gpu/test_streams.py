@@ -11,7 +11,7 @@ from arrays import assert_close, connect, counting, native_device, on_gpu, strea
 
 import bluefog.numpy as bf
 from bluefog import _native
-from bluefog._session import current
+from bluefog._default_group import default_group
 from operands import raises, ring_weights, samples, wait_by_polling
 
 pytestmark = pytest.mark.stand_ins
@@ -23,7 +23,7 @@ def handed_over(array):
     peer = [(1 - bf.rank(), 1.0)]
     weights = _native.Weights(0.5, [(1 - bf.rank(), 0.5)], peer, [])
     operation = _native.Operation.neighbor_allreduce((array.view(), None), weights, False)
-    pending = current().job.start(operation, None)
+    pending = default_group().job.start(operation, None)
     assert pending.hand_over(native_device(bf.rank()))
     return pending
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from bfrun_harness import BFRUN
 
-from bluefog import _settings
+from bluefog._process import settings as _settings
 from manual import pages
 from manual.pages import ROOT
 from marks import needs_tensorflow

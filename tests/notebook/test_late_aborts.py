@@ -7,10 +7,10 @@ def test_a_failure_that_comes_while_an_engine_resumes_is_not_skipped(tmp_path):
     code = """
         import json
         import bluefog.numpy as bf
-        from bluefog import _session
+        from bluefog._default_group import default_group
         from bluefog.notebook._cells import Cell, Cells
         bf.init()
-        job = _session.current().job
+        job = default_group().job
         first, second, third = (Cell("client", number, number, 0) for number in range(3))
         late = [second]
         class Overtaken:
@@ -22,8 +22,8 @@ def test_a_failure_that_comes_while_an_engine_resumes_is_not_skipped(tmp_path):
         job.abort("early", json.dumps(first))
         cells = Cells(Overtaken())
         cells.begin(second)
-        print(len(job.aborts()), _session.generation)
+        print(len(job.aborts()), default_group()._generation)
         cells.begin(third)
-        print(len(job.aborts()), _session.generation)
+        print(len(job.aborts()), default_group()._generation)
     """
     assert run_plain(tmp_path, code) == (0, ["2 0", "0 1"], "")

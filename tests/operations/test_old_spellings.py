@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import bluefog.numpy as bf
-from bluefog import _legacy
 from bluefog.common.util import env
+from bluefog.compat import spellings
 from operands import (
     TWO_PER_MACHINE,
     assert_the_next_calls_work,
@@ -24,7 +24,7 @@ from operands import (
 
 @contextmanager
 def warns_once_of(*new_spellings):
-    _legacy._warned.clear()
+    spellings._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield

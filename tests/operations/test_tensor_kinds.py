@@ -210,11 +210,11 @@ def test_an_input_may_be_dropped_while_in_flight(lib):
 def test_the_short_cut_takes_plain_floats_and_nothing_else(shape):
     import torch
 
-    from bluefog._session import current
-    from bluefog.torch._adapter import TorchAdapter
+    from bluefog._default_group import default_group
+    from bluefog.torch._tensors.adapter import TorchAdapter
 
     def result_for(tensor):
-        operands = TorchAdapter.plain.operands(tensor, False, False, current().job)
+        operands = TorchAdapter.plain.operands(tensor, False, False, default_group().job)
         return operands and operands[1]
 
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):

@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 
 import bluefog.numpy as bf
-from bluefog._settings import Settings, read_settings
+from bluefog._process.settings import Settings, read_settings
 from bluefog.common.util import env
 from operands import assert_the_next_calls_work, raises
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
-from bluefog._api import parameters
+from bluefog._default_group import default_group
 from checkpoints.absences import among
 from checkpoints.runs import assert_same, filled, refused
 from training.subclasses import Tagged, holding, with_frozen_base
@@ -55,7 +55,9 @@ def test_unusual_tensors_are_copied_and_averaged(way):
 @pytest.mark.ranks(2)
 def test_many_small_tensors_travel_together_and_can_still_be_resized():
     model = holding(**{f"b{i}": torch.full((3,), float(i + bf.rank())) for i in range(500)})
-    with mock.patch.object(parameters, "broadcast_", wraps=parameters.broadcast_) as broadcast:
+    with mock.patch.object(
+        default_group(), "broadcast_", wraps=default_group().broadcast_
+    ) as broadcast:
         bf.broadcast_parameters(model.state_dict(), 1)
     assert broadcast.call_count == 1
     assert [it[0].item() for it in model.buffers()] == list(range(1, 501))

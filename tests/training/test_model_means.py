@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
-from bluefog import _batches, _mean
+from bluefog._gossip import buckets
+from bluefog._gossip import mean as _mean
 from bluefog.torch.algorithms import ClippedGossip
 from checkpoints.absences import among
 from checkpoints.runs import assert_same, filled
@@ -102,7 +103,7 @@ def test_tensors_are_batched_and_chunked_in_any_mixture():
         return [torch.arange(length * 2.0).view(2, length).T + rank for length in (1, 9, 2, 3, 40)]
 
     copies, means = tensors(bf.rank()), tensors(bf.rank())
-    with mock.patch.object(_batches, "BATCH_BYTES", 100), mock.patch.object(_mean, "CHUNK", 7):
+    with mock.patch.object(buckets, "PACKED_BYTES", 100), mock.patch.object(_mean, "CHUNK", 7):
         bf.broadcast_parameters(copies, 2)
         bf.allreduce_parameters(means)
     assert_same([copies, means], [tensors(2), tensors(1)])

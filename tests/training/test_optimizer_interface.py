@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
+from bluefog._gossip.exchanges import Exchanges
 from bluefog.common.util import env
-from bluefog.torch._exchanges import Exchanges
 from bluefog.torch.algorithms import ALGORITHMS, AdaptThenCombine, Algorithm
 from training.probes import Probe, past_rehearsal
 
@@ -146,7 +146,7 @@ def test_on_one_host_an_exchange_starts_early_only_with_a_core_to_spare(
         model = Probe()
         optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
     model().backward()
-    assert (optimizer._overlap._early is not None) == is_early
+    assert (optimizer._stepper.combiner._early is not None) == is_early
     optimizer.step()
     assert model.x.tolist() == [0.5, 0.5]
 
@@ -159,7 +159,7 @@ def test_ranks_may_differ_in_when_they_start_an_exchange():
     model = Probe()
     optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
     model().backward()
-    assert (optimizer._overlap._early is not None) == (bf.rank() == 0)
+    assert (optimizer._stepper.combiner._early is not None) == (bf.rank() == 0)
     optimizer.step()
     assert model.x.tolist() == [0.5, 0.5]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import bluefog.torch as bf
-from bluefog import _legacy, topology
+from bluefog import topology
+from bluefog.compat import spellings
 from training.probes import Probe, mixed_once
 
 WRAPPERS = ["DistributedAdaptThenCombineOptimizer", "DistributedAdaptWithCombineOptimizer"]
@@ -132,7 +133,7 @@ def test_machine_weights():
     ],
 )
 def test_old_spellings_work_and_warn_once(kind, sources, destinations):
-    _legacy._warned.clear()
+    spellings._warned.clear()
     model, peer = Probe(), 1 - bf.rank()
     optimizer = model.wrapped(algorithm="adapt_with_combine")
     optimizer.communication_type, optimizer.self_weight = bf.CommunicationType[kind], 0.75

@@ -88,10 +88,10 @@ def test_weights_that_all_load_are_kept(name, way):
                 model.weight.data.copy_(loaded)
             bf.barrier()
         # On windows the second rank waits for a step, so that the first finds its old value.
-        if optimizer._algorithm.overrides("end") and step == 6 and bf.rank():
+        if optimizer._stepper.algorithm.overrides("end") and step == 6 and bf.rank():
             bf.barrier()
         optimizer.step()
-        if optimizer._algorithm.overrides("end") and step == 6 and not bf.rank():
+        if optimizer._stepper.algorithm.overrides("end") and step == 6 and not bf.rank():
             bf.barrier()
         bf.barrier()
         if step >= 6:
@@ -106,7 +106,7 @@ def test_a_write_during_an_overlapped_exchange_is_added_to_the_mix(compression, 
     optimizer = model.wrapped(algorithm="adapt_with_combine", compression=compression)
     past_rehearsal(model, optimizer)
     model().backward()
-    assert optimizer._overlap._early
+    assert optimizer._stepper.combiner._early
     if way == "new_data":
         model.x.data = model.x.data + 4 * bf.rank()
     else:

@@ -1,4 +1,4 @@
-"""Joining the job, and this rank's place in it."""
+"""Starting and leaving the job, and this rank's place in it."""
 
 from __future__ import annotations
 
@@ -7,31 +7,29 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bluefog import _native, _session
-from bluefog._api.graphs import set_topology
-from bluefog._session import current
-from bluefog._settings import read_settings
+from bluefog import _native
+from bluefog._default_group import (
+    close_default_group,
+    default_group,
+    is_initialized,
+    open_default_group,
+)
+from bluefog._process.settings import read_settings
 
 if TYPE_CHECKING:
     import networkx as nx
 
 __all__ = [
-    "get_skip_negotiate_stage",
     "init",
     "is_homogeneous",
     "local_rank",
     "local_size",
     "machine_rank",
     "machine_size",
-    "mpi_threads_supported",
     "nccl_built",
     "rank",
-    "resume",
-    "set_skip_negotiate_stage",
     "shutdown",
     "size",
-    "suspend",
-    "unified_mpi_window_model_supported",
 ]
 
 
@@ -49,11 +47,11 @@ def init(topology_fn: Callable[[int], nx.Graph] | None = None, is_weighted: bool
             of one; if another process, such as this one's parent, has joined as this rank; or if
             `topology_fn` would change the graph while a window exists.
     """
-    session = _session.begin()
-    graph = None if topology_fn is None else topology_fn(session.size)
-    if not set_topology(graph, is_weighted) and graph is not None:
+    group = open_default_group()
+    graph = None if topology_fn is None else topology_fn(group.size)
+    if not group.set_topology(graph, is_weighted) and graph is not None:
         raise RuntimeError(
-            f"init cannot change the topology while the windows {sorted(session.windows)} exist; "
+            f"init cannot change the topology while the windows {sorted(group.windows)} exist; "
             "call win_free() first"
         )
 
@@ -63,56 +61,42 @@ def shutdown() -> None:
 
     This is not needed before exit. `init` works again afterwards, if all ranks do the same.
     """
-    _session.end()
+    close_default_group()
 
 
 def size() -> int:
     """The number of ranks."""
-    return current().size
+    return default_group().size
 
 
 def rank() -> int:
     """This process's number, from 0."""
-    return current().rank
+    return default_group().rank
 
 
 def local_size() -> int:
     """The number of ranks on this machine."""
-    return len(current().local_ranks)
+    return len(default_group().local_ranks)
 
 
 def local_rank() -> int:
     """This process's number on its machine, from 0."""
-    return current().local_ranks.index(rank())
+    return default_group().local_ranks.index(rank())
 
 
 def machine_size() -> int:
     """The number of machines."""
-    return current().machines.count
+    return default_group().machines.count
 
 
 def machine_rank() -> int:
     """This machine's number, from 0, in order of the machines' lowest ranks."""
-    return current().machine
+    return default_group().machine
 
 
 def is_homogeneous() -> bool:
     """Whether all machines hold the same number of ranks."""
-    return current().machines.is_homogeneous
-
-
-def set_skip_negotiate_stage(flag: bool) -> None:
-    """While on, only the ranks on an edge need to make a dynamic neighbour call.
-
-    Such calls then match by their order on each edge, so an edge that only one end lists is not an
-    error, but a wait. While off, every rank makes every call, as it always does a hierarchical one.
-    """
-    current().per_edge = bool(flag)
-
-
-def get_skip_negotiate_stage() -> bool:
-    """See `set_skip_negotiate_stage`."""
-    return current().per_edge
+    return default_group().machines.is_homogeneous
 
 
 def nccl_built() -> bool:
@@ -120,8 +104,8 @@ def nccl_built() -> bool:
 
     That needs torch, a NCCL, and a GPU for each rank of this host. It can be asked before `init`.
     """
-    if _session.is_active():
-        settings, job = current().settings, current().job
+    if is_initialized():
+        settings, job = default_group().settings, default_group().job
         is_refused, ranks = job.has_refused_nccl, job.hosts.count(job.hosts[job.rank])
     else:
         settings, is_refused = read_settings(os.environ), False
@@ -130,21 +114,3 @@ def nccl_built() -> bool:
         return False
     has_nccl = _native.find_nccl(settings.nccl_library or None) is not None
     return has_nccl and torch.cuda.device_count() >= ranks
-
-
-def mpi_threads_supported() -> bool:
-    """True: any thread may call bluefog. Threads that call at once each pass their own `name`."""
-    return True
-
-
-def unified_mpi_window_model_supported() -> bool:
-    """True: a window has one copy, in which every write is seen."""
-    return True
-
-
-def suspend() -> None:
-    """Does nothing, since an idle rank sleeps anyway."""
-
-
-def resume() -> None:
-    """Does nothing; see `suspend`."""

@@ -7,7 +7,7 @@ message for it. So an engine tells from the messages' numbers whether a cell fol
 import json
 from typing import NamedTuple
 
-from bluefog import _native, _session
+from bluefog._group import Group
 
 
 class Cell(NamedTuple):
@@ -39,8 +39,8 @@ def _failed(notes: list[str]) -> list[Cell]:
 class Cells:
     """The cells of one engine."""
 
-    def __init__(self, job: _native.Job) -> None:
-        self._job = job
+    def __init__(self, group: Group) -> None:
+        self._group, self._job = group, group.job
         self._current: Cell | None = None
         self._previous: Cell | None = None
 
@@ -50,7 +50,7 @@ class Cells:
         while notes := self._job.aborts():
             if not all(self._current.follows(cell, self._previous) for cell in _failed(notes)):
                 return False
-            _session.resume(notes)
+            self._group.resume(notes)
         return True
 
     def check_the_last(self) -> None:

@@ -15,8 +15,8 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from tornado.ioloop import PeriodicCallback
 from traitlets.config import Config
 
-from bluefog import _session
-from bluefog._settings import read_settings
+from bluefog._default_group import connect
+from bluefog._process.settings import read_settings
 from bluefog.notebook._cells import Cell, Cells
 
 Message = dict[str, Any]
@@ -105,13 +105,13 @@ def main(profile: str, restarts: str, heartbeat: bool) -> None:
     # People think between cells, and can interrupt one.
     os.environ["BLUEFOG_TIMEOUT"] = os.environ.get("BLUEFOG_TIMEOUT", "").strip() or "0"
     # Now, since `bf.init()` could be neither interrupted nor aborted while it starts MPI.
-    job = _session.join(read_settings(os.environ))
-    Kernel.cells = Cells(job)
+    group = connect(read_settings(os.environ))
+    Kernel.cells = Cells(group)
     # The engine has no settings for these. The nanny, which passes on signals, is talkative.
     app.Kernel = Kernel
     app.start_nanny = partial(app.start_nanny, log_level=logging.CRITICAL + 1)
     config = Config()
-    config.Engine.id = job.rank
+    config.Engine.id = group.rank
     config.Engine.auto_create = True
     config.Engine.log_level = "ERROR"
     config.Engine.timeout = 60

@@ -8,13 +8,9 @@ if _find_spec("tensorflow") is None:
         name="tensorflow",
     )
 
-from bluefog._api.counters import *
-from bluefog._api.graphs import *
-from bluefog._api.membership import alive_ranks as alive_ranks
-from bluefog._api.membership import on_rank_lost as on_rank_lost
 from bluefog._api.process import *
-from bluefog._api.timeline import *
-from bluefog.common.topology_util import *
+from bluefog._api.queries import *
+from bluefog.compat.no_ops import *
 from bluefog.errors import MismatchError as MismatchError
 from bluefog.errors import PeerLostError as PeerLostError
 from bluefog.errors import StallError as StallError
@@ -22,3 +18,4 @@ from bluefog.tensorflow._callbacks import *
 from bluefog.tensorflow._eager import *
 from bluefog.tensorflow._gradients import *
 from bluefog.tensorflow._operations import *
+from bluefog.topology.classic import *

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from bluefog._api.objects import allgather_object, gather_by_rank
-from bluefog._api.parameters import agree
-from bluefog._needs import Needs, check_needs
-from bluefog._refusal import preparing
-from bluefog._routing import Routing
-from bluefog._session import current
+from bluefog._default_group import default_group
+from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.needs import Needs, check_needs
+from bluefog._gossip.routing import Routing
+from bluefog._group import Group
+from bluefog._tensors.numpy import NUMPY, Array
 from bluefog.tensorflow import _host
-from bluefog.tensorflow._bundles import exchange
+from bluefog.tensorflow._arrays import hinting
 from bluefog.tensorflow._drift import CorrectingApply
 from bluefog.tensorflow._eager import drains
 from bluefog.tensorflow._gradients import averages, check_backend, parts_of
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 __all__ = ["GossipCallback", "ReplicaCallback"]
 
-_HINT = "the ranks' models must have the same trainable variables"
-
 
 class _Joining(keras.callbacks.Callback):
     """Joins when an epoch's data has run out, so that ranks may have any number of batches."""
@@ -37,6 +35,10 @@ class _Joining(keras.callbacks.Callback):
         check_backend()
         super().__init__()
         self._is_in_epoch = False
+
+    @property
+    def _group(self) -> Group:
+        return default_group()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._is_in_epoch = True
@@ -82,9 +84,6 @@ class GossipCallback(_Joining):
         FloatingPointError: After a batch that has put a NaN or an infinity in a variable.
     """
 
-    #: The place in the schedule. Each epoch begins at the furthest rank's.
-    round: int
-
     def __init__(
         self,
         topology: Schedule | nx.Graph | None = None,
@@ -98,35 +97,43 @@ class GossipCallback(_Joining):
         self._corrections: list[CorrectingApply] = []
         #: The ids of the variables that hold infinities by design.
         self._unbounded: set[int] = set()
-        self.round = 0
-        self._routing = Routing()
-        with preparing():
-            self._routing._set_topology(topology, base_k(current().size))
+        #: Copies of the trainable variables, on the host. They are made anew after each batch.
+        self._arrays: list[Array] = []
+        group = self._group
+        with group.preparing():
+            routing = Routing(group, topology=topology, default=base_k(group.size))
             needs = Needs.AVERAGES | Needs.CONNECTED
-            schedule, origin = self._routing._topology()
-            check_needs(
-                "GossipCallback", needs, schedule, origin, self._corrects_drift, stacklevel=2
-            )
+            check_needs("GossipCallback", needs, routing, self._corrects_drift)
+        self._gossip = Gossip(group, lambda: self._arrays, name="keras", routing=routing)
+
+    @property
+    def round(self) -> int:
+        """The place in the schedule. Each epoch begins at the furthest rank's."""
+        return self._gossip.round
+
+    @round.setter
+    def round(self, round: int) -> None:
+        self._gossip.round = round
 
     def on_train_begin(self, logs: Any = None) -> None:
-        digest = self._routing._topology()[0].digest()
+        digest = self._gossip.routing.topology().digest()
         settings = f"drift_correction is {self._corrects_drift} and broadcast {self._broadcasts}"
-        agree("GossipCallback", [f"the topology has digest {digest[:12]}", settings])
+        self._group.agree("GossipCallback", [f"the topology has digest {digest[:12]}", settings])
         is_new = not any(int(optimizer.iterations) for optimizer in self._optimizers())
-        ranks = gather_by_rank((is_new, self.model.built))
+        ranks = self._group.gather_by_rank((is_new, self.model.built))
         self._starts_apart = self._broadcasts and all(new for new, _ in ranks.values())
         if all(is_built for _, is_built in ranks.values()):
             self._start_alike()
         variables = self.model.trainable_variables
         self._unbounded = {id(each) for each in variables if np.isinf(dense(each)).any()}
-        if self._corrects_drift and current().size > 1:
+        if self._corrects_drift and self._group.size > 1:
             self._correct_gradients()
 
     def _start_alike(self) -> None:
         """A model that its first batch builds has weights only after that."""
         if self._starts_apart:
             self._starts_apart = False
-            broadcast_variables(self.model.weights, min(gather_by_rank(None)))
+            broadcast_variables(self.model.weights, self._group.lowest_rank())
 
     def _after_join(self) -> None:
         # A rank with no batch has missed the broadcast, and must not make it alone later.
@@ -149,25 +156,37 @@ class GossipCallback(_Joining):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
-        self.round = max(allgather_object(self.round))
+        self.round = max(self._group.allgather_object(self.round))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._start_alike()
-        variables, round = self.model.trainable_variables, self.round
-        route, values = self._routing._route(round), list(map(dense, variables))
+        variables = self.model.trainable_variables
+        values = list(map(dense, variables))
         for variable, array in zip(variables, map(np.asarray, values), strict=True):
             is_bad = np.isnan(array) if id(variable) in self._unbounded else ~np.isfinite(array)
             if is_bad.any():
                 raise FloatingPointError(
-                    f"GossipCallback on rank {current().rank}: its own batch {batch} has put a NaN "
-                    f"or an infinity in {variable.path!r}; look at it, or lower the learning rate"
+                    f"GossipCallback on rank {self._group.rank}: its own batch {batch} has put a "
+                    f"NaN or an infinity in {variable.path!r}; look at it, or lower the "
+                    "learning rate"
                 )
-        self.round += 1
-        mixed = on_host(lambda *arrays: exchange(arrays, route, _HINT), values, values)
-        for variable, value in zip(variables, mixed, strict=True):
-            variable.assign(value)
-        for index, correction in enumerate(self._corrections):
-            correction.exchange(f"keras{index}", self._routing, round)
+        try:
+            for variable, value in zip(
+                variables, on_host(self._mixed, values, values), strict=True
+            ):
+                variable.assign(value)
+            for index, correction in enumerate(self._corrections):
+                correction.exchange(self._gossip, f"drift{index}.")
+        finally:
+            self.round += 1
+
+    def _mixed(self, *values: Array) -> list[Array]:
+        self._arrays = [NUMPY.empty_like(value, self._group.job) for value in values]
+        NUMPY.copy(self._arrays, values)
+        with hinting("the ranks' models must have the same trainable variables"):
+            self._gossip.mix()
+        self._group.update_view()
+        return self._arrays
 
 
 class ReplicaCallback(_Joining):
@@ -190,7 +209,7 @@ class ReplicaCallback(_Joining):
         self._earlier_calls = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        with preparing():
+        with self._group.preparing():
             if not self.model.built:
                 raise ValueError(
                     "ReplicaCallback needs the model's weights before the first batch; begin the "
@@ -198,7 +217,7 @@ class ReplicaCallback(_Joining):
                 )
             if self.model.optimizer and not self.model.optimizer.built:
                 self.model.optimizer.build(self.model.trainable_variables)
-        self._copy_from(min(gather_by_rank(None)))
+        self._copy_from(self._group.lowest_rank())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
@@ -208,7 +227,7 @@ class ReplicaCallback(_Joining):
         # Not in on_epoch_begin: callbacks listed after this one may still change the rates then.
         if batch == 0:
             rates = [rate for rate in self._rates() if isinstance(rate, keras.Variable)]
-            values = gather_by_rank([rate.numpy() for rate in rates])
+            values = self._group.gather_by_rank([rate.numpy() for rate in rates])
             for rate, value in zip(rates, values[min(values)], strict=True):
                 rate.assign(value)
 
@@ -216,7 +235,9 @@ class ReplicaCallback(_Joining):
         self._progress = batch + 1, _host.calls - self._earlier_calls
 
     def _after_join(self) -> None:
-        states = gather_by_rank((self._progress, [float(rate) for rate in self._rates()]))
+        states = self._group.gather_by_rank(
+            (self._progress, [float(rate) for rate in self._rates()])
+        )
         root = max(states, key=lambda rank: states[rank][0])
         furthest, root_rates = states[root]
         workers = [progress for progress, _ in states.values() if progress[0]]

@@ -1,4 +1,4 @@
-"""Drift correction of a Keras optimizer's gradients. `bluefog._drift` has the exchange.
+"""Drift correction of a Keras optimizer's gradients. `bluefog._gossip.drift` has the exchange.
 
 XLA cannot compile an exchange, so the exchange runs between two batches and corrects the next one.
 """
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bluefog._drift import BOOST, RATE, Blocks, DriftExchange
-from bluefog._four_bits import BLOCK
-from bluefog._routing import Routing
+from bluefog._gossip.drift import BOOST, RATE, Blocks, DriftExchange
+from bluefog._gossip.four_bits import BLOCK
+from bluefog._gossip.gossip import Gossip
 from bluefog.tensorflow._host import Tensor, dense, unconverted
 from bluefog.tensorflow._keras_internals import built_variables
 
@@ -58,13 +58,13 @@ class CorrectingApply:
         addend = slope[:-1] * tf.cast(count <= slope[-1], tf.float32)
         return gradient + tf.reshape(tf.cast(addend, gradient.dtype), variable.shape)
 
-    def exchange(self, name: str, routing: Routing, round: int) -> None:
+    def exchange(self, gossip: Gossip, name: str) -> None:
         """Take in the gradients since the last call, and prepare the correction of the next."""
         slots = list(self._slots.values())
         totals = [each.total.numpy() for each in slots]
         starts = np.cumsum([0, *(-(-(len(total) - 1) // BLOCK) for total in totals)])
         if self._exchange is None:
-            self._exchange = DriftExchange(name)
+            self._exchange = DriftExchange(gossip.group, f"{gossip.name}.{name}")
         if more := starts[-1] - len(self._blocks.tracker):
             self._blocks = Blocks(*(np.pad(each, [(0, more), (0, 0)]) for each in self._blocks))
 
@@ -76,7 +76,7 @@ class CorrectingApply:
             if count := total[-1]:
                 tracker, correction, _ = parts(index)
                 tracker += RATE * (total[:-1] / count + correction - tracker)
-        self._exchange.run(np, routing, round, [self._blocks], np.zeros(0, np.uint8))
+        self._exchange.run(gossip, [self._blocks], np.zeros(0, np.uint8))
         for index, (total, slope) in enumerate(slots):
             (_, correction, change), count = parts(index), max(totals[index][-1], 1)
             slope.assign(np.append(correction + BOOST / count * change, count))

@@ -6,7 +6,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from bluefog._api import collectives, membership, objects
+from bluefog import _api
+from bluefog._default_group import default_group
 from bluefog.tensorflow import _host
 
 __all__ = [
@@ -51,33 +52,26 @@ class _Drains:
     """
 
     def __init__(self) -> None:
-        self._is_between_epochs = False
-        self._statuses: list[_Status] = []
         #: The last rank to arrive, in the latest drain before which any rank had made calls.
         self._last: int | None = None
 
-    def describe(self) -> _Status:
-        return _Status(self._is_between_epochs, _host.calls > 0)
-
-    def restore(self, descriptions: dict[int, _Status]) -> None:
-        self._statuses = list(descriptions.values())
-
     def wait(self, is_between_epochs: bool) -> int | None:
         """Takes part in one drain. Returns the last rank, or None if any rank is still in `fit`."""
-        self._is_between_epochs, self._statuses = is_between_epochs, []
         try:
-            last = membership.join()
+            last, notes = default_group().drain({}, _Status(is_between_epochs, _host.calls > 0))
         finally:
-            self._is_between_epochs, _host.calls = False, 0
-        if self._last is None or any(each.has_called for each in self._statuses):
+            _host.calls = 0
+        # A rank in `bluefog.numpy.join` gives no status.
+        statuses = [note or _Status(False, False) for note in notes]
+        if self._last is None or any(each.has_called for each in statuses):
             self._last = last
-        if any(each.is_between_epochs for each in self._statuses):
+        if any(each.is_between_epochs for each in statuses):
             return None
         last, self._last = self._last, None
         return last
 
 
-drains = membership.reunions["tensorflow"] = _Drains()
+drains = _Drains()
 
 
 @_eager_only
@@ -96,8 +90,8 @@ def join() -> int:
     return last
 
 
-barrier = _eager_only(collectives.barrier)
-broadcast_object = _eager_only(objects.broadcast_object)
-allgather_object = _eager_only(objects.allgather_object)
-InferSourceFromDestinationRanks = _eager_only(objects.InferSourceFromDestinationRanks)
-InferDestinationFromSourceRanks = _eager_only(objects.InferDestinationFromSourceRanks)
+barrier = _eager_only(_api.barrier)
+broadcast_object = _eager_only(_api.broadcast_object)
+allgather_object = _eager_only(_api.allgather_object)
+InferSourceFromDestinationRanks = _eager_only(_api.InferSourceFromDestinationRanks)
+InferDestinationFromSourceRanks = _eager_only(_api.InferDestinationFromSourceRanks)

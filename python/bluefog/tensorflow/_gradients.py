@@ -8,13 +8,12 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
-from bluefog._numpy_adapter import Array
-from bluefog._refusal import preparing
-from bluefog._routing import mean, total
-from bluefog._session import current
+from bluefog._default_group import default_group
+from bluefog._gossip.routing import mean, total
+from bluefog._tensors.numpy import Array
 from bluefog.errors import MismatchError
 from bluefog.tensorflow import _keras_internals
-from bluefog.tensorflow._bundles import exchange
+from bluefog.tensorflow._arrays import exchange
 from bluefog.tensorflow._host import Tensor, dense, on_host, unconverted
 
 __all__ = ["DistributedGradientTape", "DistributedOptimizer"]
@@ -32,8 +31,8 @@ def _held_anywhere(is_held: list[bool], is_eager: bool) -> list[bool]:
     holders, rejecters = exchange([held, rejected], total, _HINT, tag="held")
     for index in np.flatnonzero(holders * rejecters):
         raise MismatchError(
-            f"the mean of the gradients on rank {current().rank}: gradient {index} is None on "
-            "some ranks only, which a tf.function cannot make up for; pass "
+            f"the mean of the gradients on rank {default_group().rank}: gradient {index} is None "
+            "on some ranks only, which a tf.function cannot make up for; pass "
             "unconnected_gradients='zero' to tape.gradient"
         )
     return [bool(count) for count in holders]
@@ -41,7 +40,7 @@ def _held_anywhere(is_held: list[bool], is_eager: bool) -> list[bool]:
 
 def _mean_gradients(gradients: Sequence[Any], sources: Sequence[Any]) -> list[Tensor | None]:
     """A gradient that is None on all ranks stays None. On only some, it counts as zero there."""
-    with preparing():
+    with default_group().preparing():
         tensors = [None if gradient is None else dense(gradient) for gradient in gradients]
     is_held, is_eager = [tensor is not None for tensor in tensors], tf.executing_eagerly()
     if is_eager:
@@ -85,7 +84,7 @@ class DistributedGradientTape:
     @unconverted
     def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         """The mean of all ranks' `tape.gradient`. It is dense, and cannot be differentiated."""
-        with preparing():
+        with default_group().preparing():
             gradients = self._tape.gradient(target, sources, *args, **kwargs)
         means = _mean_gradients(tf.nest.flatten(gradients), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(gradients, means)
@@ -99,7 +98,7 @@ class _AveragingApply:
 
     @unconverted
     def __call__(self, grads: Any, trainable_variables: Any = None) -> Any:
-        with preparing():
+        with default_group().preparing():
             # `for_each_scaler` misses a new scaler around a MultiOptimizer that is built already.
             if not all(map(_keras_internals.shares_overflows, _keras_internals.calling_scalers())):
                 raise ValueError(

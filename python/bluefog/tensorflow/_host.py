@@ -12,9 +12,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 import tensorflow as tf
 
-from bluefog import _exit, _threads
-from bluefog._numpy_adapter import Array
-from bluefog._refusal import preparing
+from bluefog import _threads
+from bluefog._default_group import default_group
+from bluefog._process.exit import signs_of_a_peer
+from bluefog._tensors.numpy import Array
 
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,7 +71,7 @@ def on_host(
 
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(result) for result in run(*inputs)]
-    with preparing(name):
+    with default_group().preparing(name):
         _check_graph()
     if name is None:
         # Unnamed calls match by thread, but TensorFlow may run the graph on any of its threads.
@@ -143,4 +144,4 @@ def _quotes_a_peers_failure(error: BaseException) -> bool:
     return isinstance(error, tf.errors.OpError) and bool(re.search(pattern, error.message))
 
 
-_exit.signs_of_a_peer.append(_quotes_a_peers_failure)
+signs_of_a_peer.append(_quotes_a_peers_failure)

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from bluefog._api import collectives, gossip
+from bluefog._default_group import default_group
+from bluefog._gossip.routing import Route, mean, total
+from bluefog._group.neighbourhood import Edges
 from bluefog._native import Operation, Weights
-from bluefog._neighbourhood import Edges
-from bluefog._numpy_adapter import Array
-from bluefog._routing import Route, mean, total
-from bluefog._session import current
+from bluefog._tensors.numpy import Array
 from bluefog.errors import PeerLostError
-from bluefog.tensorflow._bundles import exchange
+from bluefog.tensorflow._arrays import exchange
 
 #: An operation with all its arguments bound, except the array and the `Call`. It can be pickled.
 Map: TypeAlias = Callable[[Array, "Call"], "Mapped"]
@@ -39,7 +38,7 @@ class Call(NamedTuple):
 
     @classmethod
     def next(cls, name: str | None) -> "Call":
-        if current().per_edge or not isinstance(name, str | None):
+        if default_group().per_edge or not isinstance(name, str | None):
             return cls(name, None)
         _counts[name] += 1
         return cls(name, _counts[name])
@@ -56,7 +55,7 @@ class Call(NamedTuple):
 
 
 def allreduce(array: Array, call: Call, average: bool) -> Mapped:
-    result = collectives.allreduce(array, average, name=call.name)
+    result = default_group().allreduce(array, average, name=call.name)
     return result, partial(_reduce, average=bool(average))
 
 
@@ -66,57 +65,57 @@ def _reduce(array: Array, call: Call, average: bool) -> Mapped:
 
 
 def broadcast(array: Array, call: Call, root_rank: Any) -> Mapped:
-    result = collectives.broadcast(array, root_rank, call.name)
+    result = default_group().broadcast(array, root_rank, call.name)
     return result, partial(_reduce_to, root=int(root_rank))
 
 
 def _reduce_to(array: Array, call: Call, root: int) -> Mapped:
     [result] = call.backward([array], total)
-    own = result if current().rank == root else np.zeros_like(result)
+    own = result if default_group().rank == root else np.zeros_like(result)
     return own, partial(broadcast, root_rank=root)
 
 
 def allgather(array: Array, call: Call) -> Mapped:
-    return collectives.allgather(array, call.name), partial(_scatter_sum, shape=array.shape)
+    return default_group().allgather(array, call.name), partial(_scatter_sum, shape=array.shape)
 
 
 def _scatter_sum(array: Array, call: Call, shape: tuple[int, ...]) -> Mapped:
-    session = current()
-    rows = np.zeros(session.size, np.int64)
-    rows[session.rank] = shape[0] if shape else 1
+    group = default_group()
+    rows = np.zeros(group.size, np.int64)
+    rows[group.rank] = shape[0] if shape else 1
     result, rows = call.backward([array, rows], total)
     if rows.sum() != len(result):
         raise PeerLostError(
-            f"the gradient of allgather on rank {session.rank}: a rank that gave rows has joined "
+            f"the gradient of allgather on rank {group.rank}: a rank that gave rows has joined "
             "or been lost since"
         )
-    own = result[rows[: session.rank].sum() :][: rows[session.rank]]
+    own = result[rows[: group.rank].sum() :][: rows[group.rank]]
     return own.reshape(shape), allgather
 
 
 def neighbor_allreduce(
     array: Array, call: Call, self_weight: Any, src_weights: Any, dst_weights: Any
 ) -> Mapped:
-    session = current()
-    in_neighbours = session.topology.in_neighbours
-    result = gossip.neighbor_allreduce(
+    group = default_group()
+    in_neighbours = group.topology.in_neighbours
+    result = group.neighbor_allreduce(
         array,
         self_weight=self_weight,
         src_weights=src_weights,
         dst_weights=dst_weights,
         name=call.name,
     )
-    weights = session.topology.weights(self_weight, src_weights, dst_weights)
+    weights = group.topology.weights(self_weight, src_weights, dst_weights)
     own, sources, destinations = weights.own, dict(weights.sources), dict(weights.destinations)
     if dst_weights is None:
         # An in-neighbour does not know that it was left out, and so waits for a gradient.
         sources = dict.fromkeys(in_neighbours, 0.0) | sources
     # As the engine has done: the weight of an absent source goes to the own tensor.
-    factor = fmean([f for rank, f in destinations.items() if rank != session.rank] or [1])
-    for rank in (*session.job.joined(), *session.lost):
+    factor = fmean([f for rank, f in destinations.items() if rank != group.rank] or [1])
+    for rank in (*group.job.joined(), *group.view.lost):
         own += sources.pop(rank, 0) * factor
         destinations.pop(rank, None)
-    per_edge = session.per_edge and dst_weights is not None
+    per_edge = group.per_edge and dst_weights is not None
     edges = list(destinations.items()), list(sources.items())
     return result, partial(_mix, own=own, edges=edges, per_edge=per_edge)
 

@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bluefog._api.parameters import allreduce_parameters, broadcast_parameters
-from bluefog._neighbourhood import Side, WeightMap
-from bluefog._numpy_adapter import Array
-from bluefog._refusal import preparing, refuse
-from bluefog._session import current
+from bluefog._api.operations import allreduce_parameters, broadcast_parameters
+from bluefog._default_group import default_group
+from bluefog._group.neighbors import weighted_edges
+from bluefog._group.neighbourhood import Side, WeightMap
+from bluefog._tensors.numpy import Array
 from bluefog.tensorflow import _linear
 from bluefog.tensorflow._host import Tensor, captured_token, dense, on_host, unconverted
 from bluefog.tensorflow._linear import Call, Map
@@ -93,12 +93,12 @@ def _unpickle(pickled: Array) -> tuple[Map, Call]:
 
 
 def _call(apply: Callable[..., Any], value: Any, name: str | None, **arguments: Any) -> Tensor:
-    session = current()
+    group = default_group()
     try:
         tensor = dense(value)
         extras, fill = _split(arguments)
     except Exception as error:
-        refuse(session, error, {"name": name, **arguments})
+        group.reject(str(error), name, weighted_edges(group, arguments))
         raise
     shape = tensor.shape
     if apply is _linear.allgather and shape.rank is not None:
@@ -176,7 +176,7 @@ def allreduce_variables(variables: Iterable[Any]) -> None:
 
 
 def _overwrite(variables: Iterable[Any], change: Callable[..., None], **arguments: Any) -> None:
-    with preparing():
+    with default_group().preparing():
         if _is_tensor(variables) or not isinstance(variables, Iterable):
             raise TypeError(f"expected a list of variables, not a {type(variables).__name__}")
         variables = list(variables)

@@ -52,7 +52,7 @@ class Schedule:
                 f"cannot make a Schedule directly from a {type(rounds).__name__}; "
                 "use Schedule.from_graph, Schedule.from_matrix or a function such as base_k"
             )
-        self._rounds = rounds
+        self.native = rounds
         self._name = name
 
     @classmethod
@@ -116,58 +116,58 @@ class Schedule:
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._rounds.size
+        return self.native.size
 
     @property
     def period(self) -> int | None:
         """The number of rounds after which the schedule repeats, or None if it is random."""
-        return self._rounds.period
+        return self.native.period
 
     @property
     def degree(self) -> int:
         """The most ranks that any rank sends to, or receives from, in one round."""
-        return self._rounds.degree
+        return self.native.degree
 
     @property
     def is_static(self) -> bool:
         """Whether all rounds are the same."""
-        return self._rounds.is_static
+        return self.native.is_static
 
     @property
     def is_symmetric(self) -> bool:
         """Whether each round's matrix is its own transpose, within 1e-6."""
-        return self._rounds.is_symmetric
+        return self.native.is_symmetric
 
     @property
     def is_row_stochastic(self) -> bool:
         """Whether each receiver's weights sum to 1, within 1e-6. They may be negative."""
-        return self._rounds.is_row_stochastic
+        return self.native.is_row_stochastic
 
     @property
     def is_column_stochastic(self) -> bool:
         """Whether each sender's weights sum to 1, within 1e-6. They may be negative."""
-        return self._rounds.is_column_stochastic
+        return self.native.is_column_stochastic
 
     @property
     def is_doubly_stochastic(self) -> bool:
         """Whether rows and columns sum to 1, and no weight is negative."""
-        return self._rounds.is_doubly_stochastic
+        return self.native.is_doubly_stochastic
 
     @property
     def is_connected(self) -> bool:
         """Whether each rank reaches every other, over the rounds' edges of non-zero weight."""
-        return self._rounds.is_connected
+        return self.native.is_connected
 
     def digest(self) -> str:
         """A 128-bit hash that is the same in two processes when their schedules are equal."""
-        return self._rounds.digest()
+        return self.native.digest()
 
     def weights(self, rank: SupportsIndex, t: SupportsIndex = 0) -> Weights:
         """One rank's part in round `t`, for `neighbor_allreduce(x, **weights)`.
 
         Neighbours ascend and leave out the rank itself. The cost follows the rank's degree.
         """
-        self_weight, sources, destinations = self._rounds.weights(rank, t)
+        self_weight, sources, destinations = self.native.weights(rank, t)
         return {
             "self_weight": self_weight,
             "src_weights": dict(sources),
@@ -180,11 +180,11 @@ class Schedule:
         Raises:
             MemoryError: Above 32,768 ranks, or if the matrix cannot be allocated.
         """
-        return self._rounds.round(t).matrix()
+        return self.native.round(t).matrix()
 
     def to_graph(self, t: SupportsIndex = 0) -> nx.DiGraph:
         """Round `t` as a weighted `DiGraph` with self loops, in which the row is the sender."""
-        return to_networkx(self._rounds.round(t))
+        return to_networkx(self.native.round(t))
 
     def spectral_gap(self) -> float:
         """`1 - ||P - J||_2`, where `P` is one period's product and `J` takes the exact mean.
@@ -196,7 +196,7 @@ class Schedule:
         Raises:
             ValueError: If the graph mixes so slowly that the iteration does not settle.
         """
-        return self._rounds.spectral_gap()
+        return self.native.spectral_gap()
 
     def rounds_to_consensus(self, tolerance: SupportsFloat = 1e-6) -> int | None:
         """The rounds that leave at most `tolerance` of the distance from the mean, from any start.
@@ -208,7 +208,7 @@ class Schedule:
         >>> base_k(24).rounds_to_consensus(), ring(24).rounds_to_consensus()
         (6, 602)
         """
-        return self._rounds.rounds_to_consensus(tolerance)
+        return self.native.rounds_to_consensus(tolerance)
 
     def plot(self, rounds: SupportsIndex | None = None) -> Figure:
         """Draw a panel a round in a new pyplot figure. Needs the `plot` extra.
@@ -223,7 +223,7 @@ class Schedule:
         count = self._panels() if rounds is None else operator.index(rounds)
         if count < 1:
             raise ValueError(f"rounds must be at least 1, got {count}")
-        return plot_rounds(self._rounds, count, self._name)
+        return plot_rounds(self.native, count, self._name)
 
     def _panels(self) -> int:
         return min(self.period or _RANDOM_PANELS, _MAX_PANELS)
@@ -236,12 +236,12 @@ class Schedule:
             from bluefog.topology._plot import rounds_as_png
         except ImportError:
             return None
-        return rounds_as_png(self._rounds, self._panels(), self._name)
+        return rounds_as_png(self.native, self._panels(), self._name)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schedule):
             return NotImplemented
-        return self._rounds == other._rounds
+        return self.native == other.native
 
     def __hash__(self) -> int:
         return hash((self.size, self.period))

@@ -37,4 +37,4 @@ def simulate(schedule: Schedule, x: ArrayLike, rounds: SupportsIndex) -> NDArray
     values = as_floats("x", x)
     if values.ndim not in (1, 2):
         raise ValueError(f"x must be a vector or a 2-D array, got shape {values.shape}")
-    return schedule._rounds.simulate(values if values.ndim == 2 else values[:, None], rounds)
+    return schedule.native.simulate(values if values.ndim == 2 else values[:, None], rounds)

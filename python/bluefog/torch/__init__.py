@@ -8,8 +8,6 @@ if _find_spec("torch") is None:
     )
 
 from bluefog._api import *
-from bluefog.torch import _adapter as _adapter
-from bluefog.torch import _reunion as _reunion
 from bluefog.torch import algorithms as algorithms
 from bluefog.torch import compression as compression
 from bluefog.torch._accum_adam import *

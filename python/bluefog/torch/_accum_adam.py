@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from bluefog.torch._arguments import as_count, as_number
+from bluefog._arguments import as_count, as_number
 
 __all__ = ["AccumAdam"]
 

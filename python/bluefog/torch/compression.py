@@ -6,13 +6,19 @@ In the equations x is a rank's parameters, W the round's weights, and Q the comp
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
 
+from bluefog._arguments import as_count, as_number, by_name
+from bluefog._gossip.needs import Needs
 from bluefog._native import Codec
 from bluefog.topology import Schedule
-from bluefog.torch._arguments import as_count, as_number, by_name
+from bluefog.torch._step.choco import ChocoMix
+from bluefog.torch._step.overlap import OverlappedMix
+from bluefog.torch._step.step import Combiner
 
 __all__ = [
     "COMPRESSIONS",
@@ -30,9 +36,18 @@ __all__ = [
 class Compression(ABC):
     """Settings only, so that one object can serve several optimizers."""
 
+    #: What it asks of the graph, beside what the algorithm does.
+    needs: ClassVar[Needs] = Needs.NOTHING
+    #: If it keeps state: the name under which that is saved, and which only it can load.
+    method: ClassVar[str | None] = None
+
     @abstractmethod
     def codec(self) -> Codec:
         """Q."""
+
+    @abstractmethod
+    def combiner(self, topology: Schedule) -> Callable[[], Combiner]:
+        """Makes what carries out `Step.combine` for one optimizer, on this topology."""
 
 
 class Cast(Compression):
@@ -40,6 +55,9 @@ class Cast(Compression):
 
     A rank's own x is never rounded, so updates below Q's precision add up until they show.
     """
+
+    def combiner(self, topology: Schedule) -> Callable[[], Combiner]:
+        return partial(OverlappedMix, self.codec())
 
 
 @dataclass
@@ -67,7 +85,13 @@ class Choco(Compression):
     A default `step_size` is shortened to suit the graph. One that you give is used as it is.
     """
 
+    needs = Needs.STATIC | Needs.SYMMETRIC | Needs.DOUBLY_STOCHASTIC
+    method = "CHOCO"
+
     step_size: float
+
+    def combiner(self, topology: Schedule) -> Callable[[], Combiner]:
+        return partial(ChocoMix, self.codec(), self.step_on(topology))
 
     def _choose_step(self, given: float | None, default: float) -> None:
         self._is_default = given is None

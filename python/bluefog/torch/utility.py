@@ -3,31 +3,26 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from bluefog._api.collectives import allreduce_
-from bluefog._api.objects import allgather_object
-from bluefog._api.parameters import (
-    agreed_parts,
-    allreduce_parameters,
-    broadcast_parameters,
-    named_tensors,
-    naming,
-)
-from bluefog._mean import CHUNK, average_, float_mean
-from bluefog._refusal import preparing
-from bluefog._session import current
-from bluefog.torch._contents import checksum, dequantized, has_mean, is_wrapper, parts_of
-from bluefog.torch._hooks import silenced
-from bluefog.torch._local import is_in_use
-from bluefog.torch._mean import trimmed_average_
-from bluefog.torch._optimizer import Models, as_models, attackers, wrappers
-from bluefog.torch._optimizer_state import broadcast_optimizer_state
-from bluefog.torch._roster import local_tensors
-from bluefog.torch._shares import shares_of, weights_of
+from bluefog._api.operations import allreduce_parameters, broadcast_parameters
+from bluefog._default_group import default_group
+from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.mean import CHUNK, float_mean
+from bluefog._gossip.models import agreed_parts, named_tensors
+from bluefog._group import Group
+from bluefog._group.objects import naming
+from bluefog.torch._optimizer.broadcast import copy_optimizer
+from bluefog.torch._optimizer.registry import attackers, steppers
+from bluefog.torch._step.hooks import silenced
+from bluefog.torch._step.parameter_set import Models, as_models, local_tensors
+from bluefog.torch._tensors.contents import checksum, dequantized, has_mean, is_wrapper, parts_of
+from bluefog.torch._tensors.mean import trimmed_average_
 
 __all__ = [
     "allreduce_parameters",
@@ -36,6 +31,15 @@ __all__ = [
     "broadcast_parameters",
     "consensus_distance",
 ]
+
+
+def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) -> None:
+    """Give every rank the state and hyperparameters of `root_rank`'s optimizer, wrapped or not.
+
+    The state of a wrapper's algorithm is each rank's own, and starts afresh on all. A parameter
+    that is each rank's own keeps its state.
+    """
+    copy_optimizer(optimizer, default_group(), root_rank)
 
 
 def _shared_tensors(model: Models, with_buffers: bool) -> dict[str, Tensor]:
@@ -51,25 +55,28 @@ def _shared_tensors(model: Models, with_buffers: bool) -> dict[str, Tensor]:
     return dict(named_tensors((n, t) for t, n in names.items() if not (t in local or is_lazy(t))))
 
 
-def _average_as_trained(parts: dict[Tensor, list[Tensor]], names: list[str]) -> None:
+def _average_as_trained(group: Group, parts: dict[Tensor, list[Tensor]], names: list[str]) -> None:
     """Overwrite the parts with the kind of mean that the algorithms of their tensors call for."""
-    holders = [it for it in wrappers if not parts.keys().isdisjoint(it._roster.everything())]
     weights: dict[Tensor, float] = {}
-    for wrapper in filter(is_in_use, holders):
-        weights |= weights_of(wrapper)
-        for parameter, values, weight in shares_of(wrapper):
+    for stepper in steppers:
+        is_holder = not parts.keys().isdisjoint(stepper.inner.parameters.everything())
+        if not (is_holder and stepper.hooks.are_attached):
+            continue
+        weights.update(stepper.algorithm.weights(stepper.current))
+        for parameter, values, weight in stepper.algorithm.shares(stepper.current):
             weights[parameter] += weight
             for part in parts.get(parameter, ()):
                 part.lerp_(values, weight / weights[parameter])
     tensors = dict(zip(names, parts, strict=True))
     uneven = [name for name, tensor in tensors.items() if weights.get(tensor, 1) != 1]
-    reports = allgather_object((max([0, *(attackers.get(it, 0) for it in parts)]), uneven))
+    reports = group.allgather_object((max([0, *(attackers.get(it, 0) for it in parts)]), uneven))
     if most := max(count for count, _ in reports):
-        return trimmed_average_([part for own in parts.values() for part in own], most)
+        return trimmed_average_(group, [part for own in parts.values() for part in own], most)
     weighted = {name for _, uneven in reports for name in uneven}
     for name in sorted(weighted):
-        average_(parts[tensors[name]], weights.get(tensors[name], 1))
-    average_(part for name, it in tensors.items() if name not in weighted for part in parts[it])
+        Gossip(group, parts[tensors[name]].copy).average_exactly(weights.get(tensors[name], 1))
+    even = [part for name, it in tensors.items() if name not in weighted for part in parts[it]]
+    Gossip(group, even.copy).average_exactly()
 
 
 @contextmanager
@@ -84,16 +91,17 @@ def averaged(model: Models) -> Iterator[None]:
     Raises:
         MismatchError: If the ranks' tensors differ in form, or quantized ones in their values.
     """
+    group = default_group()
     with naming("averaged"), torch.inference_mode(False), torch.no_grad():
-        with preparing():
+        with group.preparing():
             tensors = _shared_tensors(model, with_buffers=True)
             # Quantized weights are equal, or refused, so they need no copy.
             is_copied = (t for t in tensors.values() if has_mean(t) or t.is_sparse)
             own = {tensor: tensor.data for tensor in is_copied}
             means = {tensor: data.clone() for tensor, data in own.items()}
         named = {name: means.get(tensor, tensor) for name, tensor in tensors.items()}
-        parts = agreed_parts("averaged", named, to_average=True)
-        _average_as_trained(dict(zip(tensors.values(), parts, strict=True)), list(tensors))
+        parts = agreed_parts(group, "averaged", named, to_average=True)
+        _average_as_trained(group, dict(zip(tensors.values(), parts, strict=True)), list(tensors))
     try:
         for tensor, mean in means.items():
             tensor.data = mean
@@ -104,11 +112,11 @@ def averaged(model: Models) -> Iterator[None]:
             tensor.data = data
 
 
-def _squared_distance(tensor: Tensor) -> Iterator[float]:
+def _squared_distance(group: Group, tensor: Tensor) -> Iterator[float]:
     """From the mean, for one chunk after another."""
     for own in tensor.reshape(-1).split(CHUNK):
         own = own if own.is_floating_point() or own.is_complex() else own.double()
-        mean = float_mean(own)
+        mean = float_mean(group, own)
         wide = own.to(mean.dtype)
         # Equal infinities are at no distance.
         yield float(torch.where(wide == mean, 0, wide - mean).abs().square().sum())
@@ -119,19 +127,19 @@ def consensus_distance(model: Models) -> float:
 
     Parameters that are each rank's own do not count.
     """
-    total = torch.zeros((), dtype=torch.float64, device="cpu")
+    group, total = default_group(), torch.zeros((), dtype=torch.float64, device="cpu")
     with naming("consensus_distance"), torch.no_grad():
-        with preparing():
+        with group.preparing():
             tensors = _shared_tensors(model, with_buffers=False)
-        agreed_parts("consensus_distance", tensors, to_average=False)
+        agreed_parts(group, "consensus_distance", tensors, to_average=False)
         for name, tensor in tensors.items():
             if is_wrapper(tensor):
-                digests = allgather_object(list(map(checksum, parts_of(tensor).values())))
+                digests = group.allgather_object(list(map(checksum, parts_of(tensor).values())))
                 if digests.count(digests[0]) == len(digests):
                     continue
             if tensor.numel() and not tensor.is_meta:
                 with naming(f"tensor {name}"):
-                    total += sum(_squared_distance(dequantized(tensor)))
-        distance = math.sqrt(allreduce_(total))
-    current().note_consensus_distance(distance)
+                    total += sum(_squared_distance(group, dequantized(tensor)))
+        distance = math.sqrt(group.allreduce_(total))
+    group.note_consensus_distance(distance)
     return distance

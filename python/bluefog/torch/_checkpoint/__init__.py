@@ -11,15 +11,16 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from bluefog._default_group import default_group
 from bluefog.torch._checkpoint import _folder
+from bluefog.torch._checkpoint._collective import CheckpointError, Collective
+from bluefog.torch._checkpoint._drained import extras_of_drained
 from bluefog.torch._checkpoint._finite import refuse_worse
 from bluefog.torch._checkpoint._folder import Manifest
-from bluefog.torch._checkpoint._joined import extras_of_joined
-from bluefog.torch._checkpoint._part import Seal, write_part
+from bluefog.torch._checkpoint._part import Checksum, write_part
 from bluefog.torch._checkpoint._resizing import resized_state
-from bluefog.torch._checkpoint._team import CheckpointError, Team
 from bluefog.torch._checkpoint._training import State, Training
-from bluefog.torch._optimizer import Models
+from bluefog.torch._step.parameter_set import Models
 
 __all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
 
@@ -47,27 +48,27 @@ def save_checkpoint(
             folder's checkpoint no longer is. The folder still has a whole checkpoint, if it had
             one.
     """
-    team = Team("save_checkpoint")
-    place, training = team.each(lambda: (Path(folder), Training(model, optimizer)))
-    joined = extras_of_joined(team, training, extra)
-    generation = team.lowest(partial(_folder.begin, place))
+    together = Collective(default_group(), "save_checkpoint")
+    place, training = together.each(lambda: (Path(folder), Training(model, optimizer)))
+    joined = extras_of_drained(together, training, extra)
+    generation = together.lowest(partial(_folder.begin, place))
 
-    def write() -> Seal:
-        path = _folder.part_path(place, generation, team.rank)
+    def write() -> Checksum:
+        path = _folder.part_path(place, generation, together.rank)
         if not path.parent.is_dir():
             raise CheckpointError(f"{path.parent.absolute()} is not there: {_NOT_SHARED}")
         # Every rank has stopped stepping by now, so nothing more can reach its windows.
         training.settle()
         state = training.state() | training.for_other_ranks()
-        refuse_worse(state, training.parameters, place, team.rank)
+        refuse_worse(state, training.parameters, place, together.rank)
         return write_part(path, state | {"extra": extra, "joined": list(joined.items())})
 
     try:
-        manifest = Manifest(generation, team.gather(write))
-        team.lowest(partial(_folder.commit, place, manifest))
+        manifest = Manifest(generation, together.gather(write))
+        together.lowest(partial(_folder.commit, place, manifest))
     except CheckpointError:
         with suppress(CheckpointError):
-            team.lowest(partial(_folder.sweep, place))
+            together.lowest(partial(_folder.sweep, place))
         raise
 
 
@@ -93,20 +94,22 @@ def load_checkpoint(
     Raises:
         CheckpointError: On all ranks, if a file is damaged or does not fit. Nothing is changed.
     """
-    team = Team("load_checkpoint")
-    place, training = team.each(lambda: (Path(folder), Training(model, optimizer)))
-    if (manifest := _agreed_manifest(team, place)) is None:
+    together = Collective(default_group(), "load_checkpoint")
+    place, training = together.each(lambda: (Path(folder), Training(model, optimizer)))
+    if (manifest := _agreed_manifest(together, place)) is None:
         return None
     parts = manifest.parts(place)
     state: State
-    if list(parts) == team.ranks:
-        state = team.each(lambda: training.fit(training.read(parts[team.rank]), parts[team.rank]))
+    if list(parts) == together.ranks:
+        state = together.each(
+            lambda: training.fit(training.read(parts[together.rank]), parts[together.rank])
+        )
     else:
-        state = resized_state(team, training, parts)
+        state = resized_state(together, training, parts)
     # A module's or optimizer's own code can still refuse, perhaps on one rank only.
-    undo = team.each(training.backup)
+    undo = together.each(training.backup)
     try:
-        team.each(partial(training.load, state))
+        together.each(partial(training.load, state))
     except BaseException:
         # Code that refuses even its own state stops the undoing where it stopped the loading.
         with suppress(Exception):
@@ -117,8 +120,8 @@ def load_checkpoint(
     return extra
 
 
-def _agreed_manifest(team: Team, folder: Path) -> Manifest | None:
-    (lowest, first), *others = team.gather(partial(_folder.read_manifest, folder)).items()
+def _agreed_manifest(together: Collective, folder: Path) -> Manifest | None:
+    (lowest, first), *others = together.gather(partial(_folder.read_manifest, folder)).items()
     for rank, manifest in others:
         if manifest != first:
             seen = [f"checkpoint {m.generation}" if m else "none" for m in (first, manifest)]

@@ -11,12 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from bluefog.torch._checkpoint import _folder
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._part import Part
-from bluefog.torch._checkpoint._team import CheckpointError
 from bluefog.torch._checkpoint._training import Address, State, spelled
 from bluefog.torch._checkpoint._values import Wrapped
-from bluefog.torch._contents import FLOATS
-from bluefog.torch._inner_state import STATISTICS
+from bluefog.torch._step.inner_state import STATISTICS
+from bluefog.torch._tensors.contents import FLOATS
+from bluefog.torch._tensors.private_api import sparse_values
 
 FINITE, INFINITE, NAN = range(3)
 
@@ -26,7 +27,7 @@ def _worst(value: Any) -> int:
         return max(map(_worst, value.parts.values()), default=FINITE)
     if not isinstance(value, Tensor) or value.dtype not in FLOATS or value.is_meta:
         return FINITE
-    tensor = value.detach()._values() if value.is_sparse else value.detach()
+    tensor = sparse_values(value.detach()) if value.is_sparse else value.detach()
     # A sum takes one pass and no memory, and is finite only if all its terms are.
     if tensor.sum().isfinite() or tensor.isfinite().all():
         return FINITE

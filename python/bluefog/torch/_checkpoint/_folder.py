@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bluefog.torch._checkpoint._part import Part, Seal, damaged, sync, writing
-from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._collective import CheckpointError
+from bluefog.torch._checkpoint._part import Checksum, Part, damaged, sync, writing
 
 VERSION = 2
 MANIFEST = "bluefog-checkpoint.json"
@@ -28,11 +28,14 @@ _PART = re.compile(r"rank\d+\.safetensors|\.tmp[0-9A-Za-z]{6}")
 class Manifest(NamedTuple):
     generation: str
     #: By rank, ascending.
-    seals: dict[int, Seal]
+    checksums: dict[int, Checksum]
 
     def parts(self, folder: Path) -> dict[int, Part]:
-        seals = self.seals.items()
-        return {rank: Part(part_path(folder, self.generation, rank), seal) for rank, seal in seals}
+        checksums = self.checksums.items()
+        return {
+            rank: Part(part_path(folder, self.generation, rank), checksum)
+            for rank, checksum in checksums
+        }
 
 
 def part_path(folder: Path, generation: str, rank: int) -> Path:
@@ -68,10 +71,10 @@ def _parsed(path: Path, text: bytes) -> Manifest:
     if not _GENERATION.fullmatch(generation := fields["generation"]):
         raise ValueError(f"{generation!r} is not the name of a generation")
     parts = fields["parts"]
-    seals = {_count(p["rank"]): Seal(_count(p["bytes"]), _count(p["crc32"])) for p in parts}
-    if not seals or len(seals) != len(parts):
+    checksums = {_count(p["rank"]): Checksum(_count(p["bytes"]), _count(p["crc32"])) for p in parts}
+    if not checksums or len(checksums) != len(parts):
         raise ValueError("it must list one part or more, each once")
-    return Manifest(generation, dict(sorted(seals.items())))
+    return Manifest(generation, dict(sorted(checksums.items())))
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -122,8 +125,8 @@ def begin(folder: Path) -> str:
 def commit(folder: Path, manifest: Manifest) -> None:
     """Make a generation whose parts are on the disk the checkpoint, and remove the others."""
     parts = [
-        {"rank": rank, "bytes": seal.length, "crc32": seal.crc32}
-        for rank, seal in manifest.seals.items()
+        {"rank": rank, "bytes": checksum.length, "crc32": checksum.crc32}
+        for rank, checksum in manifest.checksums.items()
     ]
     fields = {"version": VERSION, "generation": manifest.generation, "parts": parts}
     draft = folder / manifest.generation / DRAFT
@@ -152,7 +155,7 @@ def _sweep(folder: Path) -> None:
         manifest = read_manifest(folder)
     except CheckpointError:
         return
-    named = manifest and {part_path(folder, manifest.generation, r) for r in manifest.seals}
+    named = manifest and {part_path(folder, manifest.generation, r) for r in manifest.checksums}
     for generation in list(_generations(folder)):
         with suppress(OSError):
             for path in [*_parts(generation), generation / DRAFT]:

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._values import is_function
-from bluefog.torch._optimizer import GossipOptimizer, as_optimizer
-from bluefog.torch._optimizer_state import parameters_of
-from bluefog.torch.algorithms import PushSum
+from bluefog.torch._optimizer.registry import stepper_of
+from bluefog.torch._step.parameter_set import as_optimizer, parameters_of
+from bluefog.torch.algorithms import Change, PushSum
 
 Record: TypeAlias = dict[str, Any]
 
@@ -23,22 +23,11 @@ def as_optimizers(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimiz
     return [as_optimizer(each) for each in (given if isinstance(given, Iterable) else [given])]
 
 
-def settle(optimizer: Optimizer) -> None:
-    """Bring in what is under way. All ranks have stopped stepping."""
-    if isinstance(optimizer, GossipOptimizer):
-        optimizer._exchanges.raise_failure(wait=True)
-        optimizer._algorithm.settle(optimizer._current)
-
-
-def attackers_of(optimizer: Optimizer) -> int:
-    return optimizer._algorithm.attackers if isinstance(optimizer, GossipOptimizer) else 0
-
-
 def fit_push_sum(optimizer: Optimizer, record: Record, weights: Mapping[Tensor, float]) -> None:
     """Give each bucket the p that its parameters were saved with, however they were grouped."""
     gossip = record["state"].get("gossip", {})
-    if "p" in gossip and isinstance(optimizer, GossipOptimizer):
-        buckets = optimizer._current.buckets() if isinstance(optimizer._algorithm, PushSum) else ()
+    if "p" in gossip and (stepper := stepper_of(optimizer)):
+        buckets = stepper.gossip.buckets() if isinstance(stepper.algorithm, PushSum) else ()
         found = [[weights.get(p, 1.0) for p in bucket.tensors] or [1.0] for bucket in buckets]
         if any(not math.isclose(min(ps), max(ps)) for ps in found):
             raise CheckpointError(
@@ -53,8 +42,8 @@ def record_of(optimizer: Optimizer) -> Record:
     state = optimizer.state_dict()
     groups = [{k: v for k, v in it.items() if not is_function(v)} for it in state["param_groups"]]
     record: Record = {"class": type(optimizer).__name__, "state": state | {"param_groups": groups}}
-    if isinstance(optimizer, GossipOptimizer):
-        step = optimizer._current
+    if stepper := stepper_of(optimizer):
+        step = stepper.current
         record["step"] = {"backward_runs": step.backward_runs, "has_combined": step.has_combined}
     return record
 
@@ -62,7 +51,7 @@ def record_of(optimizer: Optimizer) -> Record:
 def load_record(optimizer: Optimizer, record: Record) -> None:
     """Loading an earlier record undoes this."""
     state = record["state"]
-    if not isinstance(optimizer, GossipOptimizer):
+    if not stepper_of(optimizer):
         state = {name: value for name, value in state.items() if name != "gossip"}
     groups = [dict(group) for group in state["param_groups"]]
     for group, own in zip(groups, optimizer.param_groups, strict=False):
@@ -85,12 +74,10 @@ def resume(optimizer: Optimizer, record: Record) -> None:
 
     Collective, and for good.
     """
-    if not isinstance(optimizer, GossipOptimizer):
+    if not (stepper := stepper_of(optimizer)):
         return
-    optimizer._rewind()
-    step = optimizer._current
-    optimizer._algorithm.restart(step)
+    stepper.rewind(Change.PARAMETERS)
     if "step" in record:
-        optimizer._load_gossip(record["state"]["gossip"])
-        step.backward_runs = record["step"]["backward_runs"]
-        step.has_combined = record["step"]["has_combined"]
+        stepper.load_state_dict(record["state"]["gossip"])
+        stepper.current.backward_runs = record["step"]["backward_runs"]
+        stepper.current.has_combined = record["step"]["has_combined"]

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._tensors import from_bytes
 from bluefog.torch._checkpoint._values import Decoder, Encoder, Node, child
-from bluefog.torch._contents import checksum
+from bluefog.torch._tensors.contents import checksum
 
 #: The entry that holds the JSON. The names of all others begin with those of its sections.
 _TREE = "tree"
@@ -24,7 +24,7 @@ _TREE = "tree"
 _SINCE_VERSION_2 = {"local": [], "shares": [], "attackers": 0, "joined": []}
 
 
-class Seal(NamedTuple):
+class Checksum(NamedTuple):
     """What the manifest knows of a part. The tree in turn has the checksum of each other entry."""
 
     length: int
@@ -101,7 +101,7 @@ class _Entries:
         return self._references[place]
 
 
-def write_part(path: Path, sections: Mapping[str, Any]) -> Seal:
+def write_part(path: Path, sections: Mapping[str, Any]) -> Checksum:
     """Nothing is written if a value is refused."""
     _require_safetensors()
     from safetensors.torch import save_file
@@ -116,14 +116,14 @@ def write_part(path: Path, sections: Mapping[str, Any]) -> Seal:
         save_file(entries.tensors | {_TREE: tree}, path)
         # safetensors makes files private, whatever the umask.
         path.chmod(path.parent.stat().st_mode & 0o666)
-    return Seal(path.stat().st_size, checksum(tree))
+    return Checksum(path.stat().st_size, checksum(tree))
 
 
 class Part:
     """Reads the values that are asked for, and checks each."""
 
-    def __init__(self, path: Path, seal: Seal) -> None:
-        self.path, self.seal = path, seal
+    def __init__(self, path: Path, expected: Checksum) -> None:
+        self.path, self.checksum = path, expected
 
     @contextmanager
     def opened(self) -> Iterator["Reader"]:
@@ -131,8 +131,10 @@ class Part:
         from safetensors import safe_open
 
         with damaged(self.path):
-            if (length := self.path.stat().st_size) != self.seal.length:
-                raise ValueError(f"it has {length} bytes, but was written with {self.seal.length}")
+            if (length := self.path.stat().st_size) != self.checksum.length:
+                raise ValueError(
+                    f"it has {length} bytes, but was written with {self.checksum.length}"
+                )
             file = safe_open(self.path, framework="pt")
         with file:
             yield Reader(self, file)
@@ -144,7 +146,7 @@ class Reader:
     def __init__(self, part: Part, file: Any) -> None:
         self._path, self._file = part.path, file
         with damaged(self._path):
-            tree = self._entry({"entry": _TREE, "crc32": part.seal.crc32})
+            tree = self._entry({"entry": _TREE, "crc32": part.checksum.crc32})
             self._sections = _SINCE_VERSION_2 | json.loads(tree.numpy().tobytes())
 
     def _entry(self, reference: Node) -> Tensor:

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from bluefog.torch._checkpoint._collective import CheckpointError, Collective
 from bluefog.torch._checkpoint._part import Part, Reader
 from bluefog.torch._checkpoint._random import new_seeds
-from bluefog.torch._checkpoint._team import CheckpointError, Team
 from bluefog.torch._checkpoint._training import Address, State, Training, addressed, form, spelled
 from bluefog.torch._checkpoint._values import Wrapped
-from bluefog.torch._contents import as_bytes, checksum, has_mean
-from bluefog.torch._mean import Mean
-from bluefog.torch._optimizer_state import drop_algorithm_state, replace_entries
+from bluefog.torch._optimizer.broadcast import drop_algorithm_state, replace_entries
+from bluefog.torch._tensors.contents import as_bytes, checksum, has_mean
+from bluefog.torch._tensors.mean import Mean
 
 #: About how much a rank averages in one round. Summing and sending it takes several times that.
 SHARE_BYTES = 16 << 20
@@ -88,10 +88,10 @@ def _digest(value: Tensor | Wrapped) -> object:
     return list(map(checksum, _tensors(value))), isinstance(value, Wrapped) and value.numbers
 
 
-def _share(team: Team, awaited: dict[Address, Any]) -> dict[Address, Any]:
+def _share(together: Collective, awaited: dict[Address, Any]) -> dict[Address, Any]:
     """The tensors that this rank averages in the next round."""
     share, size = {}, 0
-    for address in list(awaited)[team.ranks.index(team.rank) :: len(team.ranks)]:
+    for address in list(awaited)[together.ranks.index(together.rank) :: len(together.ranks)]:
         if size >= SHARE_BYTES:
             break
         share[address] = awaited[address]
@@ -113,7 +113,7 @@ def _keep_own(state: State, own: State, local: list[Address], training: Training
         replace_entries(record["state"], numbers, kept["state"]["state"])
 
 
-def _first_state(team: Team, training: Training, parts: dict[int, Part]) -> State:
+def _first_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
     """That of the first part, but for what is this rank's own."""
     first = parts[min(parts)]
     state = training.read(first)
@@ -123,22 +123,22 @@ def _first_state(team: Team, training: Training, parts: dict[int, Part]) -> Stat
         joined = dict(reader.read("joined", gpu=training.gpu))
     if state["local"]:
         # A rank that wrote no part goes on from what it has.
-        own = training.read(parts[team.rank]) if team.rank in parts else training.state()
+        own = training.read(parts[together.rank]) if together.rank in parts else training.state()
         _keep_own(state, own, state["local"], training)
-    if team.rank in joined and sorted([*parts, *joined]) == team.ranks:
-        state["extra"] = joined[team.rank]
-    elif sorted([*parts, *joined]) == team.ranks:
-        with parts[team.rank].opened() as reader:
+    if together.rank in joined and sorted([*parts, *joined]) == together.ranks:
+        state["extra"] = joined[together.rank]
+    elif sorted([*parts, *joined]) == together.ranks:
+        with parts[together.rank].opened() as reader:
             state["extra"] = reader.read("extra", gpu=training.gpu)
     for record in state["optimizers"]:
         drop_algorithm_state(record["state"])
-    random = new_seeds(first.seal.crc32, team.rank)
+    random = new_seeds(first.checksum.crc32, together.rank)
     return training.fit(state | {"gradients": {}, "random": random}, first)
 
 
-def resized_state(team: Team, training: Training, parts: dict[int, Part]) -> State:
+def resized_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
     """Collective. The first part's state, with the mean of the models and new random seeds."""
-    state = team.each(partial(_first_state, team, training, parts))
+    state = together.each(partial(_first_state, together, training, parts))
     awaited = {
         address: value
         for address, value in addressed(state).items()
@@ -146,8 +146,8 @@ def resized_state(team: Team, training: Training, parts: dict[int, Part]) -> Sta
     }
     # The share of a rank that vanishes is still awaited in the next round.
     while awaited:
-        share = partial(_means, list(parts.values()), _share(team, awaited), state["attackers"])
-        for means in team.gather(share).values():
+        share = partial(_means, list(parts.values()), _share(together, awaited), state["attackers"])
+        for means in together.gather(share).values():
             for address, mean in means.items():
                 value = awaited.pop(address)
                 if mean is not None and value.numel():

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bluefog.torch._contents import as_bytes, as_plain, is_wrapper
+from bluefog.torch._tensors.contents import as_bytes, as_plain, is_wrapper
+from bluefog.torch._tensors.private_api import sparse_indices, sparse_values
 
 #: What `json` can write.
 Node: TypeAlias = Any
@@ -50,8 +51,8 @@ def encode_tensor(tensor: Tensor, path: str, store: Store) -> Node:
     node = {"dtype": str(tensor.dtype), "shape": list(tensor.shape), "device": tensor.device.type}
     if tensor.is_sparse:
         return node | {
-            "indices": encode_tensor(tensor._indices(), f"{path}.indices", store),
-            "values": encode_tensor(tensor._values(), f"{path}.values", store),
+            "indices": encode_tensor(sparse_indices(tensor), f"{path}.indices", store),
+            "values": encode_tensor(sparse_values(tensor), f"{path}.values", store),
             "coalesced": tensor.is_coalesced(),
         }
     # Fused optimizers need their state laid out as its parameter is.

@@ -4,7 +4,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -12,18 +11,16 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from bluefog._adapter import form_of
+from bluefog._tensors.adapter import form_of
 from bluefog.torch._checkpoint import _optimizers
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._part import Part
 from bluefog.torch._checkpoint._random import random_state, set_random_state
-from bluefog.torch._checkpoint._team import CheckpointError
 from bluefog.torch._checkpoint._values import Wrapped
-from bluefog.torch._contents import is_wrapper, numbers_of, parts_of
-from bluefog.torch._local import local_among
-from bluefog.torch._optimizer import Models, as_models
-from bluefog.torch._optimizer_state import parameters_of
-from bluefog.torch._roster import local_tensors
-from bluefog.torch._shares import shares_of, weights_of
+from bluefog.torch._optimizer.registry import local_among, stepper_of
+from bluefog.torch._step.parameter_set import Models, as_models, local_tensors, parameters_of
+from bluefog.torch._tensors.contents import is_wrapper, numbers_of, parts_of
+from bluefog.torch._tensors.private_api import uncompiled
 
 State: TypeAlias = dict[str, Any]
 #: Leads to a tensor in a state: ("models", index, name) or ("loose", index).
@@ -88,10 +85,10 @@ class Training:
     """What the caller has passed."""
 
     def __init__(self, model: Models, optimizer: Optimizer | Iterable[Optimizer] | None) -> None:
-        # So that names are the same with and without torch.compile.
         given = as_models(model)
-        self._models: list[nn.Module] = [getattr(m, "_orig_mod", m) for m in given]
+        self._models = list(map(uncompiled, given))
         self._optimizers = _optimizers.as_optimizers(optimizer)
+        self._steppers = list(filter(None, map(stepper_of, self._optimizers)))
         own = {id(p): p for module in self._models for p in module.parameters()}
         held = {id(p): p for each in self._optimizers for p in parameters_of(each)}
         #: The optimizers' parameters that are in no model.
@@ -103,7 +100,7 @@ class Training:
         #: The tensors that are each rank's own.
         self.local = [address for address, value in entries if id(value) in local]
         self.parameters = {a for a, v in entries if a[0] == "loose" or isinstance(v, nn.Parameter)}
-        self.attackers = max(map(_optimizers.attackers_of, self._optimizers), default=0)
+        self.attackers = max((it.algorithm.attackers for it in self._steppers), default=0)
 
     def _tensors(self, keep_vars: bool) -> State:
         models = [module.state_dict(keep_vars=keep_vars) for module in self._models]
@@ -117,13 +114,15 @@ class Training:
         }
 
     def settle(self) -> None:
-        for optimizer in self._optimizers:
-            _optimizers.settle(optimizer)
+        """Bring in what is under way. All ranks have stopped stepping."""
+        for stepper in self._steppers:
+            stepper.gossip.exchanges.raise_failure(wait=True)
+            stepper.algorithm.settle(stepper.current)
 
     def state(self) -> State:
         """It shares memory with the models and optimizers."""
         leaves = self._leaves().items()
-        weights = {p: w for each in self._optimizers for p, w in weights_of(each).items()}
+        weights = {p: w for it in self._steppers for p, w in it.algorithm.weights(it.current)}
         state = self._tensors(keep_vars=False)
         state["loose"] = list(map(_unwrapped, state["loose"]))
         for model in state["models"]:
@@ -138,8 +137,9 @@ class Training:
     def for_other_ranks(self) -> State:
         """The sections that only a load on other ranks reads. All ranks have stopped stepping."""
         shares = defaultdict(list)
-        for parameter, *share in chain.from_iterable(map(shares_of, self._optimizers)):
-            shares[parameter].append(share)
+        for stepper in self._steppers:
+            for parameter, *share in stepper.algorithm.shares(stepper.current):
+                shares[parameter].append(share)
         by_address = [[address, *it] for address, x in self._leaves().items() for it in shares[x]]
         return {"local": self.local, "shares": by_address, "attackers": self.attackers}
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bluefog.torch._checkpoint._team import CheckpointError
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._tensors import (
     Fetch,
     Store,
@@ -29,6 +29,7 @@ from bluefog.torch._checkpoint._tensors import (
     objection_to,
 )
 from bluefog.torch._checkpoint._tensors import Node as Node
+from bluefog.torch._tensors.private_api import METADATA
 
 #: Far below Python's limit of recursion, so that what is saved can be loaded.
 MAX_DEPTH = 64
@@ -122,8 +123,8 @@ class Encoder:
         ]
         node = {"type": type(mapping).__name__, "value": pairs}
         # A module's state_dict() notes here the versions by which its layers load.
-        if hasattr(mapping, "_metadata"):
-            node["metadata"] = self.encode(mapping._metadata, f"{path}._metadata", depth)
+        if hasattr(mapping, METADATA):
+            node["metadata"] = self.encode(getattr(mapping, METADATA), f"{path}.{METADATA}", depth)
         return node
 
     def _blob(self, data: bytes | bytearray, path: str) -> Node:
@@ -167,7 +168,7 @@ class Decoder:
             return kind(self.decode(value))
         mapping = kind(dict(self.decode(value)))
         if "metadata" in node:
-            mapping._metadata = self.decode(node["metadata"])
+            setattr(mapping, METADATA, self.decode(node["metadata"]))
         return mapping
 
     def _blob(self, node: Node) -> bytes:

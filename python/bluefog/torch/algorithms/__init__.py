@@ -7,12 +7,11 @@ inner step.
 from collections.abc import Callable
 from functools import partial
 
-from bluefog._needs import Drift, Needs
-from bluefog.torch._arguments import by_name
-from bluefog.torch._step import Step
-from bluefog.torch._swap import Difference
+from bluefog._gossip.needs import Drift, Needs
+from bluefog._gossip.swap import Difference
+from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._asynchronous import PullGet, PushSum, WinPut
-from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.algorithms._base import Algorithm, Change
 from bluefog.torch.algorithms._corrected import ExactDiffusion, GradientTracking
 from bluefog.torch.algorithms._gossip import (
     AdaptThenCombine,
@@ -31,6 +30,7 @@ __all__ = [
     "AdaptThenCombine",
     "AdaptWithCombine",
     "Algorithm",
+    "Change",
     "ClippedGossip",
     "DiLoCo",
     "Difference",
@@ -69,16 +69,3 @@ ALGORITHMS: dict[str, Callable[[], Algorithm]] = {
     "noloco": NoLoCo,
     "clipped_gossip": ClippedGossip,
 }
-
-
-def as_algorithm(algorithm: str | Algorithm) -> Algorithm:
-    """The algorithm for one new optimizer."""
-    if isinstance(algorithm, str):
-        return by_name("algorithm", algorithm, ALGORITHMS)
-    if not isinstance(algorithm, Algorithm):
-        raise TypeError(f"algorithm must be a name or an Algorithm, not {algorithm!r}")
-    if algorithm._is_taken:
-        raise ValueError(
-            f"this {type(algorithm).__name__} serves another optimizer; make a new one"
-        )
-    return algorithm

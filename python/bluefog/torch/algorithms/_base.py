@@ -2,14 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from bluefog._needs import Drift, Needs
+from bluefog._gossip.needs import Drift, Needs
 from bluefog.topology import Schedule, base_k
-from bluefog.torch._step import Step
+from bluefog.torch._step.step import Step
 from bluefog.torch.compression import Cast, Choco, Compression
+
+
+class Change(Enum):
+    """Why `Algorithm.on_change` is called. In each case all exchanges in flight were dropped."""
+
+    #: Nothing else: a notebook's cell has failed, or `join` has found all ranks at the same step.
+    EXCHANGES = auto()
+    #: `bf.join()` has ended, and some ranks have taken fewer steps than others.
+    MEMBERS = auto()
+    #: All ranks have loaded a checkpoint's parameters. `load_state_dict` follows.
+    PARAMETERS = auto()
 
 
 class Algorithm(ABC):
@@ -29,7 +41,6 @@ class Algorithm(ABC):
     keeps_replicas = False
     #: How many ranks with bad values it withstands. `averaged` then leaves out as many.
     attackers = 0
-    _is_taken = False
 
     @abstractmethod
     def step(self, step: Step) -> None:
@@ -57,8 +68,9 @@ class Algorithm(ABC):
     def after_backward(self, step: Step) -> None:
         """Such a pass has ended."""
 
-    def forget_step(self) -> None:
-        """All ranks drop their exchanges: after `join`, a load, or a notebook's failed cell."""
+    def on_change(self, step: Step, change: Change) -> None:
+        """The members or the parameters have changed. Drop what no longer holds. All ranks call
+        this together, so it may communicate."""
 
     def state_dict(self) -> dict[str, Any]:
         """What to add to the optimizer's state, beside the tensors of `Step.state`."""
@@ -70,15 +82,13 @@ class Algorithm(ABC):
     def settle(self, step: Step) -> None:
         """A checkpoint is about to be saved, and no rank is stepping. Take in what has come."""
 
-    def restart(self, step: Step) -> None:
-        """All ranks have loaded a checkpoint's parameters. Drop what stems from the old ones;
-        `load_state_dict` follows."""
-
-    def after_join(self, step: Step) -> None:
-        """`bf.join()` has ended, and some ranks have taken fewer steps than others."""
-
     def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         """How much this rank's parameters count in the mean over ranks, where that is not 1."""
+        return ()
+
+    def shares(self, step: Step) -> Iterable[tuple[Tensor, Tensor, float]]:
+        """What else counts in that mean: values that neighbours have given this rank, and that it
+        has not yet added. Each is a parameter, values for it, and their weight."""
         return ()
 
     def overrides(self, hook: str) -> bool:

@@ -4,8 +4,8 @@ Each keeps a correction that adds up to zero over the ranks. When ranks leave it
 all drop theirs together, and build them up again.
 """
 
-from bluefog._needs import Drift, Needs
-from bluefog.torch._step import Step
+from bluefog._gossip.needs import Drift, Needs
+from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bluefog._needs import Drift, Needs
-from bluefog.torch._arguments import as_count
-from bluefog.torch._step import Step
+from bluefog._arguments import as_count
+from bluefog._gossip.needs import Drift, Needs
+from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 
 

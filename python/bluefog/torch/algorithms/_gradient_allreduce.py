@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from bluefog._needs import Needs
-from bluefog.torch._gradients import GradientMean, mean_loss
-from bluefog.torch._hooks import at_end_of_backward
-from bluefog.torch._step import Step
-from bluefog.torch.algorithms._base import Algorithm
+from bluefog._gossip.needs import Needs
+from bluefog.torch._step.step import Step
+from bluefog.torch._tensors.private_api import at_end_of_backward
+from bluefog.torch.algorithms._base import Algorithm, Change
+from bluefog.torch.algorithms._gradient_mean import GradientMean, mean_loss
 
 
 class GradientAllreduce(Algorithm):
@@ -23,9 +23,12 @@ class GradientAllreduce(Algorithm):
     keeps_replicas = True
 
     def __init__(self) -> None:
-        self.forget_step()
+        self._reset()
 
-    def forget_step(self) -> None:
+    def on_change(self, step: Step, change: Change) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._mean: GradientMean | None = None
         self._is_checked = False
         self._averaged: Step | None = None
@@ -34,7 +37,7 @@ class GradientAllreduce(Algorithm):
         if self._mean is None or not (
             self._is_checked or self._mean.buckets.hold(step.trainable())
         ):
-            self._mean = GradientMean(step.name, step.trainable())
+            self._mean = GradientMean(step)
         self._is_checked = True
         return self._mean
 
@@ -66,7 +69,7 @@ class GradientAllreduce(Algorithm):
         self._averaged = None
         loss = closure()
         self._ensure_mean(step)
-        return mean_loss(loss, step.name) if step.is_due else loss
+        return mean_loss(step, loss) if step.is_due else loss
 
     def step(self, step: Step) -> None:
         if step.communicates and step.closure:
@@ -74,9 +77,3 @@ class GradientAllreduce(Algorithm):
         elif step.communicates:
             self._ensure_mean(step)
         step.adapt()
-        alike = step.optimizer._alike
-        if alike is not None and step.is_due and step.communicates:
-            # Lazy and added parameters were not there to be broadcast, and nothing else mixes them.
-            if new := [p for p in step.trainable() if p not in alike]:
-                step.average("new", new)
-            alike.update(new)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch.optim import SGD
 
-from bluefog._needs import Drift
+from bluefog._arguments import as_number
+from bluefog._gossip.needs import Drift
 from bluefog.topology import Schedule
-from bluefog.torch._arguments import as_number
-from bluefog.torch._step import Step
+from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 

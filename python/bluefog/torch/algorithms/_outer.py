@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bluefog._needs import Drift, Needs
+from bluefog._arguments import as_count, as_number
+from bluefog._gossip.needs import Drift, Needs
 from bluefog.topology import Schedule, random_matching
-from bluefog.torch._arguments import as_count, as_number
-from bluefog.torch._step import Step
+from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 
@@ -51,7 +51,7 @@ class _Outer(Algorithm):
     def _warms_up(self, step: Step) -> bool:
         """So that a run which ends within its first round has not trained each rank alone."""
         is_long = self.inner_steps > _SHORT_ROUND
-        has_doubled = step.passes.bit_length() > step.optimizer._passes.bit_length()
+        has_doubled = step.passes.bit_length() > step.earlier_passes.bit_length()
         return is_long and step.round == 0 and has_doubled
 
     @abstractmethod

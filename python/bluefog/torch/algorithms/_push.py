@@ -1,7 +1,7 @@
 """Stochastic gradient push, for directed graphs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,33 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bluefog._api.collectives import allreduce
-from bluefog._api.gossip import neighbor_allgather_nonblocking
-from bluefog._calls import wait
-from bluefog._needs import Drift, Needs
-from bluefog._session import current
-from bluefog.torch._arguments import as_count
-from bluefog.torch._norms import Writes
-from bluefog.torch._step import Step
-from bluefog.torch._swap import Difference
-from bluefog.torch.algorithms._base import Algorithm
+from bluefog._arguments import as_count
+from bluefog._gossip.needs import Drift, Needs
+from bluefog._gossip.swap import Difference
+from bluefog.torch._step.step import Step
+from bluefog.torch._tensors.norms import Writes
+from bluefog.torch.algorithms._base import Algorithm, Change
+from bluefog.torch.algorithms._weighted import adapt_weighted
 from bluefog.torch.compression import Cast
-
-#: The least weight by which a step is ever divided.
-LEAST_WEIGHT = 2**-10
-
-
-def adapt_weighted(step: Step, weights: Iterable[tuple[Tensor, float]], is_steady: bool) -> None:
-    """The inner step, moving each parameter times its weight.
-
-    A rank can lose all its weight if it runs ahead, or if those that still work are not strongly
-    connected. Where that may be, a step is at most doubled.
-    """
-    least = LEAST_WEIGHT if is_steady and not current().job.joined() else 0.5
-    starts = [(x, x.clone(), max(weight, least)) for x, weight in weights if weight != 1]
-    step.adapt()
-    for x, start, weight in starts:
-        x.lerp_(start, 1 - 1 / weight)
 
 
 @dataclass
@@ -58,9 +39,12 @@ class StochasticGradientPush(Algorithm):
 
     def __post_init__(self) -> None:
         self.delay = as_count("delay", self.delay, least=0)
-        self.forget_step()
+        self._reset()
 
-    def forget_step(self) -> None:
+    def on_change(self, step: Step, change: Change) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._weight, self._is_loaded = 1.0, False
         #: Each round in flight has a slot. Its state holds the x that was sent until `_landings`
         #: makes that the mean of what has come, with the weight in `_arrived`.
@@ -106,7 +90,7 @@ class StochasticGradientPush(Algorithm):
     def _normalize(self, step: Step) -> None:
         """If all ranks have loaded one rank's w, each step would be divided by that for good."""
         held = np.array([self._weight + sum(self._arrived.values())])
-        self._is_loaded, mean = False, allreduce(held, name=f"{step.name}.weight").item()
+        self._is_loaded, mean = False, step.group.allreduce(held, name=f"{step.name}.weight").item()
         if mean and abs(mean - 1) > 1e-6:
             self._weight /= mean
             self._arrived = {slot: weight / mean for slot, weight in self._arrived.items()}
@@ -120,17 +104,18 @@ class StochasticGradientPush(Algorithm):
         for copy, x in zip(sent, step.parameters(), strict=True):
             copy.copy_(x)
         differences = step.start_differences(f"slot{slot}", sent)
-        own, sources, destinations = step.optimizer._strict_edges(step.round)
+        own, sources, destinations = step.gossip.routing.fixed_edges(step.round)
         parts = [own, *dict(destinations).values()]
         is_even = own <= 0 or min(parts) < 0 or abs(sum(parts) - 1) > 1e-6
         unit = self._weight / (len(parts) if is_even else sum(parts))
         given = {rank: unit * (1 if is_even else weight) for rank, weight in destinations}
         self._weight = unit * (1 if is_even else own)
         # The destinations answer too, so that an absent one's share can be taken back.
-        peers, note = sorted(dict(sources) | given), np.array([[current().rank, unit, is_even]])
-        name = f"{step.name}.shares"
-        notes = neighbor_allgather_nonblocking(note, src_ranks=peers, dst_ranks=peers, name=name)
-        self._landings[slot] = lambda: _landed(sent, given, differences(), wait(notes).tolist())
+        peers, note = sorted(dict(sources) | given), np.array([[step.group.rank, unit, is_even]])
+        notes = step.group.neighbor_allgather_nonblocking(
+            note, src_ranks=peers, dst_ranks=peers, name=f"{step.name}.shares"
+        )
+        self._landings[slot] = lambda: _landed(sent, given, differences(), notes.wait().tolist())
 
     def _land(self, slot: int) -> None:
         if landing := self._landings.pop(slot, None):
@@ -138,6 +123,11 @@ class StochasticGradientPush(Algorithm):
 
     def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         return [(x, self._weight) for x in step.parameters()]
+
+    def shares(self, step: Step) -> Iterator[tuple[Tensor, Tensor, float]]:
+        for slot, weight in self.state_dict()["arrived"].items():
+            pairs = zip(step.parameters(), self._slot(step, slot), strict=True)
+            yield from ((x, values, weight) for x, values in pairs if weight)
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:

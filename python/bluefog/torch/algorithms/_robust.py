@@ -1,16 +1,14 @@
 """Mixing that bounds the harm of a bad peer."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
-from bluefog._needs import Drift, Needs
-from bluefog._session import current
+from bluefog._arguments import as_count, as_number
+from bluefog._caller import warn
+from bluefog._gossip.needs import Drift, Needs
 from bluefog.topology import Schedule, symmetric_exponential
-from bluefog.torch._arguments import as_count, as_number
-from bluefog.torch._buckets import refuse_overlaps
-from bluefog.torch._norms import length
-from bluefog.torch._step import Step
+from bluefog.torch._step.step import Step
+from bluefog.torch._tensors.norms import length
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 
@@ -42,19 +40,18 @@ class ClippedGossip(Algorithm):
         return symmetric_exponential(size, base=2)
 
     def check(self, step: Step) -> None:
-        refuse_overlaps(step.parameters())
+        step.refuse_overlaps()
         degree, others = step.topology.degree, step.topology.size - 1
         enough = 2 * self.attackers + (degree < others)
         if self.radius is None and others and degree < enough:
-            warnings.warn(
+            warn(
                 f"with attackers={self.attackers} and a degree of {degree}, clipped gossip cannot "
-                "tell a bad peer from one with other data; give a radius, or a denser graph",
-                stacklevel=3,
+                "tell a bad peer from one with other data; give a radius, or a denser graph"
             )
 
     def step(self, step: Step) -> None:
         step.adapt()
-        xs, joined = step.parameters(), current().job.joined()
+        xs, joined = step.parameters(), step.group.job.joined()
         neighbours = [
             (it, length(it.tensors)) for it in step.differences() if it.rank not in joined
         ]

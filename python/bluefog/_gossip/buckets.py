@@ -1,0 +1,203 @@
+"""Groups many tensors into a few *buckets*, each of which travels as one operation.
+
+`Buckets` gives the engine a list of spans, so the tensors are not copied, but their memory is
+pinned. `overwrite_packed` copies them instead. That suits a call that is made once on a whole
+model, whose buffers must stay resizable, and may be laid out differently on each rank.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from bluefog import _native
+from bluefog._group import Group
+from bluefog._tensors.adapter import Adapter, adapter_for
+
+#: Of any library that has an adapter.
+Tensor: TypeAlias = Any
+
+#: The most bytes that are packed together. It is no setting, since all ranks must use the same.
+PACKED_BYTES = 4 << 20
+
+
+def _partition(
+    tensors: Sequence[Tensor], kind: Callable[[Tensor], object], limit: Callable[[Tensor], float]
+) -> Iterator[list[int]]:
+    """For each bucket, the positions of its tensors: of one kind, and at most `limit` bytes
+    together unless there is only one."""
+    filling: dict[object, tuple[list[int], int]] = {}
+    for position, tensor in enumerate(tensors):
+        bucket, size = filling.get(key := kind(tensor), ([], 0))
+        if bucket and size + tensor.nbytes > limit(tensor):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(position)
+        filling[key] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())
+
+
+def overwrite_packed(tensors: Iterable[Tensor], change: Callable[[Tensor], object]) -> None:
+    """Have `change` overwrite the tensors. It gets each bucket as one flat tensor."""
+    tensors = [tensor for tensor in tensors if tensor.nbytes]
+    for positions in _partition(tensors, lambda it: it.dtype, lambda _: PACKED_BYTES):
+        bucket = [tensors[position] for position in positions]
+        adapter = adapter_for(bucket[0])
+        dense = [adapter.dense(tensor, True) for tensor in bucket]
+        flat, start = adapter.flattened(dense), 0
+        change(flat)
+        if len(bucket) == 1:
+            adapter.commit(bucket[0], dense[0])
+            continue
+        for tensor in bucket:
+            end = start + tensor.nbytes // tensor.itemsize
+            adapter.commit(tensor, flat[start:end].reshape(tensor.shape))
+            start = end
+
+
+def _are_disjoint(adapter: Adapter[Tensor], tensors: Iterable[Tensor]) -> bool:
+    spans = sorted((adapter.address(tensor), tensor.nbytes) for tensor in tensors if tensor.nbytes)
+    return all(start + length <= after for (start, length), (after, _) in pairwise(spans))
+
+
+def refuse_overlaps(adapter: Adapter[Tensor], tensors: Sequence[Tensor]) -> None:
+    """For algorithms that add to each tensor in turn, and would change shared elements twice."""
+    if not _are_disjoint(adapter, (it for it in tensors if adapter.memory_order(it) is not None)):
+        raise ValueError(
+            "this algorithm or compression cannot train parameters that share only a part of their "
+            "memory; use the default algorithm, or make the shared part one parameter"
+        )
+
+
+class Bucket:
+    """Tensors of one dtype and device. The engine works on `dense`, which has for each tensor
+    either itself or a staging buffer."""
+
+    def __init__(
+        self,
+        name: str,
+        tensors: list[Tensor],
+        dense: list[Tensor],
+        layout: int,
+        on_host: bool,
+        adapter: Adapter[Tensor],
+        job: _native.Job,
+    ) -> None:
+        self.name, self.tensors, self.dense, self.layout = name, tensors, dense, layout
+        self.adapter, self._job, self._on_host = adapter, job, on_host
+        self.view = adapter.bucket_view(dense, layout, on_host)
+        self._spares: dict[int, tuple[list[Tensor], _native.View]] = {}
+        staged = [pair for pair in zip(tensors, dense, strict=True) if pair[0] is not pair[1]]
+        self._staged, self._buffers = [t for t, _ in staged], [d for _, d in staged]
+
+    def new_buffers(self) -> tuple[list[Tensor], _native.View]:
+        """Room for a result that must not overwrite the tensors."""
+        buffers = [self.adapter.buffer_like(tensor, False, self._job) for tensor in self.dense]
+        return buffers, self.adapter.bucket_view(buffers, self.layout, self._on_host)
+
+    def spare(self, number: int = 0) -> tuple[list[Tensor], _native.View]:
+        """The same, kept for later calls with this number."""
+        if number not in self._spares:
+            self._spares[number] = self.new_buffers()
+        return self._spares[number]
+
+    def load(self) -> None:
+        """Bring `view` up to date."""
+        self.adapter.copy(self._buffers, self._staged)
+
+    def store(self) -> None:
+        """Bring the tensors up to date, after `view` has been written."""
+        self.adapter.copy(self._staged, self._buffers)
+        self.adapter.mark_changed(self.tensors)
+
+
+@contextmanager
+def storing() -> Iterator[list[Bucket]]:
+    """A list for buckets that have been written. They are stored at the end, even after an error,
+    and no sooner, since two may be staging the same memory."""
+    written: list[Bucket] = []
+    try:
+        yield written
+    finally:
+        for bucket in written:
+            bucket.store()
+
+
+class Buckets:
+    """Tensors in buckets. Every bucket carries a digest of all the shapes, so ranks with different
+    models get an error even if their sizes agree.
+
+    Args:
+        name: Begins the names of the operations.
+        tensors: The same list on every rank.
+        staged: Whether every tensor gets a staging buffer. If not, only those that need one do.
+        on_host: Says, by their dtype, which tensors the engine must find in host memory. They
+            are encoded or decoded there, in smaller buckets, so that this overlaps their transfer.
+        limit: The most bytes in a bucket, if not BLUEFOG_FUSION_THRESHOLD.
+        tag: Goes into the digest, so its `repr` must be the same on the peers.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        adapter: Adapter[Tensor],
+        name: str,
+        tensors: Sequence[Tensor],
+        *,
+        staged: bool = False,
+        on_host: Callable[[Tensor], bool] = lambda _: False,
+        limit: float | None = None,
+        tag: object = None,
+    ) -> None:
+        for tensor in tensors:
+            adapter.check(tensor)
+        self.tensors, self._adapter = list(tensors), adapter
+        self._fingerprint = adapter.fingerprint(tensors)
+        # Even a rank with nothing to send must answer peers that have something.
+        tensors = self.tensors or [adapter.placeholder()]
+        staged = staged or not _are_disjoint(adapter, tensors)
+
+        def dense_of(tensor: Tensor) -> Tensor:
+            must_move = on_host(tensor) and adapter.is_on_gpu(tensor)
+            if staged or must_move or adapter.memory_order(tensor) is None:
+                return adapter.buffer_like(tensor, on_host(tensor), group.job)
+            return tensor
+
+        dense = list(map(dense_of, tensors))
+        forms = [(it.dtype, it.shape, adapter.memory_order(it)) for it in dense]
+        layout = int.from_bytes(hashlib.sha256(repr((tag, forms)).encode()).digest()[:8], "little")
+        most = group.settings.fusion_threshold if limit is None else limit
+        partition = _partition(
+            tensors,
+            lambda it: (it.dtype, getattr(it, "device", None)),
+            lambda it: most // 4 if on_host(it) else most,
+        )
+        self._buckets = [
+            Bucket(
+                f"{name}.bucket{index}",
+                [tensors[i] for i in positions],
+                [dense[i] for i in positions],
+                layout,
+                on_host(tensors[positions[0]]),
+                adapter,
+                group.job,
+            )
+            for index, positions in enumerate(partition)
+        ]
+
+    def hold(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these are the tensors in the buckets, and none has moved or changed its form."""
+        return self._fingerprint == self._adapter.fingerprint(tensors)
+
+    def in_order(self, results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """Takes a list like `Bucket.tensors` for each bucket, and gives one like `tensors`."""
+        found = {
+            id(tensor): result
+            for bucket, own in zip(self, results, strict=True)
+            for tensor, result in zip(bucket.tensors, own, strict=True)
+        }
+        return [found[id(tensor)] for tensor in self.tensors]
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return iter(self._buckets)

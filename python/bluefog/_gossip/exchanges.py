@@ -1,0 +1,119 @@
+"""Starting the operations of all buckets, and waiting for them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from bluefog import _native
+from bluefog._gossip.buckets import Bucket, Buckets, storing
+from bluefog._gossip.routing import Route
+
+#: Completes an exchange that runs in the background.
+Finish = Callable[[], None]
+
+
+@contextmanager
+def interruptible(operations: Sequence[_native.Pending]) -> Iterator[None]:
+    """Ctrl-C in the block ends the operations. After any other error they run on, for the peers."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for operation in operations:
+            operation.abandon()
+        raise
+
+
+def wait_for_all(operations: Sequence[_native.Pending]) -> None:
+    with interruptible(operations):
+        for operation in operations:
+            operation.wait()
+
+
+class Exchanges:
+    """The exchanges of one `Gossip`, one after another.
+
+    On a GPU it is the framework's stream that waits for an exchange, while the program goes on. The
+    program waits only before the next one, which bounds scratch memory, and hears of a failure
+    after that one, so that the ranks stay in step.
+    """
+
+    def __init__(self, job: _native.Job) -> None:
+        self._job = job
+        self._running: list[_native.Pending] = []
+        self._failure: Exception | None = None
+
+    def _settle(self) -> None:
+        running, self._running = self._running, []
+        try:
+            wait_for_all(running)
+        except (RuntimeError, TimeoutError, ValueError) as error:
+            error.args = (f"in an earlier step, {error}",)
+            self._failure = self._failure or error
+
+    def start(
+        self, buckets: Buckets, operation: Callable[[Bucket], _native.Operation]
+    ) -> list[_native.Pending]:
+        """Every bucket makes its call even if one is refused, so that the next exchange matches."""
+        self._settle()
+        started, refusals = [], []
+        for bucket in buckets:
+            bucket.load()
+            try:
+                started.append(self._job.start(operation(bucket), bucket.name))
+            except ValueError as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise refusals[0]
+        return started
+
+    def finish(
+        self,
+        buckets: Buckets,
+        operations: Sequence[_native.Pending],
+        use: Callable[[Bucket], None] = lambda _: None,
+    ) -> None:
+        """`use` gets each bucket as soon as the program may use its result."""
+        with interruptible(operations):
+            for bucket, operation in zip(buckets, operations, strict=True):
+                self.wait_for(bucket, operation)
+                use(bucket)
+
+    def wait_for(self, bucket: Bucket, operation: _native.Pending) -> None:
+        if (device := bucket.view.device) and operation.hand_over(device):
+            self._running.append(operation)
+        else:
+            operation.wait()
+
+    def run(self, buckets: Buckets, route: Route) -> None:
+        """Overwrite the tensors with the result of `route`."""
+        operations = self.start(buckets, lambda bucket: route((bucket.view, None)))
+        with storing() as written:
+            self.finish(buckets, operations, written.append)
+
+    def start_early(self, buckets: Buckets, route: Route) -> Finish:
+        """As `run`, in the background. The buckets must be staged, so the program may go on using
+        the tensors. If it changes one from x0 to x meanwhile, the result is W x0 + (x - x0)."""
+        operations = self.start(buckets, lambda bucket: route((bucket.view, bucket.spare()[1])))
+        mixed: list[Bucket] = []
+
+        def add_changes(bucket: Bucket) -> None:
+            bucket.adapter.add(bucket.dense, bucket.tensors, -1)
+            bucket.adapter.add(bucket.spare()[0], bucket.dense, -1)
+            mixed.append(bucket)
+
+        def finish() -> None:
+            try:
+                self.finish(buckets, operations, add_changes)
+            finally:
+                # No sooner, since two tensors may share their memory.
+                for bucket in mixed:
+                    bucket.adapter.copy(bucket.tensors, bucket.spare()[0])
+
+        return finish
+
+    def raise_failure(self, wait: bool = False) -> None:
+        """Raise what went wrong after an earlier `finish`; with `wait`, after the last one too."""
+        if wait:
+            self._settle()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure

@@ -1,0 +1,183 @@
+"""`Gossip`: a set of tensors that the ranks of a group mix on a schedule."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from bluefog._gossip.buckets import Buckets, Tensor, overwrite_packed
+from bluefog._gossip.exchanges import Exchanges, Finish
+from bluefog._gossip.kept import KeptState
+from bluefog._gossip.mean import overwrite_with_mean
+from bluefog._gossip.membership import MembershipCheck
+from bluefog._gossip.routing import Routing, mean
+from bluefog._gossip.swap import Swap, is_encoded
+from bluefog._gossip.windows import BucketWindows, free_unused_windows
+from bluefog._group import Group
+from bluefog._native import Codec, Operation
+from bluefog._tensors.adapter import Adapter
+from bluefog._tensors.numpy import NUMPY
+
+
+class Gossip:
+    """Owns the buckets, the exchanges and the state of one set of tensors. It takes no step by
+    itself: its user calls `mix` or another exchange, and then advances `round`.
+
+    The methods that take a name and tensors exchange any other list of tensors along the same
+    edges. Given neither, they use the gossip's own.
+
+    Args:
+        group: The ranks that take part.
+        tensors: Gives the tensors. It is asked anew each time, since a program may freeze some.
+        name: Begins the names of the operations. It is the same on all ranks.
+        adapter: That of the tensors' library.
+        routing: Chooses each round's edges. By default those of the group's static graph.
+        cast: Shortens the messages of `mix` and `start_differences`.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        tensors: Callable[[], Sequence[Tensor]],
+        *,
+        name: str = "gossip",
+        adapter: Adapter[Tensor] = NUMPY,
+        routing: Routing | None = None,
+        cast: Codec | None = None,
+    ) -> None:
+        self.group, self.tensors, self.name, self.adapter = group, tensors, name, adapter
+        self.routing, self._cast = routing or Routing(group), cast
+        self.kept, self.membership = KeptState(adapter), MembershipCheck()
+        self.windows = BucketWindows(group)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Drop the exchanges in flight, and go to the start of the schedule."""
+        #: The place in the schedule.
+        self.round = 0
+        self.exchanges = Exchanges(self.group.job)
+        self._buckets: dict[tuple[str, bool], Buckets] = {}
+        self._swaps: dict[tuple[str, bool], Swap] = {}
+
+    def _new_buckets(self, name: str, tensors: Sequence[Tensor], **options: Any) -> Buckets:
+        name = f"{self.name}.{name}".removesuffix(".")
+        return Buckets(self.group, self.adapter, name, tensors, **options)
+
+    def buckets(
+        self,
+        name: str = "",
+        tensors: Sequence[Tensor] | None = None,
+        *,
+        staged: bool = False,
+        on_host: bool = False,
+    ) -> Buckets:
+        """They are reused for as long as the tensors stay where they are."""
+        tensors = self.tensors() if tensors is None else tensors
+        if not ((buckets := self._buckets.get((name, staged))) and buckets.hold(tensors)):
+            buckets = self._new_buckets(name, tensors, staged=staged, on_host=lambda _: on_host)
+            self._buckets[name, staged] = buckets
+        return buckets
+
+    def _swap(
+        self, name: str, tensors: Sequence[Tensor], codec: Codec | None, staged: bool = False
+    ) -> Swap:
+        if not ((swap := self._swaps.get((name, staged))) and swap.buckets.hold(tensors)):
+            on_host = is_encoded if codec else lambda _: False
+            buckets = self._new_buckets(name, tensors, staged=staged, on_host=on_host)
+            swap = self._swaps[name, staged] = Swap(buckets, codec)
+        return swap
+
+    def _prepare_swap(self, swap: Swap) -> Callable[[], None]:
+        edges = self.routing.averaging_weights(self.round), self.routing.counts_per_edge
+        return partial(swap.start, self.exchanges, *edges, (self.round, self.group.rank))
+
+    def start_swap(
+        self, name: str, tensors: Sequence[Tensor], codec: Codec | None, keep: bool = True
+    ) -> Swap:
+        """Send the tensors along this round's edges. With `keep`, the buffers are reused."""
+        swap = self._swap(name, tensors, codec)
+        if not keep:
+            del self._swaps[name, False]
+        with self.routing.rejecting(bucket.name for bucket in swap.buckets):
+            start = self._prepare_swap(swap)
+        start()
+        return swap
+
+    def start_differences(self, name: str, tensors: Sequence[Tensor]) -> Swap:
+        return self.start_swap(f"{name}.each".removeprefix("."), tensors, self._cast)
+
+    def mix(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
+        """x <- W x, with this round's weights."""
+        if self._cast:
+            swap = self.start_swap(name, self.tensors() if tensors is None else tensors, self._cast)
+            return swap.add_pull(swap.buckets)
+        buckets = self.buckets(name, tensors)
+        with self.routing.rejecting(bucket.name for bucket in buckets):
+            route = self.routing.route(self.round)
+        self.exchanges.run(buckets, route)
+
+    def prepare_early_mix(self, tensors: Sequence[Tensor]) -> Callable[[], Finish]:
+        """Gives what starts `mix` of the own `tensors` in the background, while the program goes
+        on using them. If this raises, the peers have heard nothing."""
+        if not self._cast:
+            route = self.routing.route(self.round)
+            buckets = self.buckets("", tensors, staged=True)
+            return partial(self.exchanges.start_early, buckets, route)
+        # Encoding reads a tensor at once, so only the others need staging.
+        swap = self._swap("", tensors, self._cast, staged=not all(map(is_encoded, tensors)))
+        start_swap = self._prepare_swap(swap)
+
+        def start() -> Finish:
+            start_swap()
+            return lambda: swap.add_pull(self._swap("", tensors, self._cast).buckets)
+
+        return start
+
+    def average(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
+        """Overwrite the tensors with their mean over all ranks, by allreduce."""
+        self.exchanges.run(self.buckets(f"{name}.mean".removeprefix("."), tensors), mean)
+
+    def open_windows(self, prefix: str = "") -> BucketWindows:
+        """Have a window on each bucket. Collective, unless they are open on the same tensors."""
+        self.windows.open(self.buckets(), self.routing.static_graph(), prefix)
+        return self.windows
+
+    def free_unused_windows(self) -> None:
+        """Collective. Free those that an earlier `Gossip` has left, on these tensors or dropped."""
+        free_unused_windows(self.group, self.tensors())
+
+    def barrier(self) -> None:
+        """It is named, so that it cannot meet a barrier of the program's."""
+        self.group.job.run(Operation.barrier(), self.name)
+
+    def has_regrouped(self, shared: dict[str, object]) -> bool:
+        """Collective, once in each round. See `MembershipCheck`."""
+        return self.membership.must_restart(self.group, self.name, self.round, shared)
+
+    # The next three are for calls that are made once on a whole model. They take tensors of any
+    # library and layout, and pin nothing.
+
+    def overwrite(self, change: Callable[[Tensor], object]) -> None:
+        """Have `change` overwrite the tensors. It gets each bucket as one flat tensor."""
+        overwrite_packed(self.tensors(), change)
+
+    def broadcast(self, root: int) -> None:
+        self.overwrite(lambda flat: self.group.broadcast_(flat, root))
+
+    def average_exactly(self, weight: float = 1.0) -> None:
+        """See `mean.py`. `weight` is how much this rank's floats count."""
+        self.overwrite(lambda flat: overwrite_with_mean(self.group, flat, weight))
+
+    def state_dict(self, owners: Sequence[Tensor]) -> dict[str, Any]:
+        """The kept state, by the positions of its tensors in `owners`."""
+        check = self.membership.result, self.membership.asks_restart
+        return {"rank": self.group.rank, "census": check, **self.kept.state_dict(owners)}
+
+    def load_state_dict(self, state: dict[str, Any] | None, owners: Sequence[Tensor]) -> None:
+        """With None, the kept state starts afresh. After an error nothing has changed."""
+        kept, membership = KeptState(self.adapter), MembershipCheck()
+        if state:
+            kept.load_state_dict(state, owners)
+            membership = MembershipCheck(*state["census"])
+            # Programs written for DDP give all ranks one rank's state.
+            membership.asks_restart |= state["rank"] != self.group.rank
+        self.kept, self.membership = kept, membership

@@ -1,0 +1,255 @@
+"""With whom a `Gossip` exchanges in each round, and with what weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
+
+from bluefog import _native
+from bluefog._group import Group
+from bluefog._group.base import CountedEdges
+from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, WeightMap
+from bluefog._native import Operation
+from bluefog._tensors.adapter import Views
+from bluefog.topology import Schedule
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+#: Makes the operation for one bucket.
+Route: TypeAlias = Callable[[Views], _native.Operation]
+
+
+def mean(views: Views) -> Operation:
+    """The route to the mean over all ranks."""
+    return Operation.allreduce(views, True, None)
+
+
+def total(views: Views) -> Operation:
+    """The route to their sum."""
+    return Operation.allreduce(views, False, None)
+
+
+class CommunicationType(Enum):
+    """The operation by which an optimizer combines."""
+
+    neighbor_allreduce = "neighbor.allreduce"
+    hierarchical_neighbor_allreduce = "hierarchical.neighbor.allreduce"
+    allreduce = "allreduce"
+    empty = "empty"
+
+
+class RoutingOptions:
+    """The attributes of an optimizer that choose its edges. Assign them before a forward pass.
+
+    The weights mean what they mean to `neighbor_allreduce` and `hierarchical_neighbor_allreduce`.
+    While they are None, the optimizer's topology decides.
+    """
+
+    communication_type: CommunicationType = CommunicationType.neighbor_allreduce
+    self_weight: SupportsFloat | None = None
+    src_weights: WeightMap | None = None
+    dst_weights: Side | None = None
+    src_machine_weights: WeightMap | None = None
+    dst_machine_weights: Side | None = None
+    #: Has no effect, since edges are always checked.
+    enable_topo_check: bool = False
+    #: Makes the ranks of an asynchronous algorithm keep in step. All must choose the same.
+    force_barrier: bool = False
+
+
+class Routing:
+    """Works out each round's edges. The first of these that the program has given decides: weights
+    in the `options`, the `topology`, the group's static graph, and the `default` schedule."""
+
+    def __init__(
+        self,
+        group: Group,
+        options: RoutingOptions | None = None,
+        topology: Schedule | nx.Graph | None = None,
+        default: Schedule | None = None,
+    ) -> None:
+        if topology is not None and not isinstance(topology, Schedule):
+            topology = Schedule.from_graph(topology)
+        if topology is not None and topology.size != group.size:
+            raise ValueError(
+                f"the topology has {topology.size} nodes, but the job has {group.size} ranks; "
+                "build it for bf.size()"
+            )
+        self.options = RoutingOptions() if options is None else options
+        self._group, self._schedule, self._default = group, topology, default
+        #: A schedule that an algorithm counts on, and the static graph when that was checked.
+        self._fixed: tuple[Schedule, Neighbourhood] | None = None
+        #: The schedule last used after a loss, the view's number, and its rounds in that view.
+        self._rebuilt: tuple[Schedule, int, _native.Schedule] | None = None
+
+    def _own_schedule(self) -> Schedule | None:
+        """None if the static graph applies."""
+        return self._schedule or (None if self._group.chose_topology else self._default)
+
+    def topology(self) -> Schedule:
+        """What is in use while no weights are assigned."""
+        return self._own_schedule() or Schedule(_native.Schedule([self._group.topology.native]))
+
+    def describe_topology(self) -> str:
+        schedule = self._own_schedule()
+        return repr(schedule) if schedule else "the graph of set_topology"
+
+    def fix_topology(self) -> None:
+        """From now on, refuse assigned weights and any other topology."""
+        self._fixed = self.topology(), self._group.topology
+
+    @property
+    def has_weights(self) -> bool:
+        it = self.options
+        return not (it.self_weight is None and it.src_weights is None and it.dst_weights is None)
+
+    @property
+    def is_between_neighbours(self) -> bool:
+        return self.options.communication_type is CommunicationType.neighbor_allreduce
+
+    @property
+    def counts_per_edge(self) -> bool:
+        return self._group.per_edge and self.options.dst_weights is not None
+
+    def fixed_edges(self, round: int) -> tuple[float, Edges, Edges]:
+        """After `fix_topology`: the own weight, and the graph's on each edge in and out."""
+        assert self._fixed
+        (schedule, checked), static = self._fixed, self._group.topology
+        if static is not checked and self.topology() == schedule:
+            self._fixed = schedule, static
+        if self.has_weights or static is not self._fixed[1]:
+            raise ValueError(
+                "this algorithm or compression counts on the topology that was checked when the "
+                "optimizer was built; pass topology=... there, rather than assigning weights or "
+                "calling set_topology later"
+            )
+        return self._edges_in(schedule, round)
+
+    def static_graph(self) -> Neighbourhood:
+        """For algorithms whose neighbours cannot change."""
+        group = self._group
+        if self._schedule is None:
+            return group.topology
+        if not self._schedule.is_static:
+            raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
+        graph = self._schedule.native.round(0)
+        return group.over_survivors(Neighbourhood(graph, group.rank, "rank", True))
+
+    def _edges_in(self, schedule: Schedule, round: int) -> tuple[float, Edges, Edges]:
+        """This rank's, once the lost ranks have been left out of the schedule."""
+        view, rounds = self._group.view, schedule.native
+        if lost := view.lost:
+            if not self._rebuilt or self._rebuilt[:2] != (schedule, view.number):
+                self._rebuilt = schedule, view.number, rounds.without(lost)
+            rounds = self._rebuilt[2]
+        return rounds.weights(self._group.rank, round)
+
+    def _weights(self, round: int) -> _native.Weights:
+        schedule, it = self._own_schedule(), self.options
+        if self._fixed:
+            own, sources, destinations = self.fixed_edges(round)
+        elif schedule is None or self.has_weights:
+            return self._group.topology.weights(it.self_weight, it.src_weights, it.dst_weights)
+        else:
+            own, sources, destinations = self._edges_in(schedule, round)
+        return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
+
+    def peers(self, round: int) -> list[int]:
+        """The ranks at the other end of this round's edges, in either direction."""
+        if not self.is_between_neighbours:
+            _, sources, destinations = self._edges_in(self.topology(), round)
+        else:
+            weights = self._weights(round)
+            if self.has_weights and self.options.dst_weights is None:
+                # An in-neighbour does not know that this rank has left it out.
+                weights = self._group.topology.default
+            sources, destinations = weights.sources, weights.destinations
+        return sorted({rank for rank, _ in sources + destinations} - {self._group.rank})
+
+    def fingerprint(self, round: int) -> object:
+        """A value that changes when `route` does, also if a dict of weights is edited in place."""
+        it, group = self.options, self._group
+        ranks = it.self_weight, it.src_weights, it.dst_weights
+        weights = repr((ranks, it.src_machine_weights, it.dst_machine_weights))
+        return round, it.communication_type, weights, group.topology, group.machine_topology
+
+    def averaging_weights(self, round: int) -> _native.Weights:
+        """For an exchange of differences, which works only if the weights make an average."""
+        if not self.is_between_neighbours:
+            raise ValueError(
+                "this algorithm or compression needs communication_type neighbor_allreduce or "
+                f"empty, not {self.options.communication_type}"
+            )
+        weights = self._weights(round)
+        weight_sum = weights.own + sum(weight for _, weight in weights.sources)
+        is_scaled = any(factor != 1 for _, factor in weights.destinations)
+        if not self._fixed and (is_scaled or abs(weight_sum - 1) > 1e-6):
+            raise ValueError(
+                "compression needs weights that sum to 1, with no factors in dst_weights; "
+                f"these sum to {weight_sum}, and the factors are {dict(weights.destinations)}"
+            )
+        return weights
+
+    def route(self, round: int) -> Route:
+        """The operation that mixes a bucket in this round."""
+        it, group = self.options, self._group
+        match it.communication_type:
+            case CommunicationType.neighbor_allreduce:
+                weights, per_edge = self._weights(round), self.counts_per_edge
+                _check_sum(weights, it.dst_weights)
+                return lambda views: Operation.neighbor_allreduce(views, weights, per_edge)
+            case CommunicationType.hierarchical_neighbor_allreduce:
+                weights = group.machine_weights(
+                    it.self_weight, it.src_machine_weights, it.dst_machine_weights
+                )
+                _check_sum(weights, it.dst_machine_weights)
+                return lambda views: Operation.hierarchical_neighbor_allreduce(
+                    views, weights, group.machines
+                )
+            case CommunicationType.allreduce:
+                return mean
+        raise not_a_communication_type(it.communication_type)
+
+    @contextmanager
+    def rejecting(self, calls: Iterable[str], both_ways: bool = False) -> Iterator[None]:
+        """If the block fails, the peers hear why in place of the calls with these names.
+
+        `both_ways` is for calls that send and receive on every edge, as those with `peers` do.
+        """
+        try:
+            yield
+        except Exception as error:
+            sides = self.options.src_weights, self.options.dst_weights
+            edges: CountedEdges = sides if self.is_between_neighbours else None
+            if both_ways:
+                ends = [rank for side in sides if isinstance(side, dict | list) for rank in side]
+                edges = ends, ends
+            for name in calls:
+                self._group.reject(str(error), name, edges if self.counts_per_edge else None)
+            raise
+
+
+def _check_sum(weights: _native.Weights, destinations: Side | None) -> None:
+    """Only the senders know their factors, so a rank that has any, or may get some, is trusted."""
+    total = weights.own + sum(weight for _, weight in weights.sources)
+    has_factors = any(factor != 1 for _, factor in weights.destinations)
+    if not has_factors and not (total > 1 and isinstance(destinations, Mapping)):
+        refuse_sum(total)
+
+
+def refuse_sum(total: float) -> None:
+    """Raise unless the weights of an optimizer's mix add up to 1."""
+    if math.isfinite(total) and abs(total - 1) > 1e-6:
+        raise ValueError(
+            f"the weights of this rank's mix sum to {total:.7g}, so every step would "
+            f"{'shrink' if total < 1 else 'magnify'} the model; make them sum to 1"
+        )
+
+
+def not_a_communication_type(value: object) -> TypeError:
+    names = ", ".join(kind.name for kind in CommunicationType)
+    return TypeError(f"communication_type must be a bf.CommunicationType ({names}), not {value!r}")

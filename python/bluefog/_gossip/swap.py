@@ -1,0 +1,145 @@
+"""A *swap* sends tensors to the neighbours, perhaps encoded, and finds how theirs differ.
+
+The *pull* is the weighted sum of those differences: adding it to a rank's tensors mixes them.
+Two ranks on a symmetric edge find exactly opposite differences, whatever was rounded on the way.
+That is what keeps sums over ranks from drifting.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bluefog import _native
+from bluefog._gossip.buckets import Bucket, Buckets, Tensor, storing
+from bluefog._gossip.exchanges import Exchanges, interruptible, wait_for_all
+from bluefog._native import Codec, Operation, View
+from bluefog._tensors.adapter import adapter_for
+from bluefog._tensors.numpy import NUMPY
+
+
+class Difference(NamedTuple):
+    """One in-neighbour's tensors minus this rank's. An absent neighbour's are zero."""
+
+    rank: int
+    #: What this round's graph gives that neighbour.
+    weight: float
+    #: They are overwritten by the next exchange under the same name.
+    tensors: list[Tensor]
+
+
+class _Plain:
+    """A bucket that travels as it is, on any device."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+
+    def pack(self, sources: int, seed: int) -> tuple[View, list[View]]:
+        """The own message, and room for the others'."""
+        return self._bucket.view, [self._bucket.spare(i)[1] for i in range(sources)]
+
+    def difference(self, source: int) -> list[Tensor]:
+        """Once for each exchange."""
+        theirs = self._bucket.spare(source)[0]
+        self._bucket.adapter.add(theirs, self._bucket.dense, -1)
+        return theirs
+
+    def add_pull(self, target: Bucket, weights: Sequence[float]) -> None:
+        differences = [self.difference(source) for source in range(len(weights))]
+        for tensors, weight in zip(differences, weights, strict=True):
+            target.adapter.add(target.dense, tensors, weight)
+
+
+class _Encoded:
+    """A bucket in host memory, which travels as a shorter message."""
+
+    def __init__(self, bucket: Bucket, codec: Codec) -> None:
+        self._bucket, self._codec = bucket, codec
+        self._own = self._new_message()
+        self._theirs: list[View] = []
+
+    def _new_message(self) -> View:
+        memory = np.empty(self._codec.message_len(self._bucket.view), np.uint8)
+        return NUMPY.bucket_view([memory], self._bucket.layout, True)
+
+    def pack(self, sources: int, seed: int) -> tuple[View, list[View]]:
+        self._codec.encode(self._bucket.view, self._own, seed)
+        self._theirs += [self._new_message() for _ in range(len(self._theirs), sources)]
+        return self._own, self._theirs[:sources]
+
+    def difference(self, source: int) -> list[Tensor]:
+        tensors, view = self._bucket.spare(source)
+        for tensor in tensors:
+            tensor[...] = 0
+        self._codec.add(view, [(self._theirs[source], 1.0)], self._own)
+        return tensors
+
+    def add_pull(self, target: Bucket, weights: Sequence[float]) -> None:
+        self._codec.add(target.view, list(zip(self._theirs, weights, strict=False)), self._own)
+
+    def subtract_own(self) -> None:
+        self._codec.add(self._bucket.view, [(self._own, -1.0)], None)
+
+
+def is_encoded(tensor: Tensor) -> bool:
+    """Whether a codec applies. Numbers of two bytes travel as they are."""
+    return adapter_for(tensor).is_float(tensor) and tensor.real.itemsize >= 4
+
+
+class Swap:
+    """The buffers for one list of tensors. After `start`, call `differences` or `add_pull`.
+
+    With a `codec`, the buckets must have on the host all tensors for which `is_encoded` holds.
+    """
+
+    def __init__(self, buckets: Buckets, codec: Codec | None) -> None:
+        self.buckets = buckets
+        self._parts = {
+            b: _Encoded(b, codec) if codec and is_encoded(b.dense[0]) else _Plain(b)
+            for b in self.buckets
+        }
+        self._sources: list[tuple[int, float]] = []
+        self._operations: list[_native.Pending] = []
+
+    def start(
+        self, exchanges: Exchanges, edges: _native.Weights, per_edge: bool, seed: tuple[int, int]
+    ) -> None:
+        """`seed` is for a codec that rounds at random."""
+        self._sources, numbers = edges.sources, itertools.count()
+
+        def operation(bucket: Bucket) -> Operation:
+            own_seed = hash((*seed, next(numbers))) % 2**64
+            own, theirs = self._parts[bucket].pack(len(self._sources), own_seed)
+            return Operation.neighbor_swap(own, theirs, edges, per_edge)
+
+        self._operations = exchanges.start(self.buckets, operation)
+
+    def differences(self) -> list[Difference]:
+        wait_for_all(self._operations)
+        result = []
+        for source, (rank, weight) in enumerate(self._sources):
+            found = self.buckets.in_order(part.difference(source) for part in self._parts.values())
+            pairs = zip(found, self.buckets.tensors, strict=True)
+            tensors = [adapter_for(own).converted(it, own, False) for it, own in pairs]
+            result.append(Difference(rank, weight, tensors))
+        return result
+
+    def add_pull(self, targets: Buckets) -> None:
+        """Add the pull to buckets like these, or to these."""
+        weights = [weight for _, weight in self._sources]
+        with storing() as written, interruptible(self._operations):
+            for operation, part, target in zip(
+                self._operations, self._parts.values(), targets, strict=True
+            ):
+                operation.wait()
+                target.load()
+                part.add_pull(target, weights)
+                written.append(target)
+
+    def keep_remainder(self) -> None:
+        """Take from the tensors what their messages hold. All must be encoded."""
+        for bucket, part in self._parts.items():
+            assert isinstance(part, _Encoded)
+            part.subtract_own()
+            bucket.store()

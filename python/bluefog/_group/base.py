@@ -1,0 +1,184 @@
+"""The state of a group: who is in it, and what the program has chosen for it."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, SupportsFloat, TypeAlias
+from weakref import WeakValueDictionary
+
+from bluefog import _native
+from bluefog._group.neighbourhood import Neighbourhood, Side, WeightMap
+from bluefog._group.window import Window
+from bluefog._process.settings import Settings
+
+NOT_INITIALIZED = "bluefog has not been initialized; call bf.init() first"
+
+#: The sources and destinations of a call that is counted on each of its edges, as the program gave
+#: them. None stands for a call that all ranks count.
+CountedEdges: TypeAlias = tuple[object, object] | None
+
+
+class Participant(Protocol):
+    """Something that takes steps, such as an optimizer, and must stay in step over the ranks."""
+
+    def position(self) -> Any:
+        """How far it has come on this rank, as a picklable value."""
+
+    def resync(self, positions: dict[int, Any], objects: Iterable[object]) -> Mapping[int, int]:
+        """Collective, at the end of `join`. Catch up with the rank that has come furthest.
+
+        `objects` are those that the program has passed to `join`, which copies them afterwards.
+        Returns how many passes each rank had made.
+        """
+
+    def restart(self) -> None:
+        """Go back to the start of the schedule, as all ranks do after an abort."""
+
+
+class GroupState:
+    """The base of `Group`. It lasts as long as its process, and works from `open` to `close`."""
+
+    def __init__(self, job: _native.Job) -> None:
+        self.job, self.rank, self.size = job, job.rank, len(job.hosts)
+        #: Whether the group goes on after the loss of a rank.
+        self.survives = job.survives
+        self.is_open = False
+        #: By a name from `new_name`.
+        self.participants: WeakValueDictionary[str, Participant] = WeakValueDictionary()
+        self.windows: dict[str, Window] = {}
+        #: Those that were left at `close`. Slower ranks may still use them, until the next `open`.
+        self._lingering: list[Window] = []
+        #: How often the job has resumed after an abort, and how many names each time has given.
+        self._generation = 0
+        self._names: Counter[int] = Counter()
+
+    def open(self, settings: Settings, timeline: _native.Timeline | None) -> None:
+        """Start with the default choices."""
+        self.settings, self.timeline = settings, timeline
+        #: Who is in the group. It changes only in `update_view`.
+        self.view = self.job.adopt_view()
+        self.on_loss: list[Callable[[list[int]], object]] = []
+        hosts = self.job.hosts
+        if per_machine := settings.nodes_per_machine:
+            hosts = [rank // per_machine for rank in range(self.size)]
+        self.machines = _native.Machines(hosts)
+        self.machine, self.local_ranks = self.machines.locate(self.rank) or (0, [])
+        self.topology = self.default_topology()
+        #: Whether the program has given a topology of its own.
+        self.chose_topology = False
+        self.machine_topology: Neighbourhood | None = None
+        #: Whether dynamic calls are counted on each edge, so that other ranks need not make them.
+        self.per_edge = False
+        self.push_sum = _native.PushSum.OFF
+        #: The program's unfinished activities in the timeline, by tensor name.
+        self.activities: dict[str, list[_native.Span]] = {}
+        #: The latest that the program has asked for.
+        self.consensus_distance: float | None = None
+        while self._lingering:
+            self._lingering.pop().native.close()
+        self.is_open = True
+
+    def close(self) -> None:
+        self.job.next_epoch()
+        self._lingering += self.windows.values()
+        self.windows, self.on_loss, self.is_open = {}, [], False
+        if self.timeline:
+            self.timeline.end(has_failed=False)
+
+    def check_open(self) -> None:
+        if not self.is_open:
+            raise ValueError(NOT_INITIALIZED)
+
+    def resume(self, notes: list[str]) -> None:
+        """Go on after the aborts with these notes, unless another abort has come.
+
+        This resets everything in which the ranks may have got out of step.
+        """
+        if (generation := self.job.resume(notes)) is None:
+            return
+        self._generation = generation
+        for window in self.windows.values():
+            window.held = Counter()
+        for participant in list(self.participants.values()):
+            participant.restart()
+
+    def new_name(self, stem: str) -> str:
+        """A name that all ranks get alike. The numbers start again after an abort, since a failed
+        notebook cell may have taken one on only some ranks."""
+        number = self._names[self._generation]
+        self._names[self._generation] += 1
+        return f"{stem}{number}" + f"g{self._generation}" * bool(self._generation)
+
+    def update_view(self) -> None:
+        """Act on the losses that the engine has heard of. Call this only between operations."""
+        if not self.survives or (view := self.job.adopt_view()).number == self.view.number:
+            return
+        self.view = view
+        of_windows = (window.topology for window in self.windows.values())
+        for topology in filter(None, {self.topology, self.machine_topology, *of_windows}):
+            self.over_survivors(topology)
+        for callback in self.on_loss:
+            callback(view.members)
+
+    def default_topology(self, weighted: bool = False) -> Neighbourhood:
+        graph = _native.Graph.exponential(self.size, 2)
+        return self.over_survivors(Neighbourhood(graph, self.rank, "rank", weighted))
+
+    def over_survivors(self, topology: Neighbourhood) -> Neighbourhood:
+        """Rebuild a graph without the lost ranks, or the machines that have no other."""
+        lost = self.view.lost
+        if topology.noun == "machine":
+            places = filter(None, map(self.machines.locate, lost))
+            lost = sorted(
+                {machine for machine, ranks in places if set(ranks) <= set(self.view.lost)}
+            )
+        topology.leave_out(lost)
+        return topology
+
+    def machine_weights(
+        self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None
+    ) -> _native.Weights:
+        """The edges of one hierarchical call. Only a dynamic one needs no machine topology."""
+        if machines := self.machine_topology:
+            return machines.weights(self_weight, src, dst)
+        if dst is None:
+            raise RuntimeError(
+                "there is no graph between machines; call set_machine_topology, or pass "
+                "self_weight, src_machine_weights and dst_machine_weights"
+            )
+        edgeless = _native.Graph.from_shifts(self.machines.count, [(0, 1.0)])
+        return Neighbourhood(edgeless, self.machine, "machine", False).weights(
+            self_weight, src, dst
+        )
+
+    def window_on(self, address: int, length: int) -> str | None:
+        """The name of a window through which a neighbour may read this memory."""
+        windows = *self._lingering, *self.windows.values()
+        return next((it.name for it in windows if it.view.overlaps(address, length)), None)
+
+    def reject(self, reason: str, name: object, edges: CountedEdges = None) -> None:
+        """Take the place of a call that cannot be made, and tell its peers why.
+
+        A call must count even if its arguments are bad, or the next one would not match the peers'.
+        """
+        if name is None or isinstance(name, str):
+            self.job.refuse(reason, name, edges and (self._ranks(edges[0]), self._ranks(edges[1])))
+
+    def _ranks(self, side: Any) -> list[int]:
+        """The valid ranks in an argument that may hold anything."""
+        ranks = []
+        with suppress(TypeError):
+            for value in side:
+                with suppress(TypeError):
+                    ranks.append(operator.index(value))
+        return [rank for rank in ranks if 0 <= rank < self.size]
+
+    @contextmanager
+    def preparing(self, name: str | None = None) -> Iterator[None]:
+        """If the block fails, the peers hear why in place of this rank's next call under `name`."""
+        try:
+            yield
+        except Exception as error:
+            self.reject(f"{type(error).__name__}: {error}", name)
+            raise

@@ -1,0 +1,125 @@
+"""`join`, in which a rank that has run out of data *drains*: it waits, and holds up no one.
+
+When all ranks have drained, the participants catch up with the rank that has come furthest. A rank
+that still works can also ask the drained ones for their state, to save a checkpoint.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial, singledispatch
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bluefog._group.objects import Objects, naming
+from bluefog._native import Operation
+from bluefog.errors import PeerLostError
+
+
+@singledispatch
+def copy_state(owner: Any, group: Objects, root: int) -> None:
+    """Collective. Give an object the state that it has on `root`."""
+    is_root = group.rank == root
+    state = group.broadcast_object(owner.state_dict() if is_root else None, root)
+    if not is_root:
+        owner.load_state_dict(state)
+
+
+class _Arrival(NamedTuple):
+    """What a rank tells all others when they meet."""
+
+    #: Of its participants, by name.
+    positions: dict[str, Any]
+    has_objects: bool = False
+    note: Any = None
+    #: From a rank that still works: the keywords that it asks for. The others then go on waiting.
+    question: list[str] | None = None
+    #: If this rank has waited through a question, the last rank up to then.
+    earlier_last: int | None = None
+
+
+class Draining(Objects):
+    def join(self, /, **state: Any) -> int:
+        """Wait until every rank has run out of data and called this, without holding others up.
+
+        Meanwhile this rank's edges drop out, their weight going to each receiver's own tensor, and
+        collectives run over the ranks that still work. Afterwards all ranks work together again,
+        and their optimizers are at the same place in their schedules, as are torch's schedulers on
+        them.
+
+        Args:
+            **state: An object with `state_dict` and `load_state_dict`, such as a moving average of
+                the model, gets the state of the rank that has come furthest. All ranks pass the
+                same ones. Any other value stays this rank's own. If the others save a checkpoint
+                meanwhile, these keywords are this rank's `extra` in it.
+
+        Returns:
+            The last rank to join: the one that has made the most calls, or else the latest of
+            those.
+        """
+        return self.drain(state)[0]
+
+    def drain(self, state: dict[str, Any], note: Any = None) -> tuple[int, list[Any]]:
+        """As `join`. Also returns the `note` of every rank."""
+        objects = {
+            name: it
+            for name, it in sorted(state.items())
+            if hasattr(it, "state_dict") and hasattr(it, "load_state_dict")
+        }
+        # Held, so that one that is garbage is not collected once the others count on it.
+        participants, last = dict(self.participants), None
+        while True:
+            positions = {name: it.position() for name, it in participants.items()}
+            last, everyone = self._meet(_Arrival(positions, bool(objects), note, None, last))
+            questions = [it.question for it in everyone.values() if it.question is not None]
+            if not questions:
+                break
+            asked = (state.keys() & questions[0]) - objects.keys()
+            self.gather_by_rank((list(objects), {name: state[name] for name in asked}))
+        passes = dict.fromkeys(everyone, 0)
+        common = set(participants).intersection(*(it.positions for it in everyone.values()))
+        for name in sorted(common):
+            by_rank = {rank: it.positions[name] for rank, it in everyone.items()}
+            for rank, count in participants[name].resync(by_rank, objects.values()).items():
+                passes[rank] += count
+        if any(it.has_objects for it in everyone.values()):
+            # Ranks that exchange rarely can differ in passes but not in calls.
+            self._copy_objects(objects, {rank: (n, rank == last) for rank, n in passes.items()})
+        return last, [it.note for it in everyone.values()]
+
+    def ask_drained(self, names: list[str]) -> dict[int, tuple[list[str], dict[str, Any]]]:
+        """Collective among the ranks that still work. By rank, what the others have passed to
+        `join`: the names of their objects, and their other values under these names."""
+        self._meet(_Arrival({}, question=names))
+        answers: dict[int, Any] = self.gather_by_rank(None)
+        return {rank: answer for rank, answer in answers.items() if answer}
+
+    def from_furthest(self, progress: Mapping[int, Any], copy: Callable[[int], None]) -> None:
+        """Collective. `copy` from the rank with the most progress, or if it dies from the next."""
+        while True:
+            root = max(progress, key=progress.__getitem__)
+            try:
+                return copy(root)
+            except PeerLostError:
+                if not self.survives or root in (living := self.gather_by_rank(None)):
+                    raise
+                progress = {rank: progress[rank] for rank in living}
+
+    def _meet(self, arrival: _Arrival) -> tuple[int, dict[int, _Arrival]]:
+        """Wait until all ranks have called this. Gives the last to come, and what each brought."""
+        last = int(np.asarray(self.job.run(Operation.join(), None)).view(np.uint64)[0])
+        everyone = self.gather_by_rank(arrival)
+        if early := [rank for rank in self.job.joined() if rank not in everyone]:
+            raise PeerLostError(
+                f"join on rank {self.rank}: rank {early[0]} was interrupted in it, and has "
+                "called it again; shutdown() and init() on all ranks bring them back in step"
+            )
+        # The engine counts calls anew after a question, and so may take an idle rank for the last.
+        if last in everyone and (earlier := everyone[last].earlier_last) is not None:
+            last = earlier
+        return last, everyone
+
+    def _copy_objects(self, objects: dict[str, Any], progress: Mapping[int, Any]) -> None:
+        self.agree("join", [f"{name} is a {type(it).__name__}" for name, it in objects.items()])
+        for name, owner in objects.items():
+            with naming(f"join, copying {name}"):
+                self.from_furthest(progress, partial(copy_state, owner, self))

@@ -1,0 +1,60 @@
+"""What a rank does as its interpreter exits."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from bluefog import _native
+from bluefog._process import timeline
+from bluefog.errors import PeerLostError, StallError
+
+GPU_DRAIN_SECONDS = 30
+
+#: Each says whether a framework's exception stands for a `PeerLostError` or `StallError`.
+signs_of_a_peer: list[Callable[[BaseException], bool]] = []
+
+
+def register(job: _native.Job) -> None:
+    atexit.register(_end_timelines)
+    atexit.register(_drain_gpus, job)
+    # Before the interpreter waits for other threads, which `atexit` would come after.
+    threading._register_atexit(_announce_failure, os.getpid())  # type: ignore[attr-defined]
+
+
+def _end_timelines() -> None:
+    """The binding also notes a failing exit status, but never sees one that a signal cuts off."""
+    for each in timeline.opened.values():
+        each.end(_has_failed())
+
+
+def _has_failed() -> bool:
+    """Whether an uncaught exception is ending the program."""
+    # The interpreter sets last_traceback then. So do a prompt, and libraries such as pytest and
+    # tkinter for what they catch, but their tracebacks do not begin at the outermost frame.
+    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return False
+    traceback = getattr(sys, "last_traceback", None)
+    return traceback is not None and traceback.tb_frame.f_back is None
+
+
+def _stems_from_a_peer(error: BaseException | None) -> bool:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, PeerLostError | StallError) or any(s(error) for s in signs_of_a_peer):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _announce_failure(pid: int) -> None:
+    if pid == os.getpid() and _has_failed():
+        _native.announce_failure(_stems_from_a_peer(sys.last_value))
+
+
+def _drain_gpus(job: _native.Job) -> None:
+    """Peers may count on the last step's transfers, and CUDA shuts down before we wait for them."""
+    if not _has_failed():
+        job.drain_gpus(GPU_DRAIN_SECONDS)

@@ -1,0 +1,1 @@
+"""Adapters, through which all other code handles the tensors of any library."""

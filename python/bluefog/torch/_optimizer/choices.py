@@ -1,0 +1,136 @@
+"""What the program has chosen for a `GossipOptimizer`, and whether those choices go together."""
+
+from dataclasses import is_dataclass
+from typing import SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import ASGD, SGD, Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bluefog._arguments import as_count, by_name
+from bluefog._gossip.needs import STRICT, Drift, Needs, check_needs
+from bluefog._gossip.routing import Routing
+from bluefog.topology import Schedule, symmetric_exponential
+from bluefog.torch.algorithms import ALGORITHMS, Algorithm
+from bluefog.torch.compression import COMPRESSIONS, Compression, as_compression
+
+#: The algorithms that serve an optimizer.
+taken = WeakIdKeyDictionary()
+
+
+def _as_algorithm(algorithm: str | Algorithm) -> Algorithm:
+    if isinstance(algorithm, str):
+        return by_name("algorithm", algorithm, ALGORITHMS)
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"algorithm must be a name or an Algorithm, not {algorithm!r}")
+    name = type(algorithm).__name__
+    if algorithm in taken:
+        raise ValueError(f"this {name} serves another optimizer; make a new one")
+    for hook in ("after_join", "forget_step", "restart"):
+        if callable(getattr(algorithm, hook, None)) and not algorithm.overrides("on_change"):
+            raise TypeError(f"nothing calls {name}.{hook}; call it from on_change(step, change)")
+    return algorithm
+
+
+def _corrects_drift(algorithm: Algorithm, inner: Optimizer, choice: bool | None) -> bool:
+    """Whether the gradients get drift correction. Refuses an optimizer that cannot do without."""
+    if choice is not None and not isinstance(choice, bool):
+        raise TypeError(f"drift_correction must be True, False or None, not {choice!r}")
+    is_wanted = not isinstance(inner, SGD | ASGD) if choice is None else choice
+    match algorithm.drift:
+        case Drift.IMPOSSIBLE if is_wanted:
+            raise ValueError(
+                f"{type(algorithm).__name__} has no drift correction, without which "
+                f"{type(inner).__name__} finds a wrong optimum if the ranks' data differ; use "
+                "SGD or the default algorithm, or on shuffled data pass drift_correction=False"
+            )
+        case Drift.IF_ADAPTIVE:
+            return is_wanted
+    return algorithm.drift is Drift.ALWAYS if choice is None else choice
+
+
+def _described(choice: object) -> str:
+    """Its class, and if it is a dataclass its plain settings."""
+    settings = [
+        f"{name}={value}"
+        for name, value in (vars(choice).items() if is_dataclass(choice) else ())
+        if name[0] != "_" and isinstance(value, int | float | str)
+    ]
+    return "None" if choice is None else f"{type(choice).__name__}({', '.join(settings)})"
+
+
+def _form(parameter: Tensor) -> str:
+    form = "lazy" if is_lazy(parameter) else f"{parameter.dtype} of shape {list(parameter.shape)}"
+    return form + " and frozen" * (not parameter.requires_grad)
+
+
+class Choices:
+    """The arguments of `GossipOptimizer`, converted. See there.
+
+    Without `is_checked`, as in Bluefog's wrappers, each rank builds its optimizer alone, and any
+    topology is taken.
+    """
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        algorithm: str | Algorithm,
+        compression: str | torch.dtype | Compression | None,
+        passes: SupportsIndex,
+        drift_correction: bool | None,
+        broadcast: bool,
+        is_checked: bool,
+    ) -> None:
+        self.algorithm, self.compression = _as_algorithm(algorithm), as_compression(compression)
+        passes = as_count("num_steps_per_communication", passes)
+        #: How many passes lead to an exchange.
+        self.period = passes * self.algorithm.inner_steps
+        self.counts_backward = passes > 1 or self.algorithm.overrides("after_backward")
+        self.corrects_drift = _corrects_drift(self.algorithm, inner, drift_correction)
+        self.broadcast, self.is_checked = bool(broadcast), is_checked
+        #: Saved with the kept state, which means nothing to another method.
+        self.method, self._needs = type(self.algorithm).__name__, self.algorithm.needs
+        if self.compression:
+            self._needs |= self.compression.needs
+            self.method += f" with {self.compression.method}" if self.compression.method else ""
+
+    def default_topology(self, size: int, given: object) -> Schedule | None:
+        """None stands for the static graph. Refuses a `given` topology that would be ignored."""
+        if given is not None and not self.algorithm.uses_topology:
+            raise ValueError(
+                f"{type(self.algorithm).__name__} takes the mean over all ranks, and would ignore "
+                "the topology; leave that out, or use an algorithm on a graph, such as 'noloco'"
+            )
+        if not self.is_checked:
+            return None
+        schedule = self.algorithm.default_topology(size)
+        is_unfit = Needs.STATIC in self._needs and not schedule.is_static
+        return symmetric_exponential(size) if is_unfit else schedule
+
+    def check(self, routing: Routing, parameters: list[Tensor]) -> list[str]:
+        """Refuse what does not go together. Returns the facts that all ranks must share."""
+        algorithm, compression = self.algorithm, self.compression
+        if compression and not isinstance(compression, algorithm.compressions):
+            fitting = [
+                n for n, new in COMPRESSIONS.items() if isinstance(new(), algorithm.compressions)
+            ]
+            raise ValueError(
+                f"{type(algorithm).__name__} does not work with {type(compression).__name__}; use "
+                f"compression={' or '.join(map(repr, fitting)) or None}, or "
+                "the default algorithm"
+            )
+        facts = [
+            f"the algorithm is {_described(algorithm)}",
+            f"the compression is {_described(compression)}",
+            f"an exchange follows {self.period} passes",
+            f"drift correction is {'on' if self.corrects_drift else 'off'}",
+            f"broadcast is {self.broadcast}",
+        ]
+        if self._needs:
+            check_needs(self.method, self._needs, routing, self.corrects_drift)
+            facts.append(f"the topology has digest {routing.topology().digest()[:12]}")
+        if self._needs & STRICT:
+            routing.fix_topology()
+        return facts + [f"parameter {index} is {_form(p)}" for index, p in enumerate(parameters)]

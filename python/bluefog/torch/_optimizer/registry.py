@@ -1,0 +1,36 @@
+"""The optimizers of this process, for functions that are given only a model or a wrapper."""
+
+from collections.abc import Iterable
+from weakref import WeakSet
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bluefog.torch._optimizer.stepper import Stepper
+from bluefog.torch._step.parameter_set import local_tensors, with_exclusions
+from bluefog.torch._tensors.private_api import is_ignored_by_ddp
+
+steppers: WeakSet[Stepper] = WeakSet()
+#: For each parameter, the `attackers` of the last algorithm to train it. It outlives the optimizer.
+attackers = WeakIdKeyDictionary()
+
+
+def register(stepper: Stepper) -> None:
+    steppers.add(stepper)
+    for parameter in stepper.inner.parameters.own():
+        attackers[parameter] = stepper.algorithm.attackers
+
+
+def stepper_of(optimizer: Optimizer) -> Stepper | None:
+    """None for an optimizer that is not wrapped."""
+    return next((it for it in steppers if it.inner.wrapper is optimizer), None)
+
+
+def local_among(parameters: Iterable[Tensor]) -> set[Tensor]:
+    """Those that are each rank's own, and so are never mixed."""
+    models = (model for it in steppers for model in it.inner.parameters.models)
+    local = local_tensors([*with_exclusions, *models])
+    # Only an optimizer knows of those that are in no model.
+    local = local.union(*(it.inner.parameters.local for it in steppers if it.hooks.are_attached))
+    return {p for p in parameters if p in local or is_ignored_by_ddp(p)}

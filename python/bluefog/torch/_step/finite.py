@@ -1,0 +1,76 @@
+"""Stopping a NaN on the rank where it begins, before gossip carries it to all."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from bluefog.torch._step.parameter_set import ParameterSet
+from bluefog.torch._tensors.private_api import foreach_norm
+
+
+def _summary(tensors: Sequence[Tensor]) -> Tensor:
+    """One number that is finite if all is well. It may also overflow."""
+    if tensors[0].is_cuda:
+        sums = foreach_norm(list(tensors))
+    else:
+        sums = tuple(tensor.sum().real for tensor in tensors)
+    return torch.stack([each.to(tensors[0].device) for each in sums]).sum()
+
+
+def not_finite(tensors: Sequence[Tensor]) -> list[int]:
+    """The places of those that hold a NaN or an infinity."""
+    if not tensors or _summary(tensors).isfinite():
+        return []
+    return [place for place, tensor in enumerate(tensors) if not tensor.isfinite().all()]
+
+
+class FiniteCheck:
+    """Looks at the parameters after each inner step."""
+
+    def __init__(self, parameter_set: ParameterSet, rank: int, may_be_late: bool) -> None:
+        """With `may_be_late`, a GPU is not waited for, and its fault shows in the next step."""
+        self._set, self._rank, self._may_be_late = parameter_set, rank, may_be_late
+        parameters = self._parameters()
+        #: Those that hold infinities by design, such as a mask.
+        self.unbounded = {parameters[place] for place in not_finite(parameters)}
+        #: Says whether the last step's parameters were suspect.
+        self._late: Callable[[], bool] | None = None
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for p in self._set.trainable() if not p.is_meta]
+
+    def run(self, origin: tuple[int, Tensor] | None) -> None:
+        """Raise `FloatingPointError` if a parameter is not finite. `origin` is the rank and the
+        parameter whose gradient has spoilt the mean, if there is one."""
+        parameters = self._parameters()
+        if self._may_be_late and parameters and parameters[0].is_cuda:
+            late, self._late = self._late, _fetch(_summary(parameters))
+            if not (late and late()):
+                return
+        spoilt = [parameters[place] for place in not_finite(parameters)]
+        if spoilt := [p for p in spoilt if p not in self.unbounded or p.isnan().any()]:
+            raise FloatingPointError(self._message(spoilt, origin))
+
+    def _message(self, spoilt: list[Tensor], origin: tuple[int, Tensor] | None) -> str:
+        rank, name_of = self._rank, self._set.name_of
+        if origin:
+            what = f"the gradient of {name_of(origin[1])} is not finite on rank {origin[0]}"
+        else:
+            more = f" and {len(spoilt) - 1} more" * (len(spoilt) > 1)
+            what = f"its own step has put a NaN or an infinity in {name_of(spoilt[0])}{more}"
+        return (
+            f"optimizer.step on rank {rank}: {what}; look at that rank's last batch and its loss, "
+            "or lower the learning rate"
+        )
+
+
+def _fetch(suspicion: Tensor) -> Callable[[], bool]:
+    copy = suspicion.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(suspicion.device).record_event()
+
+    def is_suspect() -> bool:
+        copied.synchronize()
+        return not copy.isfinite()
+
+    return is_suspect

@@ -1,0 +1,156 @@
+"""Hooks that report a model's forward and backward passes, so that an exchange can start early.
+
+They only save time: a step gives the right result even if no hook has run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bluefog._group import Group
+from bluefog.torch._tensors.private_api import (
+    at_end_of_backward,
+    current_autograd_node,
+    current_backward,
+    ignoring_subclasses,
+    not_compiled,
+)
+
+#: For each parameter of a wrapped optimizer, the hooks of the wrapper that used it last.
+_owners = WeakIdKeyDictionary()
+_silenced = 0
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Forward passes in this block start nothing."""
+    global _silenced
+    _silenced += 1
+    try:
+        yield
+    finally:
+        _silenced -= 1
+
+
+def has_owner(parameter: Tensor) -> bool:
+    """Whether some wrapped optimizer has held this parameter."""
+    return parameter in _owners
+
+
+class Listener(Protocol):
+    def before_forward(self) -> None:
+        """A forward pass that may lead to a step is about to run."""
+
+    def after_gradient(self, parameter: Tensor) -> None:
+        """Backward has added to this parameter's gradient."""
+
+    def after_backward(self) -> None:
+        """The outermost backward run has ended."""
+
+
+class _ForwardHook:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self, module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if module.training and torch.is_grad_enabled() and not _silenced:
+            self._action()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model gets a hook that returns the arguments as they are. It is made of
+        # built-ins, so that a pickled model loads without this package.
+        return partial, (dict.get, {})
+
+
+class Hooks:
+    """One optimizer's hooks. Those of another optimizer on the same parameters are taken off, so
+    that running a notebook's cell again leaves none behind."""
+
+    def __init__(self, group: Group, listener: Listener, models: Sequence[nn.Module]) -> None:
+        self._group, self._listener, self._models = group, listener, models
+        self._handles: list[RemovableHandle] = []
+        self._wanted: object = None
+        self._task: int | None = None
+        self._in_backward = False
+
+    @property
+    def are_attached(self) -> bool:
+        """False once another optimizer has taken over the parameters."""
+        return self._wanted is not None
+
+    def attach(self, own: Sequence[Tensor], forward: bool, backward: Sequence[Tensor]) -> None:
+        """Take over `own`. Listen to the models if `forward`, and to the tensors of `backward`."""
+        wanted = list(map(id, own)), forward, list(map(id, backward))
+        if wanted == self._wanted:
+            return
+        self.detach()
+        for parameter in own:
+            if (owner := _owners.get(parameter)) and (hooks := owner()):
+                hooks.detach()
+            _owners[parameter] = weakref.ref(self)
+        # The models' hooks also keep this object alive, which the parameters' do not.
+        for model in self._models if forward or backward else ():
+            # TorchScript modules take no hooks.
+            with suppress(RuntimeError):
+                hook = _ForwardHook(self._on_forward)
+                self._handles.append(model.register_forward_pre_hook(hook))
+        for parameter in backward:
+            self._handles.append(self._listen_to(parameter))
+        self._wanted = wanted
+
+    def _listen_to(self, parameter: Tensor) -> RemovableHandle:
+        # torch never collects a cycle through a tensor's hook, so it must not hold us.
+        method = weakref.WeakMethod(self._on_gradient)
+
+        @not_compiled
+        def hook(parameter: Tensor) -> None:
+            if on_gradient := method():
+                on_gradient(parameter)
+
+        # Frozen and lazy parameters refuse hooks, but may come into use before we next look.
+        with ignoring_subclasses():
+            was_trainable, parameter.requires_grad = parameter.requires_grad, True
+            handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+            parameter.requires_grad = was_trainable
+        return handle
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._wanted = None
+
+    def _on_forward(self) -> None:
+        if self._group.is_open:
+            self._listener.before_forward()
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if not self._group.is_open:
+            return
+        self._in_backward = True
+        if (task := current_backward()) != self._task:
+            self._task = task
+            self._call_at_end()
+        self._listener.after_gradient(parameter)
+
+    def _call_at_end(self, *_: object) -> None:
+        at_end_of_backward(self._on_end)
+
+    @not_compiled
+    def _on_end(self) -> None:
+        # Reentrant checkpointing runs a backward inside a node of the real one.
+        if (outer := current_autograd_node()) is not None:
+            outer.register_hook(self._call_at_end)
+        elif self._in_backward:
+            self._in_backward = False
+            self._listener.after_backward()

@@ -1,0 +1,110 @@
+"""The usual `combine`, which may overlap the forward and backward passes.
+
+An exchange that starts at the forward pass sends the parameters as they are then. That changes no
+result only if the loop leaves them and the gossip weights alone until `step()`. So the second
+exchange is a rehearsal: it starts late, and checks that it could have started early.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from bluefog import _native
+from bluefog._caller import warn
+from bluefog._gossip.exchanges import Finish
+from bluefog._group import Group
+from bluefog._native import Codec
+from bluefog.torch._step.step import Combiner, Step
+from bluefog.torch._tensors.adapter import TORCH
+from bluefog.torch._tensors.private_api import version_of
+
+
+class _Stage(Enum):
+    #: The first exchange, which often follows a dry run or the loading of weights.
+    WARMING_UP = auto()
+    REHEARSING = auto()
+    ON = auto()
+    OFF = auto()
+
+
+def _is_wanted(group: Group, parameters: Sequence[Tensor]) -> bool:
+    """Within one host an exchange is all processor time. Unless a rank has a core to spare,
+    starting early hides none of that, and adds a copy."""
+    if group.settings.overlap != "auto":
+        return group.settings.overlap == "always"
+    has_spare_core = group.size * (torch.get_num_threads() + 1) <= _native.cores()
+    return has_spare_core or len(set(group.job.hosts)) > 1 or any(map(TORCH.is_on_gpu, parameters))
+
+
+def _stamps(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+    return [(id(tensor), tensor.data_ptr(), version_of(tensor)) for tensor in tensors]
+
+
+class OverlappedMix(Combiner):
+    """The peers cannot tell an early exchange from a late one, so each rank decides by itself."""
+
+    def __init__(self, cast: Codec | None = None) -> None:
+        self.cast, self._stage = cast, _Stage.WARMING_UP
+        self._forget()
+
+    def _forget(self) -> None:
+        self.is_started = False
+        #: What `start` saw.
+        self._stamps: list[tuple[int, int, int]] = []
+        self._edges: object = None
+        self._copies: list[Tensor] = []
+        #: The exchange in flight, or why the engine has refused it.
+        self._early: Finish | ValueError | None = None
+
+    def start(self, step: Step) -> None:
+        parameters = step.trainable()
+        # A frozen module's forward pass serves another optimizer, or its gradients are leftovers.
+        if not parameters or not all(map(attrgetter("requires_grad"), parameters)):
+            return
+        self.is_started, self._edges = True, step.gossip.routing.fingerprint(step.round)
+        if self._stage in (_Stage.REHEARSING, _Stage.ON):
+            self._stamps = _stamps(parameters)
+        if self._stage is _Stage.REHEARSING:
+            # Writes through `.data`, and those of fused optimizers, leave the stamps as they are.
+            self._copies = [p.detach().clone() for p in parameters]
+        if self._stage is not _Stage.ON or not step.communicates:
+            return
+        # Whatever is wrong now either is mended by the time of `combine`, or raises there.
+        with suppress(TypeError, ValueError, RuntimeError):
+            begin = step.gossip.prepare_early_mix(parameters)
+            try:
+                self._early = begin()
+            except ValueError as error:
+                self._early = error
+
+    def combine(self, step: Step) -> None:
+        parameters = step.trainable()
+        if not (self.is_started and self._finish(step, parameters)) and step.communicates:
+            step.gossip.mix("", parameters)
+
+    def _finish(self, step: Step, parameters: Sequence[Tensor]) -> bool:
+        """Judge the loop. If the exchange has been started, complete it and return true."""
+        early, has_same_edges = self._early, True
+        if self._stage is _Stage.WARMING_UP:
+            self._stage = _Stage.REHEARSING if _is_wanted(step.group, parameters) else _Stage.OFF
+        elif self._stamps:
+            has_same_edges = self._edges == step.gossip.routing.fingerprint(step.round)
+            is_safe = has_same_edges and self._stamps == _stamps(parameters)
+            is_safe = is_safe and all(map(torch.equal, parameters, self._copies))
+            self._stage = _Stage.ON if is_safe else _Stage.OFF
+        self._forget()
+        if early is None:
+            return False
+        if isinstance(early, ValueError):
+            raise early
+        early()
+        if not has_same_edges:
+            warn(
+                "the gossip weights changed after the forward pass that began this exchange, so it "
+                "used the old ones; later exchanges wait for step()"
+            )
+        return True

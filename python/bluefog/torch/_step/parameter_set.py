@@ -1,0 +1,167 @@
+"""Which parameters an optimizer trains and mixes. A program may change that at any time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, filterfalse
+from operator import is_
+from typing import TypeAlias
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.optim import Optimizer
+
+from bluefog.torch._step.hooks import has_owner
+from bluefog.torch._tensors.private_api import ddp_ignore_list, is_ignored_by_ddp, uncompiled
+
+Models: TypeAlias = nn.Module | Iterable[nn.Module]
+#: A parameter or buffer, a module, or the name of one in the model.
+Part: TypeAlias = Tensor | nn.Module | str
+
+_LAZY = (UninitializedParameter, UninitializedBuffer)
+#: An attribute of a module: the names of its tensors that a wrapper has excluded. Names, because
+#: converting a module replaces its buffers; an attribute, so that copies of the model have it too.
+_EXCLUDED = "_bluefog_excluded"
+#: The modules that a wrapper has given that attribute. They may outlive it.
+with_exclusions: WeakSet[nn.Module] = WeakSet()
+
+
+def as_models(model: Models) -> list[nn.Module]:
+    models = (
+        list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    )
+    for module in models:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a list of them, not {type(module).__name__}"
+            )
+    return models
+
+
+def as_optimizer(optimizer: object) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order in which `state_dict()` numbers them."""
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def _excluded(module: nn.Module) -> tuple[str, ...]:
+    return tuple(vars(module).get(_EXCLUDED, ()))
+
+
+def _attributes(models: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Every parameter and buffer, with the module that holds it and its name there."""
+    for module in chain.from_iterable(model.modules() for model in models):
+        for named in module.named_parameters, module.named_buffers:
+            for name, tensor in named(recurse=False, remove_duplicate=False):
+                yield module, name, tensor
+
+
+def _tensors_of(part: Part, models: Sequence[nn.Module]) -> list[Tensor]:
+    """Empty for a name that no model has."""
+    if isinstance(part, Tensor):
+        return [part]
+    if isinstance(part, nn.Module):
+        return [*part.parameters(), *part.buffers()]
+    if not isinstance(part, str):
+        raise TypeError(f"exclude takes tensors, modules and their names, not {part!r}")
+    found = []
+    for model in models:
+        named = uncompiled(model)
+        for name, tensor in chain(
+            named.named_parameters(remove_duplicate=False),
+            named.named_buffers(remove_duplicate=False),
+        ):
+            found += [tensor] * f"{name}.".startswith(f"{part}.")
+    return found
+
+
+def local_tensors(models: Sequence[nn.Module]) -> set[Tensor]:
+    """The parameters and buffers that are each rank's own: those that a wrapper has excluded, and
+    those on DDP's ignore list."""
+    local = {
+        tensor
+        for module, name, tensor in _attributes(models)
+        if name in _excluded(module) or is_ignored_by_ddp(tensor)
+    }
+    for module in chain.from_iterable(model.modules() for model in models):
+        for name in ddp_ignore_list(module):
+            local.update(_tensors_of(name, [module]))
+    return local
+
+
+class ParameterSet:
+    """One optimizer's. It is asked several times a step, so it avoids a call for each parameter."""
+
+    def __init__(
+        self, inner: Optimizer, models: Sequence[nn.Module], exclude: Part | Iterable[Part]
+    ) -> None:
+        self._inner, self.models = inner, models
+        self._of_models = list(dict.fromkeys(p for model in models for p in model.parameters()))
+        #: The inner optimizer's list as last seen, that without repeats, and the models' others.
+        self._seen: list[Tensor] = []
+        self._own: list[Tensor] = []
+        self._others = self._of_models
+        #: The tensors that stay each rank's own.
+        self.local = self._exclude([exclude] if isinstance(exclude, Part) else exclude)
+
+    def _exclude(self, parts: Iterable[Part]) -> set[Tensor]:
+        """What an earlier wrapper has excluded stays so, unless this one's optimizer holds it."""
+        own, attributes = set(self.own()), list(_attributes(self.models))
+        known, chosen = own.union(tensor for *_, tensor in attributes), set()
+        for part in parts:
+            tensors = _tensors_of(part, self.models)
+            if not known.issuperset(tensors) or (isinstance(part, str) and not tensors):
+                what = repr(part) if isinstance(part, str) else f"a {type(part).__name__}"
+                raise ValueError(f"exclude has {what} that is not in the model or the optimizer")
+            chosen.update(tensors)
+        for module, name, tensor in attributes:
+            names = _excluded(module)
+            if tensor in chosen and name not in names:
+                vars(module)[_EXCLUDED] = (*names, name)
+                with_exclusions.add(module)
+            elif tensor not in chosen and tensor in own and name in names:
+                vars(module)[_EXCLUDED] = tuple(other for other in names if other != name)
+        return chosen | local_tensors(self.models)
+
+    def own(self) -> list[Tensor]:
+        """The inner optimizer's. Do not change the list."""
+        held = parameters_of(self._inner)
+        if len(held) != len(self._seen) or not all(map(is_, held, self._seen)):
+            own = dict.fromkeys(held)
+            self._seen, self._own = held, list(own)
+            self._others = [p for p in self._of_models if p not in own]
+        return self._own
+
+    def candidates(self) -> list[Tensor]:
+        """Those, and the models' that no wrapper looks after, unless they are each rank's own."""
+        parameters = [*self.own(), *filterfalse(has_owner, self._others)]
+        return [p for p in parameters if p not in self.local] if self.local else parameters
+
+    def everything(self) -> list[Tensor]:
+        """In an order that does not depend on other wrappers."""
+        return [*self.own(), *self._others]
+
+    def trainable(self) -> list[Tensor]:
+        # Some loops freeze a module again between backward and step.
+        return [
+            p
+            for p in self.candidates()
+            if (p.requires_grad or p.grad is not None) and not isinstance(p, _LAZY)
+        ]
+
+    def shared(self) -> list[Tensor]:
+        """The parameters and buffers that start the same on all ranks."""
+        buffers = dict.fromkeys(buffer for model in self.models for buffer in model.buffers())
+        tensors = [*self.candidates(), *(b for b in buffers if b not in self.local)]
+        return [tensor for tensor in tensors if not isinstance(tensor, _LAZY)]
+
+    def name_of(self, parameter: Tensor) -> str:
+        """For messages."""
+        named = chain.from_iterable(model.named_parameters() for model in self.models)
+        name = next((name for name, p in named if p is parameter), None)
+        places = (i for i, p in enumerate(self.own()) if p is parameter)
+        return repr(name) if name else f"parameter {next(places)} of the optimizer"

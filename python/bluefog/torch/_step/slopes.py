@@ -1,0 +1,83 @@
+"""Adds a term, the *slope*, to each gradient while the inner optimizer takes one step.
+
+Afterwards the program finds its own gradients again. Drift correction works this way.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer, SparseAdam
+
+from bluefog.torch._step.inner_state import is_from_torch
+from bluefog.torch._tensors.private_api import foreach_add, version_of
+
+Closure: TypeAlias = Callable[[], Any]
+#: What to add to each parameter's gradient. The tensors are contiguous, and are used up.
+Slopes: TypeAlias = dict[Tensor, Tensor]
+
+
+class _AddedSlopes:
+    def __init__(self, inner: Optimizer, find_slopes: Callable[[], Slopes]) -> None:
+        self._is_sparse, self._find_slopes = isinstance(inner, SparseAdam), find_slopes
+        self._may_clear = not is_from_torch(inner)
+        self._slopes: Slopes | None = None
+        #: Each parameter, its own gradient, and the one that stands in with its version.
+        self._replaced: list[tuple[Tensor, Tensor | None, Tensor, int]] = []
+        #: The inner product of the slopes with the parameters, at the closure's first call.
+        self._start: Any = None
+
+    @torch.no_grad()
+    def apply(self, is_last: bool) -> None:
+        if self._slopes is None:
+            self._slopes = self._find_slopes()
+        sums = {x: slope if is_last else slope.clone() for x, slope in self._slopes.items()}
+        if pairs := [(y, x.grad) for x, y in sums.items() if x.grad is not None]:
+            foreach_add(*map(list, zip(*pairs, strict=True)))
+        for x, y in sums.items():
+            # Fused optimizers take the gradient to be laid out as the parameter is.
+            dtype = getattr(x, "grad_dtype", None) or (x if x.grad is None else x.grad).dtype
+            y = y.to(dtype) if x.is_contiguous() else torch.empty_like(x, dtype=dtype).copy_(y)
+            y = y.to_sparse(1) if self._is_sparse else y
+            self._replaced.append((x, x.grad, y, version_of(y)))
+            x.grad = y
+
+    def undo(self) -> None:
+        """An optimizer may clear the gradients in its step, and the program may count on that."""
+        replaced, self._replaced = self._replaced, []
+        for x, own, y, version in replaced:
+            if x.grad is y:
+                x.grad = own
+                if own is not None and self._may_clear and version_of(y) != version and not y.any():
+                    own.detach().zero_()
+
+    def evaluate(self, closure: Closure) -> Any:
+        """A line search must find the loss to fit the gradients."""
+        self.undo()
+        loss = closure()
+        self.apply(is_last=False)
+        slopes = (self._slopes or {}).items()
+        height = sum((slope.conj() * x.detach()).sum().real for x, slope in slopes)
+        if self._start is None:
+            self._start = height
+            return loss
+        return loss + float(height - self._start) if isinstance(loss, Tensor | float) else loss
+
+
+@contextmanager
+def adding_slopes(
+    inner: Optimizer, closure: Closure | None, find_slopes: Callable[[], Slopes]
+) -> Iterator[Closure | None]:
+    """In the block, the slopes are added to the gradients.
+
+    Gives the closure to use. `find_slopes` is called once, when the gradients are there.
+    """
+    added = _AddedSlopes(inner, find_slopes)
+    try:
+        if not closure:
+            added.apply(is_last=True)
+        yield closure and (lambda: added.evaluate(closure))
+    finally:
+        added.undo()

@@ -1,0 +1,179 @@
+"""What an algorithm can do in one step of `GossipOptimizer`.
+
+The exchanges are here, and the rest is in `local.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from bluefog._gossip.buckets import Buckets, refuse_overlaps
+from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.swap import Difference
+from bluefog._native import Codec
+from bluefog.topology import Schedule
+from bluefog.torch._step.inner import InnerOptimizer
+from bluefog.torch._step.local import LocalStep
+
+
+class Combiner:
+    """Carries out `Step.combine` for one optimizer. The compression chooses which kind.
+
+    After a `Change` the optimizer makes a new one.
+    """
+
+    #: What shortens the messages of all other exchanges too.
+    cast: Codec | None = None
+    #: Whether `start` has been called since the last `combine`.
+    is_started = False
+
+    def combine(self, step: Step) -> None:
+        """x <- W x. The step is due."""
+        raise NotImplementedError
+
+    def note_load(self) -> None:
+        """`optimizer.load_state_dict` has been called."""
+
+    def start(self, step: Step) -> None:
+        """A forward pass leads to `combine`, which may begin in the background."""
+
+    def around_step(self, step: Step) -> AbstractContextManager[None]:
+        """The block is the whole of `optimizer.step()`."""
+        return nullcontext()
+
+
+class Step(LocalStep):
+    """One step, from the end of the last `optimizer.step()` to the end of the next.
+
+    The methods that communicate do so only if the step `is_due`. All ranks call the same ones, in
+    the same order. Those that take a name and tensors use the parameters if given neither.
+    """
+
+    def __init__(
+        self, inner: InnerOptimizer, gossip: Gossip, period: int, combiner: Combiner
+    ) -> None:
+        super().__init__(inner, gossip, period)
+        self._combiner = combiner
+        #: Whether this step's exchange of the parameters has been made, or has failed.
+        self.has_combined = False
+        #: The same for any other.
+        self.has_sent = False
+        self._has_regrouped: bool | None = None
+
+    @property
+    def round(self) -> int:
+        """How many earlier steps were due. It is the place in the schedule."""
+        return self.gossip.round
+
+    @contextmanager
+    def out_of_turn(self, round: int) -> Iterator[None]:
+        """In the block this step counts as due, and has that round's edges. The schedule stays."""
+        earlier, self.gossip.round, self._is_out_of_turn = self.gossip.round, round, True
+        try:
+            yield
+        finally:
+            self.gossip.round, self._is_out_of_turn = earlier, False
+
+    @property
+    def name(self) -> str:
+        """The optimizer's name, which is the same on every rank."""
+        return self.gossip.name
+
+    @property
+    def topology(self) -> Schedule:
+        """The one that is in use while no weights are assigned, with no regard to lost ranks."""
+        return self.gossip.routing.topology()
+
+    def buckets(self) -> Buckets:
+        """The parameters, grouped for sending."""
+        return self.gossip.buckets()
+
+    def refuse_overlaps(self) -> None:
+        """Raise if parameters share a part of their memory, which adding to each would change
+        twice. `state` checks that too."""
+        refuse_overlaps(self.gossip.adapter, self.parameters())
+
+    @contextmanager
+    def _with_inner_state(self, move: Callable[[str, Sequence[Tensor]], None]) -> Iterator[None]:
+        """The block mixes the parameters, and `move` then the inner optimizer's state."""
+        state = self._inner.state
+        # Ranks that count their calls per edge need not meet in a collective.
+        if not state or not self.communicates or self.gossip.routing.counts_per_edge:
+            yield
+            return
+        state.follow(self.parameters())
+        yield
+        if tensors := state.shared(self.parameters()):
+            move("state", tensors)
+        state.follow(self.parameters(), tensors)
+
+    def start_combining(self) -> None:
+        """Start `combine` in the background, if this loop has shown that to be safe."""
+        # A mix cannot be added to an infinity as a difference.
+        is_unbounded = self._inner.finite and self._inner.finite.unbounded
+        if not (self._combiner.is_started or self.has_combined or is_unbounded):
+            self._combiner.start(self)
+
+    def finish_combining(self) -> None:
+        """Combine now, if `start_combining` has been asked to."""
+        if self._combiner.is_started:
+            self.combine()
+
+    @torch.no_grad()
+    def combine(self) -> None:
+        """x <- W x, with this round's weights and the optimizer's compression, once in a step."""
+        if self.has_combined or not self.is_due:
+            return
+        self.has_combined = True
+        with self._with_inner_state(self.gossip.mix):
+            self._combiner.combine(self)
+
+    def _sends(self) -> bool:
+        sends = self.is_due and self.communicates
+        self.has_sent |= sends
+        return sends
+
+    def mix(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """t <- W t for other tensors. Of the compressions, only casts apply."""
+        if self._sends():
+            self.gossip.mix(name, tensors)
+
+    def average(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
+        """Overwrite the tensors with their exact mean over all ranks."""
+        average = self.gossip.average
+        if tensors is not None and self._sends():
+            average(name, tensors)
+        elif self._sends():
+            with self._with_inner_state(average):
+                average(name, self.trainable())
+
+    def differences(
+        self, name: str = "", tensors: Sequence[Tensor] | None = None
+    ) -> list[Difference]:
+        """For each in-neighbour of this round, its tensors minus this rank's. Casts apply."""
+        return self.start_differences(name, tensors)()
+
+    def start_differences(
+        self, name: str = "", tensors: Sequence[Tensor] | None = None
+    ) -> Callable[[], list[Difference]]:
+        """The same in the background. Leave the tensors alone until you call the result, once."""
+        if not self._sends():
+            return list
+        tensors = self.parameters() if tensors is None else tensors
+        return self.gossip.start_differences(name, tensors).differences
+
+    def has_regrouped(self, **shared: object) -> bool:
+        """Whether state that depends on who takes part must start again. All ranks get the same.
+
+        It is true in the first round, after an uneven `join`, and within 16 rounds after a rank
+        has died or joined. For that, every 16th round gathers a few bytes from all ranks. It is
+        also true, with a warning, if the keywords' values then differ between them.
+        """
+        if self._has_regrouped is None and self._sends():
+            named = {name.replace("_", " "): value for name, value in shared.items()}
+            self._has_regrouped = self.gossip.has_regrouped(named)
+        return bool(self._has_regrouped)
