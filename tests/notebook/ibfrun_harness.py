@@ -1,6 +1,7 @@
 """Runs ibfrun with a private IPython folder, and cells on its engines."""
 
 import subprocess
+import sys
 import textwrap
 from contextlib import closing, contextmanager
 
@@ -11,6 +12,12 @@ from bfrun_harness import BFRUN, TIMEOUT, Job
 from bluefog.notebook._cluster import await_output
 
 IBFRUN = BFRUN.with_name("ibfrun")
+EXCHANGE = """
+    import numpy as np, bluefog.numpy as bf
+    bf.init()
+    print(bf.rank(), bf.allreduce(np.ones(1), average=False)[0])
+"""
+NO_CLUSTER = "profile bluefog has no cluster\n"
 
 
 def private(folder):
@@ -19,6 +26,28 @@ def private(folder):
 
 def security(folder, profile="bluefog"):
     return folder / "ipython" / f"profile_{profile}" / "security"
+
+
+def configure(folder, program, code, profile="bluefog"):
+    """Has `ipcontroller` or `ipengine` run the code as it starts."""
+    settings = security(folder, profile).parent / f"{program}_config.py"
+    settings.parent.mkdir(parents=True, exist_ok=True)
+    settings.write_text(textwrap.dedent(code))
+
+
+def hurried(condition):
+    """An ibfrun whose clock stands still until `condition` holds, and then races ahead."""
+    program = f"""
+        import itertools, os, sys
+        from bluefog.notebook import _command
+        class Hurried(_command.Supervisor):
+            def __init__(self, *arguments):
+                leaps = itertools.count(1000, 1000)
+                super().__init__(*arguments, clock=lambda: next(leaps) if {condition} else 0)
+        _command.Supervisor = Hurried
+        sys.exit(_command.main())
+    """
+    return [sys.executable, "-c", textwrap.dedent(program)]
 
 
 def ibfrun(folder, *arguments):
@@ -34,10 +63,10 @@ def ibfrun(folder, *arguments):
 
 
 @contextmanager
-def started(folder, size, *options, env=None, profile="bluefog"):
+def started(folder, size, *options, env=None, profile="bluefog", launcher=(IBFRUN,)):
     """A running `ibfrun start`, and a client of it."""
     arguments = ["start", "-np", str(size), "--ipython-profile", profile, *options]
-    with Job(folder, arguments, launcher=[IBFRUN], env=private(folder) | (env or {})) as job:
+    with Job(folder, arguments, launcher=launcher, env=private(folder) | (env or {})) as job:
         assert b"ready" in job.process.stdout.readline(), job.finish()
         client = ipyparallel.Client(profile=profile, ipython_dir=str(folder / "ipython"))
         with closing(client):
@@ -53,6 +82,19 @@ def controller_of(job):
 
 def submit(view, code):
     return view.execute(textwrap.dedent(code), silent=False, block=False)
+
+
+def keep_busy(job, client):
+    """Returns a cell that never ends, once an engine is in it."""
+    (job.folder / "busy").unlink(missing_ok=True)
+    result = submit(client[:], "import time; open('busy', 'w').close(); time.sleep(600)")
+    job.wait_for("busy")
+    return result
+
+
+def assert_engines_died(result):
+    errors = result.get(TIMEOUT, return_exceptions=True)
+    assert all("died" in str(error) for error in errors), errors
 
 
 def outcomes(result):

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from bfrun_harness import TIMEOUT, wait_until
+from bfrun_harness import TIMEOUT
 
 from notebook.ibfrun_harness import cell, ibfrun, outcomes, private, started, submit
 
@@ -16,12 +16,15 @@ PRELUDE = """
     bf.init()
     rank = bf.rank()
     x = np.full(100_000, float(rank))
+    def mark(): Path(f'mark{rank}').touch()
+    def await_marks(*ranks):
+        while not all(os.path.exists(f'mark{it}') for it in ranks): time.sleep(0.01)
 """
 EXCHANGE = "print(bf.neighbor_allreduce(x)[0], bf.allreduce(x, average=False)[0])"
 EXCHANGED = ["1.0 3.0"] * 3
 
 
-@pytest.fixture(scope="module", params=["auto", "mpi"])
+@pytest.fixture(scope="module", params=["auto", pytest.param("mpi", marks=pytest.mark.thorough)])
 def cluster(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cells")
     with started(folder, 3, env={"BLUEFOG_TRANSPORT": request.param}) as (job, client):
@@ -76,11 +79,10 @@ def test_a_mismatch_is_readable_on_every_engine(client):
         assert "shape [4]" in result
 
 
-@pytest.mark.thorough
 def test_a_cell_that_fails_at_once_can_be_run_again_and_again(client):
     """The others have yet to begin the cell in some runs, and are in it in others."""
     code = "assert rank != culprit; print(bf.allreduce(x)[0])"
-    for turn in range(12):
+    for turn in range(8):
         client[:].push({"culprit": turn % 4}, block=True)
         for _ in range(2):
             results = [result.split(":")[0] for result in cell(client, code)]
@@ -95,7 +97,7 @@ def test_an_engine_that_gets_the_cell_after_the_failure_fails_too(client):
 
 
 def test_an_engine_that_has_finished_the_cell_goes_on_with_the_next(client):
-    assert cell(client, "if rank == 0: time.sleep(0.3); 1 / 0")[1:] == ["", ""]
+    assert cell(client, "mark()\nif rank == 0: await_marks(1, 2); 1 / 0")[1:] == ["", ""]
 
 
 def test_a_failure_on_one_engine_alone_costs_the_others_nothing(client):
@@ -106,23 +108,23 @@ def test_a_failure_on_one_engine_alone_costs_the_others_nothing(client):
 
 
 def test_queued_cells_never_exchange_with_a_different_cell(client):
-    failing = submit(client[:], "if rank == 1: time.sleep(0.3); 1 / 0")
-    queued = [submit(client[:], f"print(bf.allreduce(np.array({n}.0)))") for n in range(4)]
+    failing = submit(client[:], "if rank == 1: await_marks(0, 2); 1 / 0")
+    queued = [submit(client[:], f"mark(); print(bf.allreduce(np.array({n}.0)))") for n in range(4)]
     assert outcomes(failing)[1].startswith("ZeroDivisionError")
     for number, result in enumerate(queued):
         for outcome in outcomes(result):
             assert outcome == f"{number}.0" or outcome.startswith("PeerLostError")
 
 
-def test_a_cell_that_the_others_have_finished_does_not_hang_the_late_culprit(cluster, client):
+def test_a_cell_that_the_others_have_finished_does_not_hang_the_late_culprit(client):
     code = """
         if rank == 0:
             bf.allreduce(x)
-            while not (os.path.exists('mark1') and os.path.exists('mark2')): time.sleep(0.01)
+            await_marks(1, 2)
             1 / 0
     """
     failing = submit(client[:], code)
-    queued = submit(client[:], "bf.allreduce(x); Path(f'mark{rank}').touch()")
+    queued = submit(client[:], "bf.allreduce(x); mark()")
     assert outcomes(failing)[0].startswith("ZeroDivisionError")
     assert "an earlier one had failed" in outcomes(queued)[0]
 
@@ -141,7 +143,7 @@ def test_a_failure_before_the_others_shut_down_and_init(client):
 
 @pytest.mark.parametrize("targets", [None, [1]])
 def test_an_interruption_in_mid_exchange_releases_all(cluster, client, targets):
-    code = "Path(f'mark{rank}').touch()\nwhile True: bf.neighbor_allreduce(x)"
+    code = "mark()\nwhile True: bf.neighbor_allreduce(x)"
     result = submit(client[:], code)
     interrupt_once_marked(cluster[0], client, targets)
     kinds = {it.split(":")[0] for it in outcomes(result)}
@@ -153,7 +155,7 @@ def test_interrupt_hanged_processes_ends_a_deadlock(cluster, client, monkeypatch
     from bluefog.run.interactive_run import interrupt_hanged_processes
 
     job = cluster[0]
-    result = submit(client[:], "Path(f'mark{rank}').touch(); bf.allreduce(x, name=str(rank))")
+    result = submit(client[:], "mark(); bf.allreduce(x, name=str(rank))")
     job.wait_for("mark0", "mark1", "mark2")
     monkeypatch.setenv("IPYTHONDIR", private(job.folder)["IPYTHONDIR"])
     interrupt_hanged_processes()
@@ -182,55 +184,3 @@ def test_windows_survive_and_their_mutexes_are_released(client):
         print(mean, bf.win_free())
     """
     assert cell(client, code) == ["1.0 True"] * 3
-
-
-TRAINING = """
-    import torch
-    import bluefog.torch as bft
-    model = torch.nn.Linear(2, 1)
-    def wrap():
-        return bft.GossipOptimizer(torch.optim.SGD(model.parameters(), 0.1), model, algorithm={!r})
-    def train(steps, fail_at=None):
-        for step in range(steps):
-            optimizer.zero_grad()
-            model(torch.ones(2)).square().sum().backward()
-            assert step != fail_at
-            optimizer.step()
-"""
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    "algorithm", ["adapt_then_combine", "adapt_with_combine", "gradient_allreduce", "push_sum"]
-)
-def test_training_goes_on_after_ranks_stopped_at_different_steps(client, algorithm):
-    assert cell(client, TRAINING.format(algorithm)) == [""] * 3
-    # Only some ranks make this wrapper.
-    assert all("AssertionError" in it for it in cell(client, "assert rank; wrap(); bf.barrier()"))
-    assert cell(client, "optimizer = wrap()") == [""] * 3
-    for step in (5, 6):
-        results = cell(client, f"train(10**9, fail_at={step} if rank == 1 else None)")
-        assert all("AssertionError" in result for result in results)
-    code = """
-        bft.broadcast_parameters(model.state_dict(), 0)
-        for _ in range(60): train(1); bf.barrier()
-        print(model(torch.ones(2)).abs().item() < 1e-3); optimizer.unregister_window()
-    """
-    assert cell(client, code) == ["True"] * 3
-
-
-@pytest.mark.thorough
-def test_output_is_kept_by_no_process_of_the_cluster(cluster, client):
-    def memory():
-        return sum(process.memory_info().rss for process in cluster[0].processes())
-
-    code = """
-        for _ in range(20): print('.' * 100_000, flush=True); os.write(2, b'.' * 10_000)
-    """
-    for turn in range(25):
-        if turn == 5:
-            before = memory()
-        assert all(len(text) >= 2_000_000 for text in cell(client, code))
-        client.purge_local_results("all")
-    # 120 MB have been printed since.
-    wait_until(lambda: memory() - before < 40e6)

@@ -8,7 +8,7 @@ def test_a_failure_that_comes_while_an_engine_resumes_is_not_skipped(tmp_path):
         import json
         import bluefog.numpy as bf
         from bluefog._default_group import default_group
-        from bluefog.notebook._cells import Cell, Cells
+        from bluefog.notebook._cells import Cell, CellTracker
         bf.init()
         job = default_group().job
         first, second, third = (Cell("client", number, number, 0) for number in range(3))
@@ -19,8 +19,9 @@ def test_a_failure_that_comes_while_an_engine_resumes_is_not_skipped(tmp_path):
                 if late:
                     job.abort("late", json.dumps(late.pop()))
                 return notes
+            job, resume = property(lambda self: self), default_group().resume
         job.abort("early", json.dumps(first))
-        cells = Cells(Overtaken())
+        cells = CellTracker(Overtaken())
         cells.begin(second)
         print(len(job.aborts()), default_group()._generation)
         cells.begin(third)

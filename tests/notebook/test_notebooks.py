@@ -10,7 +10,7 @@ from bfrun_harness import Job
 
 from notebook.ibfrun_harness import private
 
-FIRST, *LATER = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 #: What each must print.
 RESULTS = {
     "1-first-steps": r"mean 1\.5.*rank 2 has failed.*again: 1\.5",
@@ -21,11 +21,8 @@ RESULTS = {
 EXECUTE = "import sys, nbclient.cli; sys.exit(nbclient.cli.main())"
 
 
-@pytest.mark.parametrize(
-    "path",
-    [FIRST, *(pytest.param(path, marks=pytest.mark.thorough) for path in LATER)],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(tmp_path, path):
     (tmp_path / path.name).write_bytes(path.read_bytes())
     arguments = ["-c", EXECUTE, "--inplace", path.name]

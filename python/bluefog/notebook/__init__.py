@@ -1,4 +1,4 @@
-"""Ranks that stay up and run a notebook's cells, as engines of ipyparallel."""
+"""Runs a notebook's cells on the ranks of a job. Each rank is an engine of ipyparallel."""
 
 from bluefog.notebook._cluster import Cluster, interrupt
 from bluefog.notebook._profile import ClusterError

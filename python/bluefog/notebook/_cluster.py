@@ -1,8 +1,7 @@
-"""Clusters, from Python."""
+"""Starts and controls a cluster from Python, as `ibfrun` does from a shell."""
 
 from __future__ import annotations
 
-import asyncio
 import signal
 import sys
 import threading
@@ -30,7 +29,7 @@ def _connect(profile: Profile) -> Client:
 
 
 def await_output(client: Client) -> None:
-    """What engines print is dropped until their connections and the client's have been made."""
+    """Waits until the engines' output reaches `client`. ZeroMQ drops it while they connect."""
     deadline = time.monotonic() + ANSWER_TIMEOUT
     while time.monotonic() < deadline:
         result = client[:].execute("pass", silent=True, block=False)
@@ -88,7 +87,7 @@ class Cluster:
         """
         from IPython.core.getipython import get_ipython
 
-        # A cell that is run again has lost the object with which it started the last.
+        # When a cell is run again, the user has no handle on the cluster that it started before.
         if earlier := self._started.pop(self._profile.client_file, None):
             earlier.stop()
         self._started[self._profile.client_file] = self
@@ -98,18 +97,17 @@ class Cluster:
             if not ready.done():
                 ready.set_result(None)
 
-        say = partial(print, file=sys.stderr)
-        supervisor = Supervisor(self._profile, self._options, self._heartbeat, say, on_ready)
+        warn = partial(print, file=sys.stderr)
+        self._supervisor = Supervisor(self._profile, self._options, self._heartbeat, warn, on_ready)
 
         def supervise() -> None:
             try:
-                asyncio.run(supervisor.run())
+                self._supervisor.run()
                 if not ready.done():
                     raise ClusterError("the cluster was stopped while it started")
             except Exception as error:
-                say(error) if ready.done() else ready.set_exception(error)
+                warn(error) if ready.done() else ready.set_exception(error)
 
-        self._supervisor = supervisor
         self._thread = threading.Thread(target=supervise, name="ibfrun", daemon=True)
         self._thread.start()
         try:

@@ -1,16 +1,15 @@
-"""`ibfrun`."""
+"""The `ibfrun` command."""
 
 import argparse
-import asyncio
 import signal
 import sys
 from functools import partial
 
 from bluefog import __version__
 from bluefog.notebook._cluster import ANSWER_TIMEOUT, interrupt, restart
-from bluefog.notebook._launch import OPTIONS, flag
+from bluefog.notebook._options import OPTIONS, flag
 from bluefog.notebook._profile import DEFAULT_PROFILE, ClusterError, NotRunningError, Profile
-from bluefog.notebook._supervisor import EnginesEnded, Supervisor
+from bluefog.notebook._supervisor import JobError, Supervisor
 
 COMMANDS = {
     "start": "start engines, and stay in the foreground until they are stopped",
@@ -60,37 +59,38 @@ def engines(count: int) -> str:
     return "1 engine is" if count == 1 else f"{count} engines are"
 
 
-async def start(profile: Profile, arguments: argparse.Namespace) -> None:
+def start(profile: Profile, arguments: argparse.Namespace) -> None:
     def on_ready(count: int) -> None:
         say(f'{engines(count)} ready: ipyparallel.Client(profile="{profile.name}")')
 
     options = {name: getattr(arguments, name) for name in OPTIONS}
-    remark = partial(say, file=sys.stderr)
-    supervisor = Supervisor(profile, options, arguments.enable_heartbeat, remark, on_ready)
+    warn = partial(say, file=sys.stderr)
+    supervisor = Supervisor(profile, options, arguments.enable_heartbeat, warn, on_ready)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, supervisor.stop)
-    await supervisor.run()
+            signal.signal(number, lambda *_: supervisor.stop())
+    supervisor.run()
 
 
 def run(arguments: argparse.Namespace) -> int:
     profile = Profile(arguments.ipython_profile)
     match arguments.command:
         case "start":
-            asyncio.run(start(profile, arguments))
+            start(profile, arguments)
         case "stop":
             try:
                 profile.ask("stop", ANSWER_TIMEOUT)
             except NotRunningError as nothing:
                 say(nothing)
-            profile.wait_until_free(ANSWER_TIMEOUT)
         case "status":
-            facts = profile.ask("status", ANSWER_TIMEOUT)
+            status = profile.ask("status", ANSWER_TIMEOUT)
             state = (
-                f"{engines(facts['engines'])} ready" if facts["ready"] else "engines are starting"
+                f"{engines(status['engines'])} ready" if status["ready"] else "engines are starting"
             )
-            say(f"{state}, in {facts['folder']}, under process {facts['pid']} on {facts['host']}")
-            return 0 if facts["ready"] else 1
+            say(
+                f"{state}, in {status['folder']}, under process {status['pid']} on {status['host']}"
+            )
+            return 0 if status["ready"] else 1
         case "restart":
             say(f"{engines(restart(profile))} ready")
         case "interrupt":
@@ -103,6 +103,6 @@ def main() -> int:
         return run(parse(sys.argv[1:]))
     except (ClusterError, OSError) as error:
         say(f"ibfrun: {error}", file=sys.stderr)
-        return error.code if isinstance(error, EnginesEnded) else 1
+        return error.code if isinstance(error, JobError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,6 +1,7 @@
-"""A cluster's files in an IPython profile, and the socket on which it takes commands.
+"""A cluster's files in an IPython profile: its lock, its command socket and the clients' file.
 
-No process id is ever read from a file and signalled: it may belong to someone else by then.
+Commands go through the socket. We never signal a process id from a file, since that id may have
+been reused.
 """
 
 import fcntl
@@ -8,9 +9,8 @@ import json
 import os
 import re
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,17 +34,17 @@ class Profile:
             raise ClusterError("clusters need ipyparallel: pip install 'bluefog-rs[notebook]'")
         from IPython.paths import get_ipython_dir
 
-        self.name = name
+        self.name, self._cluster = name, f"the cluster of profile {name}"
         self._folder = Path(get_ipython_dir(), f"profile_{name}", "security")
         #: What `ipyparallel.Client(profile=...)` reads.
         self.client_file = self._folder / "ipcontroller-client.json"
-        #: Locked by the cluster, and holds the name of its host.
+        #: A running cluster keeps this file locked, and writes the name of its host in it.
         self._lock = self._folder / "ibfrun.lock"
         self._socket = self._folder / "ibfrun.socket"
 
     @contextmanager
     def _address(self) -> Iterator[str]:
-        """The socket's path may be longer than an address can be."""
+        """A short name for the socket, whose path may exceed the 108 bytes of a Unix address."""
         folder = os.open(self._folder, os.O_PATH)
         try:
             yield f"/proc/self/fd/{folder}/{self._socket.name}"
@@ -52,8 +52,8 @@ class Profile:
             os.close(folder)
 
     @contextmanager
-    def claim(self) -> Iterator[socket.socket]:
-        """Become the profile's one cluster. Gives the socket to serve."""
+    def occupy(self) -> Iterator[socket.socket]:
+        """Makes the caller this profile's only cluster. Yields the listening command socket."""
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.chmod(0o700)
         with self._lock.open("a") as lock, socket.socket(socket.AF_UNIX) as listener:
@@ -65,28 +65,21 @@ class Profile:
             try:
                 lock.truncate(0)
                 print(socket.gethostname(), end="", file=lock, flush=True)
-                self._tidy()
+                self._remove_files()
                 with self._address() as address:
                     listener.bind(address)
                 listener.listen()
                 yield listener
             finally:
-                self._tidy()
+                self._remove_files()
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may share the file.
 
-    def _tidy(self) -> None:
+    def _remove_files(self) -> None:
         for path in (self._socket, self.client_file):
             path.unlink(missing_ok=True)
 
-    def is_claimed(self) -> bool:
-        try:
-            with self._lock.open("r+") as lock:
-                return not _try_to_lock(lock.fileno())
-        except FileNotFoundError:
-            return False
-
     def ask(self, command: str, timeout: float) -> dict[str, Any]:
-        """The cluster's answer to a command, which comes once that has been carried out."""
+        """Has the cluster carry out `status`, `restart` or `stop`, and returns its status."""
         with socket.socket(socket.AF_UNIX) as caller:
             caller.settimeout(timeout)
             try:
@@ -98,27 +91,18 @@ class Profile:
                 raise self._unreachable() from None
             except TimeoutError:
                 raise ClusterError(
-                    f"the cluster of profile {self.name} has not answered in {timeout:g} s; "
+                    f"{self._cluster} has not answered in {timeout:g} s; "
                     "is its `ibfrun start` suspended?"
                 ) from None
         if not line:
             raise self._unreachable()
-        answer: dict[str, Any] = json.loads(line)
-        if "error" in answer:
-            raise ClusterError(answer["error"])
-        return answer
+        return dict(json.loads(line))
 
     def _unreachable(self) -> ClusterError:
-        if self.is_claimed() and (host := self._lock.read_text()) != socket.gethostname():
-            return ClusterError(f"the cluster of profile {self.name} is on {host}; ask it there")
+        with suppress(FileNotFoundError), self._lock.open("r+") as lock:
+            if (host := lock.read()) != socket.gethostname() and not _try_to_lock(lock.fileno()):
+                return ClusterError(f"{self._cluster} is on {host}; ask it there")
         return NotRunningError(f"profile {self.name} has no cluster")
-
-    def wait_until_free(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self.is_claimed():
-            if time.monotonic() > deadline:
-                raise ClusterError(f"the cluster of profile {self.name} has yet to stop")
-            time.sleep(0.02)
 
 
 def _try_to_lock(file: int) -> bool:

@@ -1,4 +1,4 @@
-"""What a cluster asks of bfrun."""
+"""The options that `ibfrun start` and `Cluster` pass on to bfrun."""
 
 import os
 import shutil
@@ -6,8 +6,10 @@ import sysconfig
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bluefog.notebook._children import ENGINE_GRACE
 from bluefog.notebook._profile import ClusterError
+
+#: bfrun's --grace-period for the engines, which end at SIGTERM unless a cell has caught it.
+GRACE_PERIOD = 3
 
 
 class Option(NamedTuple):
@@ -17,7 +19,7 @@ class Option(NamedTuple):
     aliases: tuple[str, ...] = ()
 
 
-#: The options that bfrun gets, and checks. `ssh_port` stands for `--ssh-port`.
+#: bfrun checks their values. `ssh_port` stands for `--ssh-port`.
 OPTIONS = {
     "num_proc": Option("the number of engines", "N", ("-np",)),
     "hosts": Option("the hosts and their slots, such as a:4,me@b:4", "LIST", ("-H",)),
@@ -41,14 +43,14 @@ def flag(option: str) -> str:
 
 
 def bfrun_command(options: Mapping[str, object]) -> list[str]:
-    """bfrun with these options. Those that are None or False are left out."""
+    """The start of bfrun's command line. Options that are None or False are left out."""
     if unknown := options.keys() - OPTIONS.keys():
         raise TypeError(f"there is no option {min(unknown)}; the options are {', '.join(OPTIONS)}")
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
     bfrun = shutil.which("bfrun", path=os.pathsep.join([*folders, *os.get_exec_path()]))
     if bfrun is None:
         raise ClusterError(f"bfrun is neither in {folders[0]} nor on PATH")
-    command = [bfrun, f"--grace-period={ENGINE_GRACE}"]
+    command = [bfrun, f"--grace-period={GRACE_PERIOD}"]
     for name, value in options.items():
         for each in value if isinstance(value, list | tuple) else [value]:
             if each is not None and each is not False:
