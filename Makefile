@@ -50,6 +50,7 @@ lint: build
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --workspace --no-deps
 	ruff check
 	ruff format --check
+	lint-imports --no-cache
 	mypy
 	python -m mypy.stubtest --mypy-config-file pyproject.toml bluefog._native
 

@@ -127,14 +127,14 @@ def _in_order(add_operation: Callable[[], Any], token: Tensor) -> list[Tensor]:
         return tf.raw_ops.AssignVariableOp(resource=token, value=True)
 
     # TensorFlow does not order the writes in the backward graph of a tf.function, so we chain them.
-    with tf.device("CPU:0"), tf.control_dependencies(getattr(graph, "_bluefog_latest", [])):
+    with tf.device("CPU:0"), tf.control_dependencies(getattr(graph, "bluefog_latest", [])):
         with tf.control_dependencies([write()]):
             added = add_operation()
         # TensorFlow gives the operation itself in place of an empty list of results.
         results = [] if isinstance(added, tf.Operation) else added
         with tf.control_dependencies(results or [added]):
-            graph._bluefog_latest = [write()]
-        with tf.control_dependencies(graph._bluefog_latest):
+            graph.bluefog_latest = [write()]
+        with tf.control_dependencies(graph.bluefog_latest):
             return [tf.identity(result) for result in results]
 
 
