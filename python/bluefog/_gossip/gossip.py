@@ -170,6 +170,7 @@ class Gossip:
     def state_dict(self, owners: Sequence[Tensor]) -> dict[str, Any]:
         """The kept state, by the positions of its tensors in `owners`."""
         check = self.membership.result, self.membership.asks_restart
+        # These keys are part of the checkpoint format.
         return {"rank": self.group.rank, "census": check, **self.kept.state_dict(owners)}
 
     def load_state_dict(self, state: dict[str, Any] | None, owners: Sequence[Tensor]) -> None:

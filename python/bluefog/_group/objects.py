@@ -54,7 +54,7 @@ class Objects(Collectives):
         return objects
 
     def allgather_object(self, obj: T, name: str | None = None) -> list[T]:
-        """Every rank's picklable object, in order of rank, except of those that joined or died."""
+        """Every rank's picklable object, in order of rank. Ranks in `join`, or dead, give none."""
         return list(self.gather_by_rank(obj, name).values())
 
     def agree(self, operation: str, facts: list[str], name: str | None = None) -> None:

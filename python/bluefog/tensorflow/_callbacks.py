@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 __all__ = ["GossipCallback", "ReplicaCallback"]
 
 
-class _Joining(keras.callbacks.Callback):
-    """Joins when an epoch's data has run out, so that ranks may have any number of batches."""
+class _Draining(keras.callbacks.Callback):
+    """Calls `join` when an epoch's data has run out, so ranks may have any number of batches."""
 
     def __init__(self) -> None:
         check_backend()
@@ -45,18 +45,18 @@ class _Joining(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         # An epoch's validation comes before its end, and may make calls of its own.
-        self._join()
+        self._drain()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._join()
+        self._drain()
 
-    def _join(self) -> None:
+    def _drain(self) -> None:
         if self._is_in_epoch:
             self._is_in_epoch = False
             drains.wait(is_between_epochs=True)
-            self._after_join()
+            self._after_drain()
 
-    def _after_join(self) -> None:
+    def _after_drain(self) -> None:
         """Runs on all ranks that are in `fit`, once they have all finished the epoch."""
 
     def _optimizers(self) -> list[Any]:
@@ -65,7 +65,7 @@ class _Joining(keras.callbacks.Callback):
         return list({id(it): it for it in held if isinstance(it, keras.Optimizer)}.values())
 
 
-class GossipCallback(_Joining):
+class GossipCallback(_Draining):
     """After each batch, mixes the model's trainable variables with the neighbours'.
 
     This is `drift_corrected`, the default of `bluefog.torch.GossipOptimizer`, around any optimizer.
@@ -135,7 +135,7 @@ class GossipCallback(_Joining):
             self._starts_apart = False
             broadcast_variables(self.model.weights, self._group.lowest_rank())
 
-    def _after_join(self) -> None:
+    def _after_drain(self) -> None:
         # A rank with no batch has missed the broadcast, and must not make it alone later.
         self._starts_apart = False
 
@@ -189,7 +189,7 @@ class GossipCallback(_Joining):
         return self._arrays
 
 
-class ReplicaCallback(_Joining):
+class ReplicaCallback(_Draining):
     """Keeps the weights and the state of a `DistributedOptimizer` the same on all ranks.
 
     At the start of `fit`, all ranks copy both from the lowest rank that takes part. Ranks may have
@@ -234,7 +234,7 @@ class ReplicaCallback(_Joining):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._progress = batch + 1, _host.calls - self._earlier_calls
 
-    def _after_join(self) -> None:
+    def _after_drain(self) -> None:
         states = self._group.gather_by_rank(
             (self._progress, [float(rate) for rate in self._rates()])
         )

@@ -50,7 +50,7 @@ def save_checkpoint(
     """
     together = Collective(default_group(), "save_checkpoint")
     place, training = together.each(lambda: (Path(folder), Training(model, optimizer)))
-    joined = extras_of_drained(together, training, extra)
+    drained = extras_of_drained(together, training, extra)
     generation = together.lowest(partial(_folder.begin, place))
 
     def write() -> Checksum:
@@ -61,7 +61,7 @@ def save_checkpoint(
         training.settle()
         state = training.state() | training.for_other_ranks()
         refuse_worse(state, training.parameters, place, together.rank)
-        return write_part(path, state | {"extra": extra, "joined": list(joined.items())})
+        return write_part(path, state | {"extra": extra, "joined": list(drained.items())})
 
     try:
         manifest = Manifest(generation, together.gather(write))

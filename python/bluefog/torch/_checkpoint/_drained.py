@@ -16,13 +16,13 @@ def extras_of_drained(
 ) -> dict[int, Any]:
     """Collective. By rank, the `extra` that each would have saved."""
     reports = together.gather(lambda: (together.group.job.joined(), list(extra))).values()
-    joined = sorted({rank for ranks, _ in reports for rank in ranks}.difference(together.ranks))
+    drained = sorted({rank for ranks, _ in reports for rank in ranks}.difference(together.ranks))
     names = list(dict.fromkeys(name for _, names in reports for name in names))
 
     def refuse_local_tensors() -> None:
         for address in training.local:
             raise CheckpointError(
-                f"{spelled(address)} is each rank's own, but ranks {joined} wait in join, and "
+                f"{spelled(address)} is each rank's own, but ranks {drained} wait in join, and "
                 "theirs would be lost; save after bf.join()"
             )
 
@@ -40,7 +40,7 @@ def extras_of_drained(
             extras[rank] = {name: own[name] for name in names if name in own}
         return extras
 
-    if not joined:
+    if not drained:
         return {}
     together.each(refuse_local_tensors)
-    return together.each(ask) if names else {rank: {} for rank in joined}
+    return together.each(ask) if names else {rank: {} for rank in drained}

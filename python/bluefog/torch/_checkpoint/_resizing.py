@@ -120,14 +120,14 @@ def _first_state(together: Collective, training: Training, parts: dict[int, Part
     with first.opened() as reader:
         state["local"] = list(dict.fromkeys([*reader.read("local"), *training.local]))
         state["attackers"] = max(reader.read("attackers"), training.attackers)
-        joined = dict(reader.read("joined", gpu=training.gpu))
+        drained = dict(reader.read("joined", gpu=training.gpu))
     if state["local"]:
         # A rank that wrote no part goes on from what it has.
         own = training.read(parts[together.rank]) if together.rank in parts else training.state()
         _keep_own(state, own, state["local"], training)
-    if together.rank in joined and sorted([*parts, *joined]) == together.ranks:
-        state["extra"] = joined[together.rank]
-    elif sorted([*parts, *joined]) == together.ranks:
+    if together.rank in drained and sorted([*parts, *drained]) == together.ranks:
+        state["extra"] = drained[together.rank]
+    elif sorted([*parts, *drained]) == together.ranks:
         with parts[together.rank].opened() as reader:
             state["extra"] = reader.read("extra", gpu=training.gpu)
     for record in state["optimizers"]:

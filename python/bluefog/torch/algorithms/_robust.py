@@ -51,9 +51,9 @@ class ClippedGossip(Algorithm):
 
     def step(self, step: Step) -> None:
         step.adapt()
-        xs, joined = step.parameters(), step.group.job.joined()
+        xs, drained = step.parameters(), step.group.job.joined()
         neighbours = [
-            (it, length(it.tensors)) for it in step.differences() if it.rank not in joined
+            (it, length(it.tensors)) for it in step.differences() if it.rank not in drained
         ]
         distances = sorted((distance for _, distance in neighbours), reverse=True)
         trusted = distances[min(self.attackers, len(distances) // 2) :]
