@@ -1,4 +1,4 @@
-"""Allreduce in place. Ours takes the mean; the others take only the sum, which costs no more."""
+"""Times allreduce in place against mpi4py and Gloo. We take the mean; they take only the sum."""
 
 import torch
 import torch.distributed as dist

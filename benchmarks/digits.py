@@ -1,8 +1,8 @@
-"""Trains a small Transformer on the digits, under the settings of `GossipOptimizer`.
+"""Trains a small Transformer on the digits, with each algorithm and compression.
 
     PYTHONPATH=examples bfrun -np 8 python benchmarks/digits.py out/digits.jsonl --all-settings
 
-Each run adds a line to the file, and runs that it holds already are left out.
+Each run adds a line to the file, and runs that the file already has are skipped.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Prints the tables, and draws the plot, of what digits.py has found.
+"""Prints tables and draws a plot from the results that digits.py has written.
 
 python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
 """

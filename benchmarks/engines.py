@@ -1,4 +1,4 @@
-"""From `ibfrun start -np 4` until all engines have answered a client's first request."""
+"""Times `ibfrun start -np 4`, until all engines have answered a client's first request."""
 
 import os
 import statistics

@@ -1,4 +1,4 @@
-"""One averaging step on a directed ring: x <- (x + the left neighbour's x) / 2."""
+"""Times one averaging step on a directed ring: x <- (x + the left neighbour's x) / 2."""
 
 import torch
 import torch.distributed as dist

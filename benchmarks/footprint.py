@@ -1,4 +1,4 @@
-"""What a rank costs when idle, and its memory over many operations."""
+"""Measures an idle rank's CPU use, and the growth of a rank's memory over many operations."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Gossip on a directed ring of GPUs, against torch.distributed's `batch_isend_irecv`."""
+"""Times gossip on a directed ring of GPUs, against torch.distributed's `batch_isend_irecv`."""
 
 import argparse
 import os

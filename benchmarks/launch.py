@@ -1,4 +1,4 @@
-"""What bfrun adds to mpirun, and how soon it has cleaned up. Making the hosts needs root."""
+"""Times bfrun's start against mpirun's, and its clean-up. The simulated hosts need root."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Gossip on each of ResNet-50's 161 tensors: all are started, and then all are awaited."""
+"""Times gossip on each of ResNet-50's 161 tensors: all are started, and then all are awaited."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the libraries to compare with, inputs, and the check of results."""
+"""Shared by the benchmarks: set-up of the libraries to compare with, inputs, and result checks."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Step times from latency and bandwidth alone: checked on the shaped links, then projected.
+"""Predicts step times from latency and bandwidth, checks them on shaped links, and scales them up.
 
 It reads what `make bench-cluster` has measured.
 """

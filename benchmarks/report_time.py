@@ -1,4 +1,4 @@
-"""`bfrun report` on a real job's million events, beside Python's parsing of the same files."""
+"""Times `bfrun report` on a real job's million events, against Python's parsing of those files."""
 
 import json
 import statistics

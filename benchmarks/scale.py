@@ -1,4 +1,4 @@
-"""What a rank of `bluefog.numpy` costs in a job of 64 on one machine, and in one of 8."""
+"""Compares the time and memory that one rank needs in jobs of 8 and of 64 ranks on one machine."""
 
 import json
 import statistics

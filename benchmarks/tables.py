@@ -1,4 +1,4 @@
-"""Results, printed as Markdown and kept for the plots and the projection."""
+"""Prints benchmark results as Markdown tables, and saves them for plots.py and projection.py."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What recording a timeline adds to a step, the thread that writes it included."""
+"""Measures the time that recording a timeline adds to a step, including its writer thread."""
 
 import tempfile
 import time

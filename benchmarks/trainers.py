@@ -1,4 +1,4 @@
-"""One model under each library's wrapper, behind one interface, and the check of their results."""
+"""Trains one model under DDP, decent-dp or our optimizer, behind one interface with checks."""
 
 import copy
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""What each wrapper adds to the training step of a 25M-parameter MLP, on one host."""
+"""Measures the time that each library adds to a step of a 25M-parameter MLP, on one host."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""This build against another, in one process, so that a few percent can be told from noise.
+"""Times this build against another in one process, so that a few percent can be told from noise.
 
 bfrun -np 2 python benchmarks/versions.py OTHER_CHECKOUT/python
 """

@@ -1,4 +1,4 @@
-"""`win_put` and then `win_update` on a directed ring, beside `neighbor_allreduce`."""
+"""Times `win_put` and then `win_update` on a directed ring, against `neighbor_allreduce`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""How much the wrapper raises a rank's peak of resident memory, for the 25M-parameter MLP."""
+"""Measures the peak resident memory that `GossipOptimizer` adds, for the 25M-parameter MLP."""
 
 import ctypes
 import gc

@@ -1,7 +1,7 @@
-"""The wrapper's own share of a step, for a Transformer with 200 small tensors.
+"""Measures the overhead of `GossipOptimizer` in a step of a Transformer with 200 small tensors.
 
-That is the calling thread's processor time in the forward hook and in `step()`, less that in the
-inner optimizer's step and in waiting for the exchange, which is where the sums are done.
+The overhead is the calling thread's CPU time in the forward hook and in `step()`. It leaves out the
+inner optimizer's step, and the wait for the exchange, during which the sums are done.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The training of train_digits.py, in which rank 0 is killed. The others take over its digits.
+"""Trains as train_digits.py does, but rank 0 is killed midway and the others take over its digits.
 
 bfrun -np 4 --min-np 3 python examples/survive_a_loss.py
 """

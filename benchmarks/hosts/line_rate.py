@@ -1,4 +1,4 @@
-"""Pairs of hosts average a tensor, both ways at once; beside it, the mean over all hosts."""
+"""Times a two-way exchange between pairs of hosts, and an allreduce, against the link's rate."""
 
 import torch
 import torch.distributed as dist

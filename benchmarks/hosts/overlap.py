@@ -1,4 +1,4 @@
-"""How much of a transfer adapt-with-combine hides behind a computation that lasts as long."""
+"""Measures how much of a transfer `adapt_with_combine` hides behind an equally long computation."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What the benchmarks between hosts share. `run_cluster.py` starts them, and gives the rate."""
+"""Shared settings of the benchmarks between hosts. `run_cluster.py` passes each the link's rate."""
 
 import sys
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""A training step in which communication dominates: the batch is one sample."""
+"""Times a training step between hosts. The batch is one sample, so communication dominates."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The pace of the other ranks while the last one takes five times as long for a step.
+"""Measures the other ranks' speed while the last rank takes five times as long for a step.
 
 The computation is a sleep, since a busy straggler would take the others' cores.
 """

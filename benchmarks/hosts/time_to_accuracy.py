@@ -1,4 +1,4 @@
-"""The training time until the mean model gets 95% of the test digits right.
+"""Measures the training time until the mean model gets 95% of the test digits right.
 
 Each rank has its own labels, as in examples/train_digits.py. The clock stops for each test.
 """

@@ -1,4 +1,4 @@
-"""Facts about the program that has called the library, for errors and warnings."""
+"""Finds the line of the user's program that called the library, for errors and warnings."""
 
 import sys
 import threading
@@ -19,13 +19,13 @@ def _program_frame() -> tuple[int, FrameType | None]:
 
 
 def place() -> str | None:
-    """The program's line that has led to this call."""
+    """The file and line in the user's program that led to this call."""
     _, frame = _program_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Issue a warning that points to that line."""
+    """Issue a warning that points to the line in the user's program."""
     warnings.warn(message, category, stacklevel=_program_frame()[0])
 
 

@@ -22,12 +22,12 @@ P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _group: Group | None = None
-#: Whether `init` ran while `multiprocessing` was starting this process, too early to tell why.
+#: Whether `init` ran while `multiprocessing` was starting this process; see `refuse_torch_spawn`.
 _began_in_spawning = False
 
 
 def connect(settings: Settings) -> Group:
-    """Meet the other ranks, unless this process has. MPI starts only once, so the group lasts."""
+    """Connect to the other ranks, unless connected already: MPI can start only once."""
     global _group
     if _group is None:
         refuse_foreign_launcher(os.environ)
@@ -88,7 +88,7 @@ def of_default_group(method: Callable[Concatenate[Group, P], T]) -> Callable[P, 
 def described_as(method: Callable[..., Any], function: Function) -> Function:
     """Give a module-level function its method's name, signature and documentation."""
     function.__name__ = function.__qualname__ = method.__name__
-    # `pickle` looks for it there.
+    # `pickle` finds a function by its module and name.
     function.__module__, function.__doc__ = "bluefog.numpy", method.__doc__
     _, *parameters = inspect.signature(method).parameters.values()
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

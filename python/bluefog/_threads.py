@@ -1,9 +1,9 @@
 """Labels the calling thread, so that unnamed calls from different threads never match.
 
-Unnamed calls match in order, and two threads reach theirs in another order on each rank. So each
-such call carries a label, which the engine compares with the peers'. Threads that take turns must
-still match, so a label says what a thread runs: that is the same on all ranks, unlike its id or its
-default name.
+Unnamed calls match in order, but two threads may make their calls in a different order on each
+rank. So each such call carries a label, which the engine compares with the peers' labels. A label
+is a hash of the function that the thread runs, which is the same on all ranks, unlike the thread's
+id or default name.
 """
 
 import os
@@ -19,10 +19,10 @@ from weakref import WeakKeyDictionary
 
 #: Matches every label.
 _ANY = 0
-#: Also for the threads that Python did not start, such as autograd's, which work for another.
+#: The main thread's label. Threads that Python did not start, such as autograd's, share it.
 _MAIN = 1
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
-#: Their frames lie between a pool's worker and its task.
+#: The packages whose frames lie between a pool's worker and its task.
 _WRAPPERS = ("threading", "concurrent", "multiprocessing", "joblib", "contextlib", "torch")
 
 
@@ -40,7 +40,7 @@ _acting = threading.Lock()
 
 
 def label_for_call() -> int:
-    """The binding asks this for each unnamed call."""
+    """The label for an unnamed call. The Rust extension calls this function."""
     return (_own.label or label()) if other_threads() else _ANY
 
 
@@ -118,8 +118,8 @@ def _label_of_task(worker: threading.Thread) -> int:
         for other in others:
             theirs = _task_of(frames.get(other.ident or 0))
             if theirs and _function_in(theirs) == function:
-                # Neither may go on once the other has ended: on a peer, the other may be left.
+                # Mark both tasks for good, since on a peer they may end in the other order.
                 _racing[worker], _racing[other] = task, theirs
-        # It holds this frame, and the cycle would keep the call's tensors alive.
+        # `frames` holds this frame, and that cycle would keep the call's tensors alive.
         frames.clear()
     return _unmatched() if _racing.get(worker) is task else _hashed(function.encode())

@@ -1,4 +1,4 @@
-"""The default group's operations, as functions."""
+"""Public functions such as `bf.allreduce`. Each calls that method on the group of all ranks."""
 
 from bluefog._default_group import of_default_group as _function
 from bluefog._gossip import models as _models

@@ -1,4 +1,4 @@
-"""Starting and leaving the job, and this rank's place in it."""
+"""`init` and `shutdown`, and the functions that give this process's rank and the job's size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The default group's methods that take no tensor, as functions. Every framework has them."""
+"""Public functions that take no tensor, such as `bf.set_topology`. All frameworks share them."""
 
 from bluefog._default_group import of_default_group as _function
 from bluefog._group import Group as _Group

@@ -1,1 +1,1 @@
-"""`Gossip` and its parts. Nothing here knows a framework or an optimizer; start at `gossip.py`."""
+"""Mixes many tensors with the neighbours', for any framework or optimizer. Start at `gossip.py`."""

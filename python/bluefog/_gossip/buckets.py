@@ -1,8 +1,8 @@
 """Groups many tensors into a few *buckets*, each of which travels as one operation.
 
-`Buckets` gives the engine a list of spans, so the tensors are not copied, but their memory is
-pinned. `overwrite_packed` copies them instead. That suits a call that is made once on a whole
-model, whose buffers must stay resizable, and may be laid out differently on each rank.
+`Buckets` gives the engine the tensors' addresses: nothing is copied, but the tensors can no longer
+be resized. `overwrite_packed` copies them instead. That suits a one-off call on a whole model,
+whose buffers must stay resizable, and may be laid out differently on each rank.
 """
 
 import hashlib
@@ -15,10 +15,10 @@ from bluefog import _native
 from bluefog._group import Group
 from bluefog._tensors.adapter import Adapter, adapter_for
 
-#: Of any library that has an adapter.
+#: A tensor of any library that has an adapter.
 Tensor: TypeAlias = Any
 
-#: The most bytes that are packed together. It is no setting, since all ranks must use the same.
+#: The bucket size of `overwrite_packed`. It is a constant, since all ranks must use the same.
 PACKED_BYTES = 4 << 20
 
 
@@ -39,7 +39,7 @@ def _partition(
 
 
 def overwrite_packed(tensors: Iterable[Tensor], change: Callable[[Tensor], object]) -> None:
-    """Have `change` overwrite the tensors. It gets each bucket as one flat tensor."""
+    """Call `change` on each bucket as one flat tensor, and copy its writes back to the tensors."""
     tensors = [tensor for tensor in tensors if tensor.nbytes]
     for positions in _partition(tensors, lambda it: it.dtype, lambda _: PACKED_BYTES):
         bucket = [tensors[position] for position in positions]
@@ -62,7 +62,7 @@ def _are_disjoint(adapter: Adapter[Tensor], tensors: Iterable[Tensor]) -> bool:
 
 
 def refuse_overlaps(adapter: Adapter[Tensor], tensors: Sequence[Tensor]) -> None:
-    """For algorithms that add to each tensor in turn, and would change shared elements twice."""
+    """Raise if the tensors overlap, since adding to each would change shared elements twice."""
     if not _are_disjoint(adapter, (it for it in tensors if adapter.memory_order(it) is not None)):
         raise ValueError(
             "this algorithm or compression cannot train parameters that share only a part of their "
@@ -71,8 +71,8 @@ def refuse_overlaps(adapter: Adapter[Tensor], tensors: Sequence[Tensor]) -> None
 
 
 class Bucket:
-    """Tensors of one dtype and device. The engine works on `dense`, which has for each tensor
-    either itself or a staging buffer."""
+    """Tensors of one dtype and device. The engine works on the list `dense`, which holds each
+    tensor itself, or a *staging buffer*: a copy of a tensor that the engine cannot use in place."""
 
     def __init__(
         self,
@@ -97,25 +97,25 @@ class Bucket:
         return buffers, self.adapter.bucket_view(buffers, self.layout, self._on_host)
 
     def spare(self, number: int = 0) -> tuple[list[Tensor], _native.View]:
-        """The same, kept for later calls with this number."""
+        """As `new_buffers`, but a later call with the same number gets the same buffers."""
         if number not in self._spares:
             self._spares[number] = self.new_buffers()
         return self._spares[number]
 
     def load(self) -> None:
-        """Bring `view` up to date."""
+        """Copy the tensors into their staging buffers, before the engine reads `view`."""
         self.adapter.copy(self._buffers, self._staged)
 
     def store(self) -> None:
-        """Bring the tensors up to date, after `view` has been written."""
+        """Copy the staging buffers back to the tensors, after the engine has written `view`."""
         self.adapter.copy(self._staged, self._buffers)
         self.adapter.mark_changed(self.tensors)
 
 
 @contextmanager
 def storing() -> Iterator[list[Bucket]]:
-    """A list for buckets that have been written. They are stored at the end, even after an error,
-    and no sooner, since two may be staging the same memory."""
+    """Yields a list to which the block adds the buckets that it has written. All are stored at the
+    end, even after an error. Storing sooner is unsafe, since two may stage the same memory."""
     written: list[Bucket] = []
     try:
         yield written
@@ -129,11 +129,11 @@ class Buckets:
     models get an error even if their sizes agree.
 
     Args:
-        name: Begins the names of the operations.
+        name: The prefix of the operations' names.
         tensors: The same list on every rank.
         staged: Whether every tensor gets a staging buffer. If not, only those that need one do.
-        on_host: Says, by their dtype, which tensors the engine must find in host memory. They
-            are encoded or decoded there, in smaller buckets, so that this overlaps their transfer.
+        on_host: Whether a tensor must be in host memory, to be encoded or decoded. It may depend
+            only on the dtype. Such buckets are smaller, so that coding overlaps their transfer.
         limit: The most bytes in a bucket, if not BLUEFOG_FUSION_THRESHOLD.
         tag: Goes into the digest, so its `repr` must be the same on the peers.
     """
@@ -191,7 +191,7 @@ class Buckets:
         return self._fingerprint == self._adapter.fingerprint(tensors)
 
     def in_order(self, results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-        """Takes a list like `Bucket.tensors` for each bucket, and gives one like `tensors`."""
+        """Flatten one list of results for each bucket into one list, in the order of `tensors`."""
         found = {
             id(tensor): result
             for bucket, own in zip(self, results, strict=True)

@@ -17,7 +17,7 @@ from bluefog._gossip.gossip import Gossip
 from bluefog._group import Group
 from bluefog._tensors.adapter import adapter_for
 
-#: How much of the tracker is renewed from one exchange to the next.
+#: The weight of the newest gradient in the tracker's running mean.
 RATE = 0.2
 #: The optimizer gets g + c + BOOST d: the gradient whose running mean is the mixed tracker.
 BOOST = 1 / RATE - 1
@@ -26,7 +26,7 @@ UNUSED = 32
 
 
 class Blocks(NamedTuple):
-    """Arrays of one shape, with `four_bits.BLOCK` columns."""
+    """Drift correction's state for many parameters: arrays with `four_bits.BLOCK` columns."""
 
     tracker: Any
     correction: Any
@@ -47,10 +47,10 @@ _HEADER_BYTES = 4 * len(_Header._fields)
 class DriftExchange:
     """One optimizer's exchanges of trackers, along the edges of its `Gossip`.
 
-    When a rank leaves, or loads another's state, the corrections no longer add up to zero. Whoever
-    notices drops its own and begins a new epoch. Only ranks of the same epoch mix their trackers,
-    and a rank that meets a later epoch drops its correction and enters it. So the sum is zero again
-    once the news has spread, with no collective.
+    When a rank leaves, or loads another's state, the corrections no longer add up to zero. The rank
+    that notices zeroes its correction and increments its *epoch*. Only ranks of the same epoch mix
+    their trackers, and a rank that meets a later epoch zeroes its correction and adopts that epoch.
+    So the sum is zero again once the epoch has spread, with no collective.
     """
 
     def __init__(self, group: Group, name: str) -> None:
@@ -64,15 +64,15 @@ class DriftExchange:
             each.correction[...] = 0
 
     def run(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any) -> None:
-        """`idle` counts, in a byte for each parameter, the exchanges since it had a gradient on any
-        rank that this one has heard of. It is brought up to date too."""
+        """Exchange the trackers, and update `blocks` and `idle`. `idle` has a byte for each
+        parameter: the exchanges since any rank had a gradient for it, as far as this rank knows."""
         if self._view != (view := gossip.group.view.number):
             self._view = view
             self.restart(blocks, self.epoch + 1)
         try:
             self._exchange(gossip, blocks, idle)
         except BaseException:
-            # A peer may have completed it.
+            # A peer may have completed the exchange, so the corrections may not cancel.
             self.restart(blocks, self.epoch + 1)
             raise
 

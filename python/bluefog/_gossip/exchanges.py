@@ -1,4 +1,4 @@
-"""Starting the operations of all buckets, and waiting for them."""
+"""Runs an *exchange*: starts one operation for each bucket, and waits for them all."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,9 +31,9 @@ def wait_for_all(operations: Sequence[_native.Pending]) -> None:
 class Exchanges:
     """The exchanges of one `Gossip`, one after another.
 
-    On a GPU it is the framework's stream that waits for an exchange, while the program goes on. The
-    program waits only before the next one, which bounds scratch memory, and hears of a failure
-    after that one, so that the ranks stay in step.
+    On a GPU the framework's stream waits for an exchange, while the program goes on. The program
+    waits for it only before it starts the next exchange, which bounds scratch memory. A failure is
+    raised after that next exchange, so that all ranks make the same calls.
     """
 
     def __init__(self, job: _native.Job) -> None:
@@ -71,7 +71,7 @@ class Exchanges:
         operations: Sequence[_native.Pending],
         use: Callable[[Bucket], None] = lambda _: None,
     ) -> None:
-        """`use` gets each bucket as soon as the program may use its result."""
+        """Wait for the operations, and call `use` on each bucket as soon as its result is ready."""
         with interruptible(operations):
             for bucket, operation in zip(buckets, operations, strict=True):
                 self.wait_for(bucket, operation)
@@ -104,14 +104,14 @@ class Exchanges:
             try:
                 self.finish(buckets, operations, add_changes)
             finally:
-                # No sooner, since two tensors may share their memory.
+                # Copy only at the end, since two tensors may share their memory.
                 for bucket in mixed:
                     bucket.adapter.copy(bucket.tensors, bucket.spare()[0])
 
         return finish
 
     def raise_failure(self, wait: bool = False) -> None:
-        """Raise what went wrong after an earlier `finish`; with `wait`, after the last one too."""
+        """Raise the error of an earlier GPU exchange. With `wait`, wait for the latest first."""
         if wait:
             self._settle()
         failure, self._failure = self._failure, None

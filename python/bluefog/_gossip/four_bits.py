@@ -1,4 +1,4 @@
-"""Numbers in four bits each. `xp` is numpy or torch, so they are coded where they lie.
+"""Encodes drift correction's trackers in four bits a number. `xp` is the module numpy or torch.
 
 A block of 64 numbers shares a scale, its largest magnitude. A number is sent as the nearest of the
 levels 0, 1, 4, 9, ... 49, in 49ths of the scale, with its sign. Evenly spaced levels would round to
@@ -21,19 +21,19 @@ def new_message(xp: Any, blocks: Any) -> Any:
 
 
 def _parts(*arrays: Any) -> Iterator[list[Any]]:
-    """Few enough rows at a time that temporaries stay in a CPU's cache, or small on a GPU."""
+    """Split the arrays by rows, so that temporaries fit a CPU's cache, or stay small on a GPU."""
     rows = 1 << 18 if getattr(arrays[0], "is_cuda", False) else 1 << 11
     for start in range(0, len(arrays[0]), rows):
         yield [array[start : start + rows] for array in arrays]
 
 
 def _last_two_bytes(xp: Any, rows: Any) -> Any:
-    """Those of a float32 are its bfloat16."""
+    """A view of each row's last two bytes. For a float32, they are its value as a bfloat16."""
     return rows.view(xp.int16)[:, -1:]
 
 
 def encode(xp: Any, blocks: Any, message: Any) -> None:
-    """What is not finite in `blocks` becomes zero, there too."""
+    """Encode `blocks` into `message`. NaNs and infinities in `blocks` are first set to zero."""
     for values, rows in _parts(blocks, message):
         values[...] = xp.nan_to_num(values, nan=0, posinf=0, neginf=0)
         levels = xp.abs(values)

@@ -23,15 +23,15 @@ class Gossip:
     itself: its user calls `mix` or another exchange, and then advances `round`.
 
     The methods that take a name and tensors exchange any other list of tensors along the same
-    edges. Given neither, they use the gossip's own.
+    edges. Given neither, they exchange `tensors()`.
 
     Args:
         group: The ranks that take part.
-        tensors: Gives the tensors. It is asked anew each time, since a program may freeze some.
-        name: Begins the names of the operations. It is the same on all ranks.
-        adapter: That of the tensors' library.
+        tensors: Returns the tensors. It is called for each exchange, since some may get frozen.
+        name: The prefix of the operations' names. It is the same on all ranks.
+        adapter: The adapter for the tensors' library.
         routing: Chooses each round's edges. By default those of the group's static graph.
-        cast: Shortens the messages of `mix` and `start_differences`.
+        cast: A 16-bit codec for the messages of `mix` and `start_differences`.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Gossip:
         staged: bool = False,
         on_host: bool = False,
     ) -> Buckets:
-        """They are reused for as long as the tensors stay where they are."""
+        """The buckets for these tensors. They are reused until a tensor is replaced or moves."""
         tensors = self.tensors() if tensors is None else tensors
         if not ((buckets := self._buckets.get((name, staged))) and buckets.hold(tensors)):
             buckets = self._new_buckets(name, tensors, staged=staged, on_host=lambda _: on_host)
@@ -116,8 +116,8 @@ class Gossip:
         self.exchanges.run(buckets, route)
 
     def prepare_early_mix(self, tensors: Sequence[Tensor]) -> Callable[[], Finish]:
-        """Gives what starts `mix` of the own `tensors` in the background, while the program goes
-        on using them. If this raises, the peers have heard nothing."""
+        """Returns a function that starts mixing `tensors` in the background, while the program goes
+        on using them. If this method raises, nothing has been sent to the peers."""
         if not self._cast:
             route = self.routing.route(self.round)
             buckets = self.buckets("", tensors, staged=True)
@@ -142,29 +142,29 @@ class Gossip:
         return self.windows
 
     def free_unused_windows(self) -> None:
-        """Collective. Free those that an earlier `Gossip` has left, on these tensors or dropped."""
+        """Collective. Free the windows of earlier `Gossip`s that had these tensors, or are gone."""
         free_unused_windows(self.group, self.tensors())
 
     def barrier(self) -> None:
-        """It is named, so that it cannot meet a barrier of the program's."""
+        """A barrier with this gossip's name, so that it cannot match one of the program's."""
         self.group.job.run(Operation.barrier(), self.name)
 
     def has_regrouped(self, shared: dict[str, object]) -> bool:
-        """Collective, once in each round. See `MembershipCheck`."""
+        """Whether to reset state after a change of members. Call it on all ranks in each round."""
         return self.membership.must_restart(self.group, self.name, self.round, shared)
 
     # The next three are for calls that are made once on a whole model. They take tensors of any
     # library and layout, and pin nothing.
 
     def overwrite(self, change: Callable[[Tensor], object]) -> None:
-        """Have `change` overwrite the tensors. It gets each bucket as one flat tensor."""
+        """Call `change` on each bucket as one flat tensor, and copy its writes back."""
         overwrite_packed(self.tensors(), change)
 
     def broadcast(self, root: int) -> None:
         self.overwrite(lambda flat: self.group.broadcast_(flat, root))
 
     def average_exactly(self, weight: float = 1.0) -> None:
-        """See `mean.py`. `weight` is how much this rank's floats count."""
+        """Overwrite the tensors with the mean of `mean.py`, in which this rank has `weight`."""
         self.overwrite(lambda flat: overwrite_with_mean(self.group, flat, weight))
 
     def state_dict(self, owners: Sequence[Tensor]) -> dict[str, Any]:

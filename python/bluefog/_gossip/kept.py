@@ -8,14 +8,14 @@ from bluefog._tensors.adapter import Adapter
 
 
 class KeptState:
-    """By a name and by the tensor that *owns* each. An owner that drops out of the gossip, such as
-    a frozen parameter, finds its state again when it comes back."""
+    """State tensors, looked up by a name and an *owner*: the parameter that each belongs to. An
+    owner that is left out for a while, such as a frozen parameter, keeps its state."""
 
     def __init__(self, adapter: Adapter[Tensor]) -> None:
         self._adapter = adapter
-        #: By name and the owner's id. Each owner is held too, so that its id stays its own.
+        #: By name and the owner's id. Each owner is held too, so that its id is not reused.
         self._tensors: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
-        #: For `follow_rates`: the latest rate of each.
+        #: For `follow_rates`: each owner's latest learning rate.
         self._rates: dict[str, dict[int, float]] = {}
 
     def __bool__(self) -> bool:
@@ -29,7 +29,7 @@ class KeptState:
         return list(self._tensors.get(name, {}).values())
 
     def find(self, name: str, owner: Tensor) -> Tensor | None:
-        """None unless it has the owner's shape."""
+        """The owner's tensor, or None if it has none or its shape has changed."""
         entry = self._tensors.get(name, {}).get(id(owner))
         return entry[1] if entry and entry[1].shape == owner.shape else None
 
@@ -46,7 +46,7 @@ class KeptState:
     def get(
         self, name: str, owners: Sequence[Tensor], start: Callable[[Tensor], Tensor], precise: bool
     ) -> list[Tensor]:
-        """`start` makes the missing ones. Each follows its owner to another device or dtype."""
+        """Each owner's tensor, moved to its device and dtype. `start` makes the missing ones."""
         kept = self._tensors.setdefault(name, {})
         if not self.covers(name, owners):
             refuse_overlaps(self._adapter, owners)
@@ -56,7 +56,7 @@ class KeptState:
         return [kept[id(owner)][1] for owner in owners]
 
     def follow_rates(self, name: str, owners: Sequence[Tensor], rates: Sequence[float]) -> None:
-        """Shrink each tensor by as much as its rate has fallen since the last call, unless to 0."""
+        """Scale each tensor down by the fall in its learning rate. A rate of 0 is ignored."""
         last = self._rates.setdefault(name, {})
         for key, rate in zip(map(id, owners), rates, strict=True):
             if 0 < rate < last.get(key, 0):
@@ -65,7 +65,7 @@ class KeptState:
             last[key] = rate or last.get(key, 0.0)
 
     def state_dict(self, owners: Sequence[Tensor]) -> dict[str, Any]:
-        """By the owners' positions in this list."""
+        """The state, keyed by each owner's position in `owners`."""
         keys = list(enumerate(map(id, owners)))
         return {
             "tensors": {
@@ -79,7 +79,7 @@ class KeptState:
         }
 
     def load_state_dict(self, state: dict[str, Any], owners: Sequence[Tensor]) -> None:
-        """For a new object."""
+        """Call this only on an empty `KeptState`."""
         for name, saved in state["tensors"].items():
             self._tensors[name] = {}
             for index, tensor in saved.items():

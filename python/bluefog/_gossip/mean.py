@@ -17,7 +17,7 @@ _SHRINK = 2.0**-32
 
 
 def _weighted(group: Group, wide: Any, weight: float) -> Any:
-    """The weight travels with the values, so that both are summed over the same ranks."""
+    """The weighted mean. The weight is sent with the values, so both sums cover the same ranks."""
     adapter = adapter_for(wide)
     terms = adapter.flattened([wide, adapter.library.ones_like(wide[:1])])
     # As real numbers, since a complex product with an infinity is NaN.

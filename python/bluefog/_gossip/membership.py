@@ -1,8 +1,8 @@
 """Lets all ranks restart an algorithm's state in the same round, after the members have changed.
 
-Ranks hear of a loss or a `join` in different steps. State that must add up to zero over the ranks
-cannot be dropped at that moment, since one rank would mix what another has dropped. So every few
-rounds the ranks compare their views, in a small collective whose result is the same on all.
+Ranks hear of a death or a `join` in different steps. A rank cannot reset zero-sum state as soon as
+it hears, since its peers would go on mixing their old state with it. So every few rounds the ranks
+compare their views (their lists of members) in a small allgather, and all act on the same result.
 """
 
 import zlib
@@ -27,7 +27,7 @@ class MembershipCheck:
     is_due: bool = True
 
     def must_restart(self, group: Group, name: str, round: int, shared: dict[str, object]) -> bool:
-        """Collective. It is also true if the values of `shared` differ between the ranks."""
+        """Collective. True if the members have changed, a rank asks, or `shared` differs."""
         if not self.is_due and round % INTERVAL:
             return False
         row = [group.view.number, self.asks_restart, zlib.crc32(repr(shared).encode())]

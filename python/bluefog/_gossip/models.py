@@ -15,7 +15,7 @@ Parameters: TypeAlias = Mapping[str, Any] | Iterable[Any]
 
 
 def named_tensors(params: Parameters) -> list[tuple[str, Any]]:
-    """In an order that depends only on the names. Tensors without names are numbered."""
+    """Pairs of name and tensor, sorted by name. Tensors without names are numbered."""
     items = params.items() if isinstance(params, Mapping) else params
     pairs = (item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items))
     named = [(str(name), tensor) for name, tensor in pairs]
@@ -27,8 +27,8 @@ def named_tensors(params: Parameters) -> list[tuple[str, Any]]:
 def agreed_parts(
     group: Group, operation: str, params: Parameters, to_average: bool
 ) -> list[list[Any]]:
-    """Collective. The `Contents.parts` of each of the `named_tensors`, once all ranks are known
-    to hold the same ones."""
+    """Collective. Check that all ranks hold tensors of the same names and forms. Returns, for each
+    of the `named_tensors`, the plain tensors that hold its values."""
     facts, parts = [], []
     with group.preparing():
         for name, tensor in named_tensors(params):

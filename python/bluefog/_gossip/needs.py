@@ -1,4 +1,4 @@
-"""What an algorithm or a compression declares that it needs, and the check of a topology."""
+"""The conditions that an algorithm or a compression puts on the topology, and their check."""
 
 from collections.abc import Callable
 from enum import Enum, Flag, auto
@@ -12,15 +12,15 @@ class Needs(Flag):
     """Conditions on every round's weights. `GossipOptimizer` refuses a topology that fails one."""
 
     NOTHING = 0
-    #: Each rank's weights add up to 1.
+    #: The weights sum to 1 at each receiver.
     AVERAGES = auto()
-    #: Or else the weights of each rank's messages do.
+    #: The weights sum to 1 at each sender, or else at each receiver.
     SHARES = auto()
     #: Over the rounds, a path leads from every rank to every other.
     CONNECTED = auto()
-    #: Both add up to 1, so that the mean over ranks is kept.
+    #: The weights sum to 1 at each sender and receiver, so the mean over ranks is kept.
     BALANCED = auto()
-    #: That, and no weight is negative.
+    #: `BALANCED`, and no weight is negative.
     DOUBLY_STOCHASTIC = auto()
     SYMMETRIC = auto()
     #: Every round is the same.
@@ -34,11 +34,11 @@ class Drift(Enum):
     #: Around any optimizer but SGD, since the mean of adaptive steps misses the joint optimum.
     IF_ADAPTIVE = auto()
     ALWAYS = auto()
-    #: The algorithm cannot make that exchange, and so refuses an optimizer that would need it.
+    #: The algorithm cannot exchange trackers, and so refuses an optimizer that would need them.
     IMPOSSIBLE = auto()
 
 
-#: The needs that no single rank can check, so that weights assigned later must be refused.
+#: One rank cannot check these needs alone, so they rule out weights that are assigned later.
 STRICT = ~(Needs.AVERAGES | Needs.CONNECTED)
 
 _REWEIGH = "Schedule.from_graph(graph, weights='metropolis') suits any undirected graph"
@@ -51,7 +51,7 @@ _SYMMETRIC = "use a symmetric schedule such as base_k(n), ring(n) or random_matc
 
 
 def _can_mix(schedule: Schedule) -> bool:
-    """Other schedules can reach the mean without a gap."""
+    """False if there is no spectral gap, for the static graphs that cannot converge without one."""
     is_shift = schedule.degree == 1 and schedule.is_doubly_stochastic
     gap_decides = schedule.is_static and (schedule.is_symmetric or is_shift)
     return not gap_decides or schedule.rounds_to_consensus() is not None

@@ -1,4 +1,4 @@
-"""With whom a `Gossip` exchanges in each round, and with what weights."""
+"""Chooses the peers and the weights of each round of a `Gossip`."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Routing:
         return self._schedule or (None if self._group.chose_topology else self._default)
 
     def topology(self) -> Schedule:
-        """What is in use while no weights are assigned."""
+        """The schedule that applies while the program has assigned no weights."""
         return self._own_schedule() or Schedule(_native.Schedule([self._group.topology.native]))
 
     def describe_topology(self) -> str:
@@ -140,7 +140,7 @@ class Routing:
         return group.over_survivors(Neighbourhood(graph, group.rank, "rank", True))
 
     def _edges_in(self, schedule: Schedule, round: int) -> tuple[float, Edges, Edges]:
-        """This rank's, once the lost ranks have been left out of the schedule."""
+        """This rank's weight and edges in a round, with the lost ranks left out."""
         view, rounds = self._group.view, schedule.native
         if lost := view.lost:
             if not self._rebuilt or self._rebuilt[:2] != (schedule, view.number):
@@ -216,7 +216,7 @@ class Routing:
 
     @contextmanager
     def rejecting(self, calls: Iterable[str], both_ways: bool = False) -> Iterator[None]:
-        """If the block fails, the peers hear why in place of the calls with these names.
+        """If the block raises, send the error to the peers in place of the calls named `calls`.
 
         `both_ways` is for calls that send and receive on every edge, as those with `peers` do.
         """
@@ -234,7 +234,7 @@ class Routing:
 
 
 def _check_sum(weights: _native.Weights, destinations: Side | None) -> None:
-    """Only the senders know their factors, so a rank that has any, or may get some, is trusted."""
+    """Raise unless the weights sum to 1. Skipped if senders may scale, which they alone know."""
     total = weights.own + sum(weight for _, weight in weights.sources)
     has_factors = any(factor != 1 for _, factor in weights.destinations)
     if not has_factors and not (total > 1 and isinstance(destinations, Mapping)):

@@ -1,4 +1,4 @@
-"""A *swap* sends tensors to the neighbours, perhaps encoded, and finds how theirs differ.
+"""A *swap* sends tensors to the neighbours, perhaps encoded, and computes theirs minus ours.
 
 The *pull* is the weighted sum of those differences: adding it to a rank's tensors mixes them.
 Two ranks on a symmetric edge find exactly opposite differences, whatever was rounded on the way.
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     """One in-neighbour's tensors minus this rank's. An absent neighbour's are zero."""
 
     rank: int
-    #: What this round's graph gives that neighbour.
+    #: That neighbour's weight in this round.
     weight: float
     #: They are overwritten by the next exchange under the same name.
     tensors: list[Tensor]
@@ -40,7 +40,7 @@ class _Plain:
         return self._bucket.view, [self._bucket.spare(i)[1] for i in range(sources)]
 
     def difference(self, source: int) -> list[Tensor]:
-        """Once for each exchange."""
+        """That source's tensors minus this rank's. Call it at most once in an exchange."""
         theirs = self._bucket.spare(source)[0]
         self._bucket.adapter.add(theirs, self._bucket.dense, -1)
         return theirs
@@ -126,7 +126,7 @@ class Swap:
         return result
 
     def add_pull(self, targets: Buckets) -> None:
-        """Add the pull to buckets like these, or to these."""
+        """Add the pull to `targets`, which are this swap's buckets or have the same layout."""
         weights = [weight for _, weight in self._sources]
         with storing() as written, interruptible(self._operations):
             for operation, part, target in zip(
@@ -138,7 +138,7 @@ class Swap:
                 written.append(target)
 
     def keep_remainder(self) -> None:
-        """Take from the tensors what their messages hold. All must be encoded."""
+        """Subtract the sent messages from the tensors, which leaves the compression error."""
         for bucket, part in self._parts.items():
             assert isinstance(part, _Encoded)
             part.subtract_own()

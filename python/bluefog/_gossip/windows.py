@@ -17,7 +17,7 @@ from bluefog._native import Operation, PushSum
 
 
 class _BucketWindow(Window):
-    """It may outlive its owner and the tensors, since a slower neighbour may still write to it."""
+    """A bucket's window. It may outlive its owner, since a slower neighbour may still write."""
 
     def __init__(
         self, name: str, bucket: Bucket, topology: Neighbourhood, owner: object, tensors: Buckets
@@ -47,7 +47,7 @@ def free_unused_windows(group: Group, tensors: Sequence[Tensor]) -> None:
 
 
 class BucketWindows:
-    """The slots start empty, since scripts load or broadcast parameters after wrapping."""
+    """All windows of one `Gossip`. Slots start empty, since a script may still load parameters."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -70,7 +70,7 @@ class BucketWindows:
         return self._windows[0].topology
 
     def open(self, buckets: Buckets, topology: Neighbourhood, prefix: str) -> None:
-        """Put the windows on `buckets`. Collective, unless they are the same or have only moved."""
+        """Open a window on each bucket. Collective, unless the same tensors already have them."""
         if buckets is self._buckets and self.are_open:
             return
         for bucket in buckets:
@@ -98,7 +98,7 @@ class BucketWindows:
         self._windows, self._buckets = [], None
 
     def load(self, publish: bool) -> None:
-        """Bring the windows up to date with the tensors, and with `publish` what neighbours get."""
+        """Copy the tensors into the windows. With `publish`, let neighbours get the new values."""
         for window, bucket in self._pairs():
             bucket.load()
             if publish:
@@ -139,13 +139,13 @@ class BucketWindows:
         for window, bucket in self._pairs():
             if ids.intersection(map(id, bucket.tensors)):
                 window.outdated = set(window.topology.in_neighbours)
-                # It changes no value, but has arrivals counted from here.
+                # This update changes no value, but restarts the count of arrivals.
                 self._update(window, 1.0, [])
 
     # The rest is for push-sum. There each window has a weight p, and a slot holds a sum of p x.
 
     def give(self, own: float, shares: Edges, least: float) -> None:
-        """Add shares of (p x, p) to the neighbours' slots. A p below `least` is kept whole."""
+        """Add shares of (p x, p) to the neighbours' slots. Send nothing if p is below `least`."""
 
         def operation(window: Window) -> Operation:
             parts = (own, shares) if window.native.p >= least else (1.0, [])

@@ -20,7 +20,7 @@ CountedEdges: TypeAlias = tuple[object, object] | None
 
 
 class Participant(Protocol):
-    """Something that takes steps, such as an optimizer, and must stay in step over the ranks."""
+    """Something that counts steps, such as an optimizer, and that `join` brings back in step."""
 
     def position(self) -> Any:
         """How far it has come on this rank, as a picklable value."""
@@ -47,9 +47,9 @@ class GroupState:
         #: By a name from `new_name`.
         self.participants: WeakValueDictionary[str, Participant] = WeakValueDictionary()
         self.windows: dict[str, Window] = {}
-        #: Those that were left at `close`. Slower ranks may still use them, until the next `open`.
+        #: Windows left open at `close`. Slower ranks may still use them, until the next `open`.
         self._lingering: list[Window] = []
-        #: How often the job has resumed after an abort, and how many names each time has given.
+        #: How often the job has resumed after an abort, and the `new_name` calls in each such span.
         self._generation = 0
         self._names: Counter[int] = Counter()
 
@@ -73,7 +73,7 @@ class GroupState:
         self.push_sum = _native.PushSum.OFF
         #: The program's unfinished activities in the timeline, by tensor name.
         self.activities: dict[str, list[_native.Span]] = {}
-        #: The latest that the program has asked for.
+        #: The latest result of `bf.consensus_distance`.
         self.consensus_distance: float | None = None
         while self._lingering:
             self._lingering.pop().native.close()
@@ -104,8 +104,8 @@ class GroupState:
             participant.restart()
 
     def new_name(self, stem: str) -> str:
-        """A name that all ranks get alike. The numbers start again after an abort, since a failed
-        notebook cell may have taken one on only some ranks."""
+        """A numbered name that is the same on all ranks. The numbers start again after an abort,
+        since a failed notebook cell may have used one on only some ranks."""
         number = self._names[self._generation]
         self._names[self._generation] += 1
         return f"{stem}{number}" + f"g{self._generation}" * bool(self._generation)
@@ -126,7 +126,7 @@ class GroupState:
         return self.over_survivors(Neighbourhood(graph, self.rank, "rank", weighted))
 
     def over_survivors(self, topology: Neighbourhood) -> Neighbourhood:
-        """Rebuild a graph without the lost ranks, or the machines that have no other."""
+        """Rebuild a graph without the lost ranks, or without machines that have lost all theirs."""
         lost = self.view.lost
         if topology.noun == "machine":
             places = filter(None, map(self.machines.locate, lost))
@@ -176,7 +176,7 @@ class GroupState:
 
     @contextmanager
     def preparing(self, name: str | None = None) -> Iterator[None]:
-        """If the block fails, the peers hear why in place of this rank's next call under `name`."""
+        """If the block raises, send the error to the peers in place of the call named `name`."""
         try:
             yield
         except Exception as error:

@@ -18,7 +18,7 @@ P = ParamSpec("P")
 
 #: Turns what the engine returns into the result.
 Finish: TypeAlias = Callable[[Any], T]
-#: The operation, the user's name for it, and its result.
+#: The operation, the user's name for it, and the function that builds its result.
 Plan: TypeAlias = tuple[_native.Operation, str | None, Finish[T]]
 
 
@@ -30,7 +30,7 @@ class Mode(NamedTuple):
     background: bool
 
     def operands(self, job: _native.Job, tensor: T) -> tuple[Views, Finish[T]]:
-        """For an operation whose result is shaped like its input."""
+        """The views and the `Finish` for an operation whose result is shaped like its input."""
         adapter, (in_place, background) = adapter_for(tensor), self
         plain = adapter.plain
         if found := plain and plain.operands(tensor, in_place, background, job):
@@ -45,7 +45,7 @@ class Mode(NamedTuple):
         return views, (lambda _: adapter.commit(tensor, result)) if in_place else lambda _: result
 
     def gathered(self, job: _native.Job, tensor: T) -> tuple[_native.View, Finish[T]]:
-        """For an operation whose result the engine allocates."""
+        """The view and the `Finish` for an operation whose result the engine allocates."""
         dense, view = viewed(tensor, False, self.background, job)
         return view, lambda memory: adapter_for(tensor).adopt(memory, dense, job)
 

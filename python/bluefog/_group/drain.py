@@ -27,13 +27,13 @@ def copy_state(owner: Any, group: Objects, root: int) -> None:
 class _Arrival(NamedTuple):
     """What a rank tells all others when they meet."""
 
-    #: Of its participants, by name.
+    #: The position of each of its participants, by name.
     positions: dict[str, Any]
     has_objects: bool = False
     note: Any = None
-    #: From a rank that still works: the keywords that it asks for. The others then go on waiting.
+    #: Set by a rank that is saving a checkpoint: the `join` keywords whose values it needs.
     question: list[str] | None = None
-    #: If this rank has waited through a question, the last rank up to then.
+    #: If this rank has answered such a question, the rank that had joined last by then.
     earlier_last: int | None = None
 
 
@@ -65,7 +65,7 @@ class Draining(Objects):
             for name, it in sorted(state.items())
             if hasattr(it, "state_dict") and hasattr(it, "load_state_dict")
         }
-        # Held, so that one that is garbage is not collected once the others count on it.
+        # Strong references, so that no participant is collected after the peers have heard of it.
         participants, last = dict(self.participants), None
         while True:
             positions = {name: it.position() for name, it in participants.items()}
@@ -87,14 +87,14 @@ class Draining(Objects):
         return last, [it.note for it in everyone.values()]
 
     def ask_drained(self, names: list[str]) -> dict[int, tuple[list[str], dict[str, Any]]]:
-        """Collective among the ranks that still work. By rank, what the others have passed to
-        `join`: the names of their objects, and their other values under these names."""
+        """Collective among the ranks that still work. Returns, for each rank that waits in `join`,
+        the keywords of its stateful objects, and its plain values for the keywords in `names`."""
         self._meet(_Arrival({}, question=names))
         answers: dict[int, Any] = self.gather_by_rank(None)
         return {rank: answer for rank, answer in answers.items() if answer}
 
     def from_furthest(self, progress: Mapping[int, Any], copy: Callable[[int], None]) -> None:
-        """Collective. `copy` from the rank with the most progress, or if it dies from the next."""
+        """Collective. Call `copy(root)` for the furthest rank, or for the next if that dies."""
         while True:
             root = max(progress, key=progress.__getitem__)
             try:

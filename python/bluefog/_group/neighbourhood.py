@@ -59,7 +59,7 @@ class Neighbourhood:
     def read(
         cls, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool
     ) -> Neighbourhood:
-        """Check a graph that a user gave."""
+        """Check and convert a graph that a user gave."""
         if isinstance(graph, Schedule):
             if not graph.is_static:
                 raise TypeError(f"{graph!r} changes each round; give it to GossipOptimizer instead")

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """The messages of the block's errors begin with `subject`."""
+    """Prefix the message of any error in the block with `subject`."""
     try:
         yield
     except (TypeError, ValueError, RuntimeError, StallError) as error:
@@ -44,7 +44,7 @@ class Objects(Collectives):
         return obj if is_root else pickle.loads(data.data)
 
     def gather_by_rank(self, obj: T, name: str | None = None) -> dict[int, T]:
-        """Every rank's object, by rank. It is one call, so no loss can fall between its parts."""
+        """Every rank's object, by rank. It takes one allgather, so no rank can die halfway."""
         with self.preparing(name):
             data = _pickled((self.rank, obj))
         gathered = self.allgather(data, name)

@@ -41,7 +41,7 @@ class Observing(GroupState):
         Returns:
             A new dict. It has `calls`, `ranks_lost`, `bytes/sent` and `bytes/received`, and the
             time as `seconds/computing`, `seconds/transferring` and `seconds/waiting`. For each rank
-            R with which this one has had to do, it has `bytes_to/R`, `bytes_from/R` and
+            R that this one has exchanged with, it has `bytes_to/R`, `bytes_from/R` and
             `seconds_waiting_for/R`. `consensus_distance` is that function's latest result, if any.
         """
         counters = self.job.stats()
@@ -77,7 +77,7 @@ class Observing(GroupState):
 
     @contextmanager
     def timeline_context(self, tensor_name: str, activity_name: str) -> Iterator[None]:
-        """The block is an activity."""
+        """Record the block as an activity in the timeline."""
         self.timeline_start_activity(tensor_name, activity_name)
         try:
             yield

@@ -17,7 +17,7 @@ class Window:
     ) -> None:
         self.native = _native.Window(name, view, topology.in_neighbours)
         self.name, self.view, self.topology, self.tensor = name, view, topology, tensor
-        #: How many blocks hold each mutex, by whether it is of an own slot, and by neighbour.
+        #: How many `with` blocks hold each mutex. The key is `(for_self, neighbour)`.
         self.held: Counter[tuple[bool, int]] = Counter()
 
     def move_to(self, view: _native.View, job: _native.Job) -> None:
@@ -27,7 +27,7 @@ class Window:
             self.view = view
 
     def publish(self, job: _native.Job) -> None:
-        """Let neighbours get what the tensor holds now. On the host they always do."""
+        """Copy a GPU tensor to host memory, where neighbours get it. A CPU tensor needs no copy."""
         if self.view.device:
             job.run(self.native.publish(), None)
 

@@ -1,4 +1,4 @@
-"""Creating and freeing windows, and the calls that only look at one."""
+"""Creating, freeing, inspecting and locking windows. `one_sided.py` moves data through them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class Windows(GroupState):
         return view
 
     def _find(self, name: str) -> Window:
-        """The window of that name, on the memory that its tensor has now."""
+        """The window of that name. If its tensor has moved, register the new memory first."""
         if (window := self.windows.get(name)) is None:
             raise ValueError(f"there is no window {name!r}; the windows are {sorted(self.windows)}")
         # Assigning to a tensor's `.data` moves it.
@@ -75,7 +75,7 @@ class Windows(GroupState):
         return dict(self._find(name).native.versions())
 
     def turn_on_win_ops_with_associated_p(self) -> None:
-        """From now on each window's weight p undergoes all that its tensor does, atomically.
+        """From now on, each window call does to the push-sum weight p what it does to the tensor.
 
         p starts as 1 for the tensor and 0 in each slot. In push-sum, tensor / p tends to the mean.
         """

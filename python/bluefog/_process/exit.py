@@ -12,7 +12,7 @@ from bluefog.errors import PeerLostError, StallError
 
 GPU_DRAIN_SECONDS = 30
 
-#: Each says whether a framework's exception stands for a `PeerLostError` or `StallError`.
+#: Tests that recognize a `PeerLostError` or `StallError` inside a framework's own exception.
 signs_of_a_peer: list[Callable[[BaseException], bool]] = []
 
 
@@ -24,7 +24,7 @@ def register(job: _native.Job) -> None:
 
 
 def _end_timelines() -> None:
-    """The binding also notes a failing exit status, but never sees one that a signal cuts off."""
+    """Close the timelines now, since a signal may end the process before the extension does so."""
     for each in timeline.opened.values():
         each.end(_has_failed())
 
@@ -55,6 +55,6 @@ def _announce_failure(pid: int) -> None:
 
 
 def _drain_gpus(job: _native.Job) -> None:
-    """Peers may count on the last step's transfers, and CUDA shuts down before we wait for them."""
+    """Finish the GPU transfers that peers still need, before CUDA shuts down."""
     if not _has_failed():
         job.drain_gpus(GPU_DRAIN_SECONDS)

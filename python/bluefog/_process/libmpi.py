@@ -1,4 +1,4 @@
-"""Finds Open MPI's library, which must be loaded before the extension."""
+"""Finds Open MPI's library, which must be loaded before the Rust extension module."""
 
 import ctypes
 import os

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 
 class _Launcher(NamedTuple):
-    #: The variable that counts its processes, and one that confirms it.
+    #: The environment variable that counts its processes, and another that identifies the launcher.
     counter: str
     witness: str
     name: str
@@ -45,7 +45,7 @@ _OTHERS = (
 
 
 def refuse_foreign_launcher(environment: Mapping[str, str], size: int | None = None) -> None:
-    """Raise `RuntimeError` with the right command, if this process is one of n such jobs.
+    """Raise `RuntimeError`, with the command to use, if such a launcher started this process.
 
     Call it before joining, and again with the job's `size`. Open MPI learns of the other ranks
     through PMIx, and only joining shows whether it can use the launcher's.
@@ -81,7 +81,7 @@ def refuse_torch_spawn() -> None:
 
 
 def _refuse_process_group() -> None:
-    """A program may start its own processes, and give torch their ranks as arguments."""
+    """Detect a program that starts its own processes and passes their ranks to torch directly."""
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
         count = str(torch.get_world_size())

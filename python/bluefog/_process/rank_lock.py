@@ -55,7 +55,7 @@ def is_spawned_child_starting() -> bool:
 
 
 def _end_rank(address: str, message: str) -> None:
-    """Its parent may wait for ever for a child that fails to start.
+    """Kill the rank's own process, which could wait for ever for this child that fails to start.
 
     A `Pool` replaces such a worker without end, and `Process.start` blocks if the arguments, such
     as a DataLoader's dataset, do not fit in a pipe.

@@ -76,7 +76,7 @@ class Settings:
     neighbor_allgather_by_mpi: bool = _variable(False, _flag)
 
     def operations_by_host(self) -> list[str]:
-        """The operations that keep off NCCL."""
+        """The operations that send CUDA tensors through host memory rather than by NCCL."""
         choices = {
             "allreduce": self.allreduce_by_mpi,
             "allgather": self.allgather_by_mpi,

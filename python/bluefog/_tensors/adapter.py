@@ -1,4 +1,4 @@
-"""What we need of a tensor library such as numpy or torch, and the choice of one for a tensor."""
+"""`Adapter`, the interface to a tensor library such as numpy or torch, and its lookup by tensor."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -15,7 +15,7 @@ WindowFinder: TypeAlias = Callable[[int, int], str | None]
 class Contents(NamedTuple):
     """One of a model's tensors, as a collective on the whole model sees it."""
 
-    #: In words, all that must be the same on every rank.
+    #: A description of all that must be equal on every rank, such as the dtype and shape.
     form: str
     #: Plain tensors on its memory, for the collective to overwrite.
     parts: list[Any]
@@ -34,7 +34,7 @@ class Adapter(Protocol[T]):
     library: Any
 
     def contents(self, tensor: T, to_average: bool) -> Contents:
-        """With `to_average`, values that have no mean are in the form, and not among the parts."""
+        """Describe a tensor. With `to_average`, values that have no mean are only checksummed."""
 
     def flattened(self, dense: Sequence[T]) -> T:
         """The elements of tensors of one dtype, in a row. For a single tensor it is a view."""
@@ -43,7 +43,7 @@ class Adapter(Protocol[T]):
         """`tensor` itself if it is dense, or else a dense copy. Refuses what cannot be sent."""
 
     def view(self, dense: T, pin: bool) -> _native.View:
-        """With `pin`, the memory stays in place whatever the program does to the tensor."""
+        """The engine's view of a tensor. With `pin`, the program cannot move or free its memory."""
 
     def empty_like(self, dense: T, job: _native.Job) -> T:
         """A dense tensor for a result."""
@@ -69,10 +69,10 @@ class Adapter(Protocol[T]):
         """Refuse a tensor whose elements are not plain values in memory that we can reach."""
 
     def address(self, tensor: T) -> int:
-        """That of its first element."""
+        """The address of the tensor's first element."""
 
     def is_on_gpu(self, tensor: T) -> bool:
-        """Whether that address is a GPU's."""
+        """Whether the tensor is in a GPU's memory."""
 
     def memory_order(self, tensor: T) -> list[int] | None:
         """The dimensions from fastest to slowest, or None if the elements have gaps or overlap."""
@@ -96,7 +96,7 @@ class Adapter(Protocol[T]):
         """Add to each target its term, times the factor."""
 
     def mark_changed(self, tensors: Sequence[T]) -> None:
-        """Tell the library that the engine has written to them."""
+        """Tell the library that the engine has written to the tensors."""
 
     def converted(self, tensor: T, like: T, precise: bool) -> T:
         """On the device of `like`, in its dtype, or with `precise` in at least float32."""

@@ -74,7 +74,7 @@ class NumpyAdapter:
         return np.array(tensor, np.uint64 if tensor.dtype.kind == "u" else np.int64)
 
     def keep_in_place(self, tensors: Sequence[Array], find_window: WindowFinder) -> None:
-        """A view does that already."""
+        """Nothing to do: numpy does not free an array that the window's view refers to."""
 
     def check(self, tensor: Array) -> None:
         _dtype(tensor.dtype)

@@ -1,4 +1,4 @@
-"""Bluefog's functions that have nothing to do here."""
+"""Bluefog's functions that do nothing here, or return a constant."""
 
 __all__ = ["mpi_threads_supported", "resume", "suspend", "unified_mpi_window_model_supported"]
 

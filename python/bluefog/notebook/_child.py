@@ -22,7 +22,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def end_with(parent: int, how: signal.Signals) -> None:
-    """Call this after a fork. The child then gets `how` when the thread that forked it ends."""
+    """Call this after a fork. The child gets signal `how` when the thread that forked it ends."""
     _prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(how))
     if os.getppid() != parent:
         os._exit(1)

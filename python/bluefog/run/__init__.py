@@ -1,1 +1,1 @@
-"""Bluefog's path to what is now `bluefog.notebook`."""
+"""Bluefog's import path for `bluefog.notebook`."""

@@ -130,7 +130,7 @@ class GossipCallback(_Draining):
             self._correct_gradients()
 
     def _start_alike(self) -> None:
-        """A model that its first batch builds has weights only after that."""
+        """Broadcast the initial weights, once. An unbuilt model has none until its first batch."""
         if self._starts_apart:
             self._starts_apart = False
             broadcast_variables(self.model.weights, self._group.lowest_rank())

@@ -21,7 +21,7 @@ class _Slots(NamedTuple):
 
     #: The sum of the gradients since the last exchange.
     total: Tensor
-    #: The correction, and how many gradients get it. That limit stops it soon after `fit` ends.
+    #: The correction, and how many gradients may get it. That limit ends it soon after `fit` does.
     slope: Tensor
 
 

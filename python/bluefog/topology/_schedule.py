@@ -1,4 +1,4 @@
-"""The `Schedule` type."""
+"""`Schedule`: the graph and the weights of each round of gossip, and their properties."""
 
 from __future__ import annotations
 
@@ -165,7 +165,7 @@ class Schedule:
     def weights(self, rank: SupportsIndex, t: SupportsIndex = 0) -> Weights:
         """One rank's part in round `t`, for `neighbor_allreduce(x, **weights)`.
 
-        Neighbours ascend and leave out the rank itself. The cost follows the rank's degree.
+        Neighbours are in ascending order, without the rank itself. The time grows with the degree.
         """
         self_weight, sources, destinations = self.native.weights(rank, t)
         return {
@@ -211,7 +211,7 @@ class Schedule:
         return self.native.rounds_to_consensus(tolerance)
 
     def plot(self, rounds: SupportsIndex | None = None) -> Figure:
-        """Draw a panel a round in a new pyplot figure. Needs the `plot` extra.
+        """Draw each round as a panel of a new pyplot figure. Needs the `plot` extra.
 
         Up to 32 ranks sit on a circle. Larger graphs are drawn as the pattern of their matrix.
 

@@ -1,4 +1,4 @@
-"""The usual schedules. Every round of each is doubly stochastic, so it keeps the mean."""
+"""The built-in schedules. Every round is doubly stochastic, so it keeps the mean over ranks."""
 
 import operator
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""All ranks' gossip in one process."""
+"""Simulates the gossip of all ranks in one process, to show how fast a schedule converges."""
 
 from __future__ import annotations
 

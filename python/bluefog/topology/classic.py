@@ -148,7 +148,7 @@ def GetExp2DynamicSendRecvMachineRanks(
     self_rank: SupportsIndex,
     local_rank: SupportsIndex,
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Machine ids, not ranks: each machine sends 1, 2, 4, ... machines on."""
+    """Each machine sends to the one 1, 2, 4, ... places ahead. The lists hold machine numbers."""
     return PeerRounds.exponential_machines(world_size, local_size, self_rank, local_rank)
 
 

@@ -1,4 +1,4 @@
-"""AccumAdam, an inner optimizer for the small batches of single ranks."""
+"""AccumAdam, a variant of Adam for the noisy gradients of a single rank's small batches."""
 
 from collections.abc import Callable
 from typing import Any

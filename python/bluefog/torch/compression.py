@@ -1,4 +1,4 @@
-"""What `GossipOptimizer(compression=...)` takes. Each keeps the mean over ranks.
+"""The compressions for `GossipOptimizer(compression=...)`. Each keeps the mean over ranks.
 
 In the equations x is a rank's parameters, W the round's weights, and Q the compressor.
 """
@@ -34,20 +34,20 @@ __all__ = [
 
 
 class Compression(ABC):
-    """Settings only, so that one object can serve several optimizers."""
+    """A compression's settings. It holds no state, so one object can serve several optimizers."""
 
-    #: What it asks of the graph, beside what the algorithm does.
+    #: The conditions that the topology must meet, beside the algorithm's.
     needs: ClassVar[Needs] = Needs.NOTHING
     #: If it keeps state: the name under which that is saved, and which only it can load.
     method: ClassVar[str | None] = None
 
     @abstractmethod
     def codec(self) -> Codec:
-        """Q."""
+        """The compressor Q."""
 
     @abstractmethod
     def combiner(self, topology: Schedule) -> Callable[[], Combiner]:
-        """Makes what carries out `Step.combine` for one optimizer, on this topology."""
+        """Returns a factory for the object that carries out `Step.combine` on this topology."""
 
 
 class Cast(Compression):
@@ -98,13 +98,13 @@ class Choco(Compression):
         self.step_size = as_number("step_size", default if given is None else given, "(0, 1]")
 
     def step_on(self, graph: Schedule) -> float:
-        """The step size on this graph. Ranks that overshoot one another outrun their public copies,
-        and diverge on tensors in which a few numbers are much larger than the rest."""
+        """The step size on this graph. A default is reduced if a mix makes ranks overshoot one
+        another, since CHOCO then diverges on tensors with a few very large numbers."""
         return self.step_size / _overshoot(graph) if self._is_default else self.step_size
 
 
 def _overshoot(graph: Schedule) -> float:
-    """How many times its own length one round can move a disagreement; at least 1."""
+    """1 minus the lowest eigenvalue of W, and at least 1: how far a mix can overshoot."""
     return max(1.0, round(1 - float(np.linalg.eigvalsh(graph.matrix())[0]), 9))
 
 

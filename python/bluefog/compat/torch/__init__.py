@@ -1,4 +1,4 @@
 """Bluefog's optimizers for torch."""
 
-# That package lists these optimizers among its names, so it must be the one that is imported first.
+# `bluefog.torch` re-exports these optimizers, so it must be imported first to avoid a cycle.
 import bluefog.torch  # noqa: F401

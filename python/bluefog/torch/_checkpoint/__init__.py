@@ -111,7 +111,7 @@ def load_checkpoint(
     try:
         together.each(partial(training.load, state))
     except BaseException:
-        # Code that refuses even its own state stops the undoing where it stopped the loading.
+        # If a module also refuses its old state, the undo fails at the same place as the load did.
         with suppress(Exception):
             undo()
         raise

@@ -31,7 +31,7 @@ class Collective:
 
     def __init__(self, group: Group, operation: str) -> None:
         self.group, self.rank, self._operation = group, group.rank, operation
-        #: Those that took part in the last step, ascending.
+        #: The ranks that took part in the last stage, ascending.
         self.ranks: list[int] = []
 
     def gather(self, action: Callable[[], T]) -> dict[int, T]:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of the ranks that wait in `join`, and so write no part."""
+"""Collects the `extra` values of ranks that wait in `join`, and so write no file of their own."""
 
 from typing import Any
 

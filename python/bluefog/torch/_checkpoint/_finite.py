@@ -43,7 +43,7 @@ def _leaves(value: Any, address: Address) -> Iterator[tuple[Address, Any]]:
 
 
 def _may_be_infinite(address: Address, parameters: Collection[Address]) -> bool:
-    """A buffer may be a mask or a running minimum. A norm's statistics have overflowed."""
+    """True for buffers, which may be masks, except a norm's statistics, which must stay finite."""
     is_buffer = address[0] == "models" and address not in parameters
     return is_buffer and not str(address[-1]).endswith(("running_mean", "running_var"))
 
@@ -71,7 +71,7 @@ def _first_worse(suspects: dict[Address, int], folder: Path, rank: int) -> Addre
         old: Part = parts.get(rank) or parts[min(parts)]
         with old.opened() as reader:
             for address, worst in suspects.items():
-                # What is new may be infinite by design, unless it is a moment.
+                # A tensor that the old checkpoint lacks may be infinite, unless it is a moment.
                 new = FINITE if address[-1] in STATISTICS else INFINITE
                 if worst > (_worst(reader.read(*address)) if reader.has(*address) else new):
                     return address

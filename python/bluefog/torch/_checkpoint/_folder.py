@@ -1,7 +1,7 @@
-"""A checkpoint's folder: generations of files, and the manifest that names the one that counts.
+"""A checkpoint's folder. Each save writes a *generation*, a subfolder with a file for each rank.
 
-A generation starts with an empty draft of its manifest. Moving the filled draft up into the folder
-is the commit, so a generation that has parts but no draft has been committed.
+The *manifest* names the current generation. A generation starts with an empty draft manifest, and
+is committed by moving the filled draft up. So one with parts but no draft has been committed.
 """
 
 import fcntl
@@ -95,7 +95,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keeps another job's sweep from falling inside a commit, where the file system has locks."""
+    """Lock the folder if the file system can, so that another job cannot sweep during a commit."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):
@@ -123,7 +123,7 @@ def begin(folder: Path) -> str:
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
-    """Make a generation whose parts are on the disk the checkpoint, and remove the others."""
+    """Make a fully written generation the current checkpoint, and remove the other generations."""
     parts = [
         {"rank": rank, "bytes": checksum.length, "crc32": checksum.crc32}
         for rank, checksum in manifest.checksums.items()
@@ -149,7 +149,7 @@ def sweep(folder: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    # The manifest that we go by must be the one that a power cut would leave.
+    # Sync first, so that a power cut cannot bring back a manifest whose files we have removed.
     sync(folder)
     try:
         manifest = read_manifest(folder)

@@ -1,4 +1,4 @@
-"""All that an optimizer needs to go on exactly, which is a little more than its `state_dict()`."""
+"""Saves and loads an optimizer's *record*: its class, its `state_dict()` and its current step."""
 
 import math
 import warnings
@@ -38,7 +38,7 @@ def fit_push_sum(optimizer: Optimizer, record: Record, weights: Mapping[Tensor, 
 
 
 def record_of(optimizer: Optimizer) -> Record:
-    """Without the hyperparameters that are functions, which an optimizer keeps as it loads."""
+    """The record omits hyperparameters that are functions. A load leaves those alone."""
     state = optimizer.state_dict()
     groups = [{k: v for k, v in it.items() if not is_function(v)} for it in state["param_groups"]]
     record: Record = {"class": type(optimizer).__name__, "state": state | {"param_groups": groups}}
@@ -49,7 +49,7 @@ def record_of(optimizer: Optimizer) -> Record:
 
 
 def load_record(optimizer: Optimizer, record: Record) -> None:
-    """Loading an earlier record undoes this."""
+    """Load the record. Unlike `resume`, this can be undone, by loading an earlier record."""
     state = record["state"]
     if not stepper_of(optimizer):
         state = {name: value for name, value in state.items() if name != "gossip"}
@@ -72,7 +72,7 @@ def load_record(optimizer: Optimizer, record: Record) -> None:
 def resume(optimizer: Optimizer, record: Record) -> None:
     """Forget the step under way and what neighbours have sent, and take up the saved step.
 
-    Collective, and for good.
+    Collective, and cannot be undone.
     """
     if not (stepper := stepper_of(optimizer)):
         return

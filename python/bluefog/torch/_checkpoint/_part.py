@@ -1,4 +1,4 @@
-"""One rank's part of a checkpoint: a safetensors file, in which one entry describes the others."""
+"""One rank's *part* of a checkpoint: a safetensors file, whose JSON entry lists the others."""
 
 import errno
 import json
@@ -46,7 +46,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """The block writes a file, which is on the disk afterwards. Errors name it."""
+    """For a block that writes `path`: sync the file afterwards, and name it in any error."""
     try:
         yield
         sync(path)
@@ -57,7 +57,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def damaged(path: Path) -> Iterator[None]:
-    """The block makes sense of a file, which is to blame if that fails."""
+    """For a block that parses `path`: report any error as a missing, unreadable or damaged file."""
     try:
         yield
     except (CheckpointError, MemoryError, torch.cuda.OutOfMemoryError):
@@ -77,7 +77,7 @@ def _require_safetensors() -> None:
 
 
 class _Entries:
-    """The tensors of a file to be. Tied ones are stored once."""
+    """Collects the tensors to write to one file. Tied ones are stored once."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}

@@ -8,7 +8,7 @@ import torch
 
 
 def random_state(gpu: torch.device | None) -> dict[str, Any]:
-    """With that of `gpu`, or of the current GPU, if CUDA has been initialized."""
+    """The generators' state. If CUDA is initialized, also that of `gpu` or of the current GPU."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -32,7 +32,7 @@ def set_random_state(state: dict[str, Any], gpu: torch.device | None) -> None:
 
 
 def new_seeds(entropy: int, rank: int) -> dict[str, Any]:
-    """The generators differ from one another too, since all three are Mersenne Twisters."""
+    """A seed for each generator. They differ, since all three generators are Mersenne Twisters."""
     starts = np.random.SeedSequence(entropy).generate_state(3).tolist()
     # Adding the rank, unlike hashing it, never gives two ranks the same 32 bits.
     return {"seeds": [(start + rank) % 2**32 for start in starts]}

@@ -1,4 +1,4 @@
-"""The state from which a job starts when other ranks than its own wrote the checkpoint."""
+"""Loads a checkpoint that a different set of ranks wrote, by averaging the saved models."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
@@ -21,7 +21,7 @@ SHARE_BYTES = 16 << 20
 
 
 def _is_combined(address: Address, value: Any) -> bool:
-    """The others are the first rank's."""
+    """Whether this entry is averaged over the parts. Other entries come from the first part."""
     if str(address[-1]).endswith("_extra_state"):
         return False
     is_dense = isinstance(value, Tensor) and not (value.is_sparse or value.is_meta)
@@ -33,7 +33,7 @@ def _tensors(value: Tensor | Wrapped) -> list[Tensor]:
 
 
 def _weights(parts: Sequence[Part], addresses: Iterable[Address]) -> dict[Address, float]:
-    """The sum over the parts, and over the shares in them."""
+    """Each tensor's total push-sum weight, over all parts and the pending shares in them."""
     totals = dict.fromkeys(addresses, 0.0)
     for part in parts:
         with part.opened() as reader:
@@ -46,15 +46,15 @@ def _weights(parts: Sequence[Part], addresses: Iterable[Address]) -> dict[Addres
 
 
 def _shares(reader: Reader, addresses: Container[Address]) -> Iterator[Any]:
-    """Of those tensors: the address, the values and their weight."""
+    """A part's pending push-sum shares for these tensors, each as (address, values, weight)."""
     for index in takewhile(partial(reader.has, "shares"), count()):
         if reader.read("shares", index, 0) in addresses:
             yield reader.read("shares", index)
 
 
 def _means(parts: Sequence[Part], likes: dict[Address, Any], attackers: int) -> dict[Address, Any]:
-    """Holds the sums, and one tensor of one part at a time. What has no mean must be equal, and
-    gets None."""
+    """The mean of each tensor in `likes`, reading one tensor of one part at a time. A tensor that
+    has no mean must be equal in all parts, and gets None."""
     totals = _weights(parts, likes)
     means = {
         address: Mean(like.cpu(), len(parts), totals[address], attackers)
@@ -114,7 +114,7 @@ def _keep_own(state: State, own: State, local: list[Address], training: Training
 
 
 def _first_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
-    """That of the first part, but for what is this rank's own."""
+    """The state in the first part, with this rank's excluded tensors, seeds and perhaps `extra`."""
     first = parts[min(parts)]
     state = training.read(first)
     with first.opened() as reader:
@@ -144,7 +144,7 @@ def resized_state(together: Collective, training: Training, parts: dict[int, Par
         for address, value in addressed(state).items()
         if _is_combined(address, value) and address not in state["local"]
     }
-    # The share of a rank that vanishes is still awaited in the next round.
+    # If a rank dies, its tensors stay in `awaited`, and others average them in the next round.
     while awaited:
         share = partial(_means, list(parts.values()), _share(together, awaited), state["attackers"])
         for means in together.gather(share).values():

@@ -1,4 +1,4 @@
-"""A tensor as a description in JSON, and elements of a dtype that safetensors has."""
+"""Encodes a tensor as a JSON description plus elements of a dtype that safetensors supports."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ from bluefog.torch._tensors.private_api import sparse_indices, sparse_values
 Node: TypeAlias = Any
 #: Stores a tensor under about that name, and gives a reference to it.
 Store: TypeAlias = Callable[[Tensor, str], Node]
-#: Takes that reference.
+#: Returns the tensor for a reference that `Store` gave.
 Fetch: TypeAlias = Callable[[Node], Tensor]
 
 _DTYPES = {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
@@ -35,7 +35,7 @@ def from_bytes(data: bytes | bytearray) -> Tensor:
 
 
 def objection_to(tensor: Tensor, is_exact: bool) -> str | None:
-    """What kind of tensor this is, if it cannot be saved, or with `is_exact` keep its class."""
+    """None if the tensor can be saved (with `is_exact`, keeping its class), or else its kind."""
     is_subclass = type(tensor) not in (Tensor, nn.Parameter)
     if is_subclass and (is_exact or is_lazy(tensor) or is_wrapper(tensor)):
         return type(tensor).__name__

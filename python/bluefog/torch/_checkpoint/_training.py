@@ -1,4 +1,4 @@
-"""One rank's models, optimizers and generators, as the sections of its part."""
+"""Converts one rank's models, optimizers and random generators to and from a checkpoint's state."""
 
 import copy
 from collections import defaultdict
@@ -82,7 +82,7 @@ def _backup(value: Any) -> Any:
 
 
 class Training:
-    """What the caller has passed."""
+    """The models and optimizers that were passed to a save or a load."""
 
     def __init__(self, model: Models, optimizer: Optimizer | Iterable[Optimizer] | None) -> None:
         given = as_models(model)
@@ -114,13 +114,13 @@ class Training:
         }
 
     def settle(self) -> None:
-        """Bring in what is under way. All ranks have stopped stepping."""
+        """Complete the exchanges in flight. All ranks have stopped stepping."""
         for stepper in self._steppers:
             stepper.gossip.exchanges.raise_failure(wait=True)
             stepper.algorithm.settle(stepper.current)
 
     def state(self) -> State:
-        """It shares memory with the models and optimizers."""
+        """The state to save. It shares memory with the models and optimizers."""
         leaves = self._leaves().items()
         weights = {p: w for it in self._steppers for p, w in it.algorithm.weights(it.current)}
         state = self._tensors(keep_vars=False)
@@ -161,7 +161,7 @@ class Training:
         return state
 
     def fit(self, state: State, part: Part) -> State:
-        """The state from `part`, once it is known to fit."""
+        """Return `state`, which was read from `part`. Raise if it does not fit the models."""
         if misfit := self._misfit(state):
             raise CheckpointError(f"{part.path} does not fit: {misfit}")
         weights = {x: state["weights"].get(address, 1.0) for address, x in self._leaves().items()}
@@ -188,7 +188,7 @@ class Training:
         return None
 
     def backup(self) -> Callable[[], None]:
-        """Gives what undoes a `load`. The optimizers' state needs no copy, as that is replaced."""
+        """Returns a function that undoes `load`. Optimizer state is replaced, so needs no copy."""
         state = self.state()
         state["loose"] = [_backup(parameter) for parameter in state["loose"]]
         for model in state["models"]:

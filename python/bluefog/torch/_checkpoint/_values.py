@@ -77,9 +77,9 @@ def _refusal(path: str, kind: str) -> CheckpointError:
 
 
 class Encoder:
-    """Types must match exactly, since a subclass would come back as something else.
+    """Encodes values of the exact types listed above, since a subclass would load as its base.
 
-    Without `is_exact` a tensor's need not, which suits one that is loaded into its like.
+    Without `is_exact` it takes tensor subclasses too, for state that is loaded into such a tensor.
     """
 
     def __init__(self, store: Store, is_exact: bool) -> None:

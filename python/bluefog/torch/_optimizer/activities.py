@@ -1,4 +1,4 @@
-"""A model's passes as activities in the timeline."""
+"""Records a model's forward and backward passes in the timeline."""
 
 import sys
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ from bluefog.torch._tensors.private_api import tree_map_only
 
 
 def drop_algorithm_state(state: dict[str, Any]) -> None:
-    """Keep the place in the schedule. The rest, such as push-sum's weight, is one rank's own."""
+    """Drop the algorithm's state, which is valid on one rank only. Keep the schedule's position."""
     if gossip := state.get("gossip"):
         state["gossip"] = {name: gossip[name] for name in ("round", "passes")}
 

@@ -1,4 +1,4 @@
-"""What the program has chosen for a `GossipOptimizer`, and whether those choices go together."""
+"""Converts the arguments of `GossipOptimizer`, and checks that they are compatible."""
 
 from dataclasses import is_dataclass
 from typing import SupportsIndex
@@ -16,7 +16,7 @@ from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.torch.algorithms import ALGORITHMS, Algorithm
 from bluefog.torch.compression import COMPRESSIONS, Compression, as_compression
 
-#: The algorithms that serve an optimizer.
+#: The algorithm objects that an optimizer already uses. They hold state, so cannot be shared.
 taken = WeakIdKeyDictionary()
 
 
@@ -90,7 +90,7 @@ class Choices:
         self.counts_backward = passes > 1 or self.algorithm.overrides("after_backward")
         self.corrects_drift = _corrects_drift(self.algorithm, inner, drift_correction)
         self.broadcast, self.is_checked = bool(broadcast), is_checked
-        #: Saved with the kept state, which means nothing to another method.
+        #: Saved with the algorithm's state, so that another algorithm does not load that state.
         self.method, self._needs = type(self.algorithm).__name__, self.algorithm.needs
         if self.compression:
             self._needs |= self.compression.needs

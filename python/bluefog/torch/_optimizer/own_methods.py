@@ -1,4 +1,4 @@
-"""Refuses a step that an inner optimizer takes in a method other than `step`, as SAM does.
+"""Refuses a step that an inner optimizer takes in a method other than `step`, such as `first_step`.
 
 The wrapper would not hear of such a step, so the ranks would never exchange.
 """

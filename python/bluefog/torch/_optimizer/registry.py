@@ -1,4 +1,4 @@
-"""The optimizers of this process, for functions that are given only a model or a wrapper."""
+"""Tracks this process's wrapped optimizers, for functions that get only a model or a wrapper."""
 
 from collections.abc import Iterable
 from weakref import WeakSet
@@ -28,7 +28,7 @@ def stepper_of(optimizer: Optimizer) -> Stepper | None:
 
 
 def local_among(parameters: Iterable[Tensor]) -> set[Tensor]:
-    """Those that are each rank's own, and so are never mixed."""
+    """The parameters among these that are excluded from mixing."""
     models = (model for it in steppers for model in it.inner.parameters.models)
     local = local_tensors([*with_exclusions, *models])
     # Only an optimizer knows of those that are in no model.

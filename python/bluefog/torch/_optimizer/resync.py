@@ -1,4 +1,4 @@
-"""Brings the ranks' optimizers back in step after `join`, before which they took uneven steps."""
+"""Brings the ranks' optimizers back in step at the end of `join`, if some took fewer steps."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -102,7 +102,7 @@ class OptimizerResync:
         """`own` holds this rank's hyperparameters from before any copy of a replica."""
         stepper, group, optimizer = self._stepper, self._stepper.group, self._stepper.inner.plain
         if is_behind := are_out_of_step([it.rates for it in positions.values()]):
-            # That copy must not hide the difference from the check.
+            # Restore this rank's rates, so that `check_rates` can still see the difference.
             for settings, earlier in zip(optimizer.param_groups, own, strict=True):
                 if "lr" in earlier:
                     settings["lr"] = earlier["lr"]

@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     """An optimizer's learning rates, by group."""
 
     values: tuple[float, ...]
-    #: Over those that it began with.
+    #: Each rate divided by its initial value.
     factors: tuple[float, ...]
 
 
@@ -35,13 +35,13 @@ def rates_of(optimizer: Optimizer) -> Rates:
 
 
 def are_out_of_step(ranks: Iterable[Rates]) -> bool:
-    """Ranks that began with different rates may go on differing by the same factor."""
+    """Whether both the rates and their factors differ. Ranks may start from different rates."""
     return all(len(set(column)) > 1 for column in zip(*ranks, strict=True))
 
 
 def _followers(stepper: Stepper) -> list[Any]:
-    """Its schedulers, and the scalers if their factors must be equal. An optimizer has no link
-    to either, so only the garbage collector can find them."""
+    """The optimizer's schedulers, and the `GradScaler`s if the ranks are replicas. An optimizer has
+    no reference to either, so only the garbage collector can find them."""
     kinds = (LRScheduler, GradScaler) if stepper.algorithm.keeps_replicas else LRScheduler
     found = [it for it in gc.get_objects() if issubclass(type(it), kinds)]
     nested = {id(stage) for it in found for stage in stages_of(it)}
@@ -63,7 +63,7 @@ def _position(follower: Any) -> tuple[str, str]:
 def catch_up(stepper: Stepper, progress: Mapping[int, Any], objects: Iterable[object]) -> None:
     """Collective. Copy the followers that differ between the ranks, but for `join`'s `objects`."""
     if len(set(map(type, followers := _followers(stepper)))) < len(followers):
-        # One of a class may be garbage.
+        # Two followers share a class, so one of them may be uncollected garbage.
         del followers
         gc.collect()
         followers = _followers(stepper)
@@ -72,7 +72,7 @@ def catch_up(stepper: Stepper, progress: Mapping[int, Any], objects: Iterable[ob
     reports = group.gather_by_rank([position for position, _ in own]).values()
     common = set.intersection(*map(set, reports))
     apart = [[it[0] for it in positions if it not in common] for positions in reports]
-    # One that only some ranks have serves something else, or is garbage.
+    # A kind that only some ranks have belongs to something else, or is garbage.
     for kind in sorted(set.intersection(*map(set, apart))):
         if any(kinds.count(kind) > 1 for kinds in apart):
             raise MismatchError(
@@ -86,8 +86,8 @@ def catch_up(stepper: Stepper, progress: Mapping[int, Any], objects: Iterable[ob
 def check_rates(stepper: Stepper) -> None:
     """Collective, in the first step after a `join` that has left the ranks' learning rates apart.
 
-    The program may have set them from the epoch by then. If it has not, it goes by a count of its
-    own steps, and the ranks that joined early would stay behind for good.
+    By now the program may have set the rates from the epoch. If they still differ, it sets them
+    from its own count of steps, and the ranks that joined early would stay behind for good.
     """
     own, name = rates_of(stepper.inner.plain), f"{stepper.gossip.name}.rates"
     ranks = stepper.group.gather_by_rank(own, name)

@@ -31,7 +31,7 @@ SETUP = "GossipOptimizer"
 
 
 class Stepper:
-    """Making one only checks, on this rank alone. `start` then sets it up with the other ranks."""
+    """The constructor only checks the arguments, locally. `start` then involves the other ranks."""
 
     def __init__(
         self, group: Group, name: str, inner: InnerOptimizer, routing: Routing, choices: Choices
@@ -48,7 +48,7 @@ class Stepper:
             group, parameters.trainable, name=name, adapter=TORCH, routing=routing, cast=cast
         )
         self.hooks = Hooks(group, self, parameters.models)
-        #: The parameters that all ranks have been given alike, if they must stay so.
+        #: If the ranks must stay identical: the parameters that have been made equal on all.
         self._alike: set[Tensor] | None = None
         self._reset()
         self.algorithm.check(self.current)
@@ -108,7 +108,7 @@ class Stepper:
         self.algorithm.on_change(self.current, change)
 
     def restart(self) -> None:
-        """Also drop the corrections, of which an abort may have left some half made."""
+        """Rewind after an abort, and drop the drift corrections, which may be half updated."""
         self.rewind(Change.EXCHANGES)
         self.gossip.membership, self.inner.drift = MembershipCheck(), self._new_drift()
 
@@ -148,7 +148,7 @@ class Stepper:
         return step.loss
 
     def _check_parameters(self, step: Step) -> None:
-        """Deal with those that have come or gone since the optimizer was made."""
+        """Handle parameters that were added, frozen or unfrozen since the optimizer was made."""
         if not step.is_due:
             return
         if self.choices.is_checked and self.algorithm.uses_topology:

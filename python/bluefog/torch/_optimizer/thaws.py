@@ -1,4 +1,4 @@
-"""Refuses a loop that freezes and thaws parameters in time with the schedule.
+"""Refuses a loop that freezes and unfreezes (*thaws*) parameters in time with the schedule.
 
 A frozen parameter is not mixed. One that is thawed in every second step of a schedule of two rounds
 would meet the same peer for ever.
@@ -16,7 +16,7 @@ _PATIENCE = 16
 
 
 class Thaws:
-    """In which of the schedule's rounds an optimizer has mixed the parameters that come and go."""
+    """Records in which rounds of the schedule each repeatedly thawed parameter has been mixed."""
 
     def __init__(self, parameters: ParameterSet) -> None:
         self._name_of = parameters.name_of

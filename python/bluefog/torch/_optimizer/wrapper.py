@@ -39,7 +39,7 @@ def _forwarded(name: str) -> Any:
 
 
 def _member(theirs: Any, name: str) -> Any:
-    """What stands for a member of the inner optimizer's class."""
+    """A method or property that forwards to the member `name` of the inner optimizer."""
     method = inspect.getattr_static(theirs, name)
     if hasattr(Optimizer, name) or not inspect.isfunction(method):
         return _forwarded(name)
@@ -107,7 +107,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
     _name: str
 
     def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
-        # A refused wrapper takes its name too, so that the next has the same on every rank.
+        # Take a name even if the arguments are refused, so that later names agree on all ranks.
         group = default_group()
         name = group.new_name("optimizer")
         with group.preparing(SETUP) if cls._is_checked else nullcontext():
@@ -159,7 +159,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
 
     def _call_inner(self, name: str, *args: Any, **kwargs: Any) -> Any:
         call, step = partial(getattr(self._inner, name), *args, **kwargs), self._stepper.current
-        # Replicas exchange during backward.
+        # An algorithm that keeps replicas has exchanged during backward, so any method is safe.
         if self._stepper.algorithm.keeps_replicas or not step.communicates:
             return call()
         return refusing_steps(name, step.trainable(), call)
@@ -204,7 +204,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         self._activities.turn_on()
 
     def turn_off_timeline(self) -> None:
-        """Stop that."""
+        """Stop adding the model's passes to the timeline."""
         self._activities.turn_off()
 
     def __getattr__(self, name: str) -> Any:

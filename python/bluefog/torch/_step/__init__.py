@@ -1,1 +1,1 @@
-"""`Step`, which is all that an algorithm sees, and the parts behind it. Start at `step.py`."""
+"""`Step`, the interface through which an algorithm acts, and its parts. Start at `step.py`."""

@@ -1,4 +1,4 @@
-"""CHOCO's `combine`. See `bluefog.torch.compression.Choco` for the method."""
+"""Mixes the parameters under CHOCO compression. `compression.Choco` describes the method."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,8 +23,8 @@ class ChocoMix(Combiner):
 
     @contextmanager
     def around_step(self, step: Step) -> Iterator[None]:
-        """If the program has overwritten a parameter, CHOCO would send that change bit by bit, and
-        shake the model meanwhile. So the public copy jumps too, and all ranks soon restart."""
+        """If the program has overwritten a parameter, CHOCO would send that change gradually, and
+        disturb the model meanwhile. So overwrite the public copy too, and ask for a restart."""
         for x in self._writes.find(step.parameters()):
             if (public := step.gossip.kept.find(PUBLIC, x)) is not None:
                 public.copy_(x)
@@ -33,7 +33,7 @@ class ChocoMix(Combiner):
         self._writes.note(step.parameters())
 
     def combine(self, step: Step) -> None:
-        """The pull is kept up to date from the messages alone."""
+        """Move x along the *pull*, the weighted sum of h_j - h, which each message updates."""
         if not step.communicates:
             return
         xs, gossip = step.parameters(), step.gossip

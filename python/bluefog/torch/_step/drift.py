@@ -22,8 +22,8 @@ def _forms(parameters: Sequence[Tensor]) -> list[object]:
 
 
 class _Slab:
-    """The state of parameters of one device and precision, laid end to end. Each begins a block, so
-    that it shares no scale with another."""
+    """The trackers and corrections of the parameters of one device and precision, in two arrays.
+    Each parameter starts a new block, so that it shares no 4-bit scale with another."""
 
     def __init__(self, parameters: list[Tensor], dtype: torch.dtype, state: KeptState) -> None:
         self.parameters = parameters
@@ -95,7 +95,7 @@ class DriftCorrection:
         return [(p, kept) for p, kept in self._state.items(name) if p not in arranged]
 
     def slopes(self, parameters: list[Tensor], share: float, exchanges: bool) -> Slopes:
-        """Take in the gradients, and say what to add to them.
+        """Update the trackers from the gradients, and return what to add to each gradient.
 
         Args:
             parameters: Those that the inner optimizer is training.
@@ -114,7 +114,7 @@ class DriftCorrection:
             else:
                 change.copy_(correction)
             slopes |= slab.views(change)
-        # A gradient of zeros would let a parameter that no rank uses decay.
+        # Leave out parameters that no rank uses: a zero gradient would still apply weight decay.
         return {p: slope for p, slope in slopes.items() if self._idle.get(p, UNUSED) < UNUSED}
 
     def _track(self, rate: float) -> None:
@@ -166,7 +166,7 @@ class DriftCorrection:
         }
 
     def load_state_dict(self, saved: dict[str, Any], parameters: Sequence[Tensor]) -> None:
-        """For a new object."""
+        """Call this only on a new `DriftCorrection`."""
         self._idle = dict(zip(parameters, saved["idle"], strict=False))
         self._exchange.epoch = saved["epoch"]
         # Programs written for DDP give all ranks one rank's state, and resume at any size.

@@ -1,4 +1,4 @@
-"""Stopping a NaN on the rank where it begins, before gossip carries it to all."""
+"""Stops a NaN on the rank where it arises, before gossip carries it to all ranks."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from bluefog.torch._tensors.private_api import foreach_norm
 
 
 def _summary(tensors: Sequence[Tensor]) -> Tensor:
-    """One number that is finite if all is well. It may also overflow."""
+    """A sum that is not finite if any element is not. It may also overflow: a false alarm."""
     if tensors[0].is_cuda:
         sums = foreach_norm(list(tensors))
     else:
@@ -19,7 +19,7 @@ def _summary(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def not_finite(tensors: Sequence[Tensor]) -> list[int]:
-    """The places of those that hold a NaN or an infinity."""
+    """The indices of the tensors that hold a NaN or an infinity."""
     if not tensors or _summary(tensors).isfinite():
         return []
     return [place for place, tensor in enumerate(tensors) if not tensor.isfinite().all()]
@@ -32,7 +32,7 @@ class FiniteCheck:
         """With `may_be_late`, a GPU is not waited for, and its fault shows in the next step."""
         self._set, self._rank, self._may_be_late = parameter_set, rank, may_be_late
         parameters = self._parameters()
-        #: Those that hold infinities by design, such as a mask.
+        #: The parameters that hold infinities by design, such as a mask.
         self.unbounded = {parameters[place] for place in not_finite(parameters)}
         #: Says whether the last step's parameters were suspect.
         self._late: Callable[[], bool] | None = None

@@ -32,7 +32,7 @@ _silenced = 0
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Forward passes in this block start nothing."""
+    """Forward passes in this block start no exchange."""
     global _silenced
     _silenced += 1
     try:
@@ -110,7 +110,7 @@ class Hooks:
         self._wanted = wanted
 
     def _listen_to(self, parameter: Tensor) -> RemovableHandle:
-        # torch never collects a cycle through a tensor's hook, so it must not hold us.
+        # torch never collects a cycle through a tensor's hook, so the hook holds `self` weakly.
         method = weakref.WeakMethod(self._on_gradient)
 
         @not_compiled

@@ -19,10 +19,10 @@ StepFunction: TypeAlias = Callable[[Optimizer, Tensor, Tensor, dict[str, Any]], 
 
 @dataclass(eq=False)
 class InnerOptimizer:
-    """That optimizer, and the corrections and checks around its step. Each may be absent."""
+    """The inner optimizer, and the optional corrections and checks around its step."""
 
     plain: Optimizer
-    #: What the program holds in its place.
+    #: The `GossipOptimizer` that wraps it.
     wrapper: Optimizer
     parameters: ParameterSet
     state: InnerState | None = None

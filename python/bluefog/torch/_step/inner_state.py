@@ -1,9 +1,9 @@
 """Finds the state from which an optimizer may rebuild the weights, and so undo every mix.
 
-Examples are a float32 master copy, and the second sequence of a schedule-free optimizer. torch's
-own optimizers have none. Of any other, a *column* is a tensor for each parameter, of its shape. A
-column that is not a known statistic of the gradients is mixed with the parameters. One that looks
-like a copy of them also follows whatever else an algorithm does to them.
+Examples are a float32 master copy, and the second iterate of a schedule-free optimizer. torch's own
+optimizers have none. A *column* is one kind of state: a tensor for each parameter, of its shape.
+Every column that is not a known gradient statistic is mixed with the parameters. A column that is
+close to them counts as a *copy*, and also gets the algorithm's other changes to them.
 """
 
 import math
@@ -23,8 +23,8 @@ from bluefog.torch._tensors.norms import length
 Column: TypeAlias = dict[Tensor, Tensor]
 
 STATISTICS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "step"}
-#: Ranks create state in different steps, so they compare their columns again and again: in the
-#: rounds that are powers of 2, and in every so many.
+#: Ranks create state in different steps, so they compare their columns repeatedly: in the rounds
+#: that are powers of 2, and at this interval.
 _INTERVAL = 64
 
 
@@ -35,7 +35,7 @@ def is_from_torch(inner: Optimizer) -> bool:
 def _entries(
     place: str, value: Any, parameters: Sequence[Tensor], seen: set[int]
 ) -> Iterator[tuple[str, Any, Any]]:
-    """Whatever `value` may hold for one of the parameters: a column's name, that, and the entry."""
+    """Search `value` for per-parameter state. Yields (column name, parameter, entry) candidates."""
     if isinstance(value, Optimizer) and id(value) not in seen:
         seen.add(id(value))
         # A nested optimizer may step copies of the parameters.
@@ -74,7 +74,7 @@ class InnerState:
         self._agreed: set[tuple[str, int]] | None = None
 
     def columns(self, parameters: Sequence[Tensor]) -> dict[str, Column]:
-        """Each tensor is in one, although nested optimizers often share their state."""
+        """The columns, by name. A tensor that nested optimizers share is in only one column."""
         held, wanted = parameters_of(self._inner), set(parameters)
         attributes = ((f"p.{name}", p, it) for p in held for name, it in vars(p).items())
         columns: defaultdict[str, Column] = defaultdict(dict)
@@ -99,7 +99,7 @@ class InnerState:
         return any(self._is_copy.values())
 
     def note_step(self, parameters: Sequence[Tensor]) -> None:
-        """The inner optimizer has stepped, and seen to its copies itself."""
+        """Classify new columns after the inner step, which has updated the copies itself."""
         self._followed = {}
         for name, column in self.columns(parameters).items():
             if name not in self._is_copy and 0 < (size := length(column)) < math.inf:
@@ -109,7 +109,7 @@ class InnerState:
 
     def follow(self, parameters: Sequence[Tensor], mixed: Sequence[Tensor] = ()) -> None:
         """Add to the copies what has been added to the parameters since the last call in this step.
-        Those that have been `mixed` have their share already."""
+        Copies that are in `mixed` have been mixed themselves, and are skipped."""
         if not self.has_copy:
             return
         before, skipped = self._followed, set(map(Tensor.data_ptr, mixed))
@@ -121,7 +121,7 @@ class InnerState:
 
     @contextmanager
     def following(self, parameters: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
-        """The block is a step."""
+        """Wrap a whole step, so that the copies get its changes to the parameters."""
         self.follow(parameters())
         try:
             yield

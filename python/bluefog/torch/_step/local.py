@@ -1,4 +1,4 @@
-"""The half of `Step` that concerns one rank alone: parameters, kept state and the inner step."""
+"""The part of `Step` that is local to one rank: parameters, algorithm state and the inner step."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -36,7 +36,7 @@ class LocalStep:
         self.has_evaluated = False
         #: The rank and the parameter whose gradient has made the mean gradient not finite.
         self.spoilt_by: tuple[int, Tensor] | None = None
-        #: Those of the gradients as the inner step found them.
+        #: The id and version of each gradient at the start of the inner step.
         self._stamps: list[tuple[int, int]] = []
         self._is_unscaled = self._had_grad = self._has_tracked = self._is_out_of_turn = False
 
@@ -60,7 +60,7 @@ class LocalStep:
         return self._inner.parameters.trainable()
 
     def parameters(self) -> list[Tensor]:
-        """The same, but only the first of any that view the same memory, for changes in place."""
+        """As `trainable`, but with one tensor for any that share memory, for changes in place."""
         distinct: dict[object, Tensor] = {}
         for p in self.trainable():
             distinct.setdefault((p.data_ptr() or id(p), p.device, p.nbytes), p)
@@ -93,9 +93,9 @@ class LocalStep:
             )
 
     def strides(self, name: str) -> list[Tensor]:
-        """`state` that is a movement in one step, at first zero. It shrinks as the learning rate
-        does, unless that is 0. It does not grow with it, since so would whatever stems from
-        rounding, or from ranks that were apart."""
+        """As `state`, for tensors that are proportional to the learning rate, such as a velocity.
+        They start at zero, and are scaled down when the rate falls, unless it falls to 0. They are
+        not scaled up, which would magnify rounding errors and old differences between ranks."""
         tensors = self.state(name)
         self.gossip.kept.follow_rates(name, self.parameters(), self.learning_rates())
         return tensors
@@ -105,12 +105,12 @@ class LocalStep:
         return self.gossip.kept.covers(name, self.parameters())
 
     def forget(self, *names: str) -> None:
-        """Have this `state` start again."""
+        """Drop the `state` of these names, so that its next use starts afresh."""
         for name in names:
             self.gossip.kept.forget(name)
 
     def begin(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
-        """Take what `optimizer.step` was given."""
+        """Record the arguments of `optimizer.step`."""
 
         def evaluate() -> Any:
             assert closure
@@ -174,7 +174,7 @@ class LocalStep:
             self._correct_drift(has_gradients=False)
 
     def _correct_drift(self, has_gradients: bool) -> Slopes:
-        """Only the first call in a step takes in the gradients, and exchanges."""
+        """The terms to add to the gradients. Only a step's first call tracks and exchanges."""
         assert self._inner.drift
         is_first, self._has_tracked = not self._has_tracked, True
         held = set(self._inner.parameters.own())

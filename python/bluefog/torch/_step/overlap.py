@@ -1,8 +1,8 @@
-"""The usual `combine`, which may overlap the forward and backward passes.
+"""Mixes the parameters for `Step.combine`, during the forward and backward passes if that is safe.
 
 An exchange that starts at the forward pass sends the parameters as they are then. That changes no
 result only if the loop leaves them and the gossip weights alone until `step()`. So the second
-exchange is a rehearsal: it starts late, and checks that it could have started early.
+exchange is a *rehearsal*: it starts in `step()`, and checks that it could have started early.
 """
 
 from collections.abc import Sequence
@@ -32,8 +32,8 @@ class _Stage(Enum):
 
 
 def _is_wanted(group: Group, parameters: Sequence[Tensor]) -> bool:
-    """Within one host an exchange is all processor time. Unless a rank has a core to spare,
-    starting early hides none of that, and adds a copy."""
+    """Whether starting early can save time. Within one host an exchange is all CPU work, so unless
+    a rank has a core to spare, starting early hides nothing and adds a copy."""
     if group.settings.overlap != "auto":
         return group.settings.overlap == "always"
     has_spare_core = group.size * (torch.get_num_threads() + 1) <= _native.cores()
@@ -73,7 +73,7 @@ class OverlappedMix(Combiner):
             self._copies = [p.detach().clone() for p in parameters]
         if self._stage is not _Stage.ON or not step.communicates:
             return
-        # Whatever is wrong now either is mended by the time of `combine`, or raises there.
+        # Ignore errors: the cause is either gone by the time of `combine`, or raises there.
         with suppress(TypeError, ValueError, RuntimeError):
             begin = step.gossip.prepare_early_mix(parameters)
             try:
@@ -87,7 +87,7 @@ class OverlappedMix(Combiner):
             step.gossip.mix("", parameters)
 
     def _finish(self, step: Step, parameters: Sequence[Tensor]) -> bool:
-        """Judge the loop. If the exchange has been started, complete it and return true."""
+        """Decide if later exchanges may start early. If this one did, finish it and return true."""
         early, has_same_edges = self._early, True
         if self._stage is _Stage.WARMING_UP:
             self._stage = _Stage.REHEARSING if _is_wanted(step.group, parameters) else _Stage.OFF

@@ -21,7 +21,7 @@ _LAZY = (UninitializedParameter, UninitializedBuffer)
 #: An attribute of a module: the names of its tensors that a wrapper has excluded. Names, because
 #: converting a module replaces its buffers; an attribute, so that copies of the model have it too.
 _EXCLUDED = "_bluefog_excluded"
-#: The modules that a wrapper has given that attribute. They may outlive it.
+#: The modules that have that attribute. They may outlive the wrapper that set it.
 with_exclusions: WeakSet[nn.Module] = WeakSet()
 
 
@@ -94,14 +94,14 @@ def local_tensors(models: Sequence[nn.Module]) -> set[Tensor]:
 
 
 class ParameterSet:
-    """One optimizer's. It is asked several times a step, so it avoids a call for each parameter."""
+    """One optimizer's parameters. Read several times a step, so it avoids per-tensor calls."""
 
     def __init__(
         self, inner: Optimizer, models: Sequence[nn.Module], exclude: Part | Iterable[Part]
     ) -> None:
         self._inner, self.models = inner, models
         self._of_models = list(dict.fromkeys(p for model in models for p in model.parameters()))
-        #: The inner optimizer's list as last seen, that without repeats, and the models' others.
+        #: The optimizer's parameters as last seen, those without repeats, and the models' others.
         self._seen: list[Tensor] = []
         self._own: list[Tensor] = []
         self._others = self._of_models
@@ -128,7 +128,7 @@ class ParameterSet:
         return chosen | local_tensors(self.models)
 
     def own(self) -> list[Tensor]:
-        """The inner optimizer's. Do not change the list."""
+        """The inner optimizer's parameters. Do not change the list."""
         held = parameters_of(self._inner)
         if len(held) != len(self._seen) or not all(map(is_, held, self._seen)):
             own = dict.fromkeys(held)
@@ -137,12 +137,12 @@ class ParameterSet:
         return self._own
 
     def candidates(self) -> list[Tensor]:
-        """Those, and the models' that no wrapper looks after, unless they are each rank's own."""
+        """`own`, and the models' parameters that no wrapper has held, without the excluded ones."""
         parameters = [*self.own(), *filterfalse(has_owner, self._others)]
         return [p for p in parameters if p not in self.local] if self.local else parameters
 
     def everything(self) -> list[Tensor]:
-        """In an order that does not depend on other wrappers."""
+        """All parameters of the optimizer and models, in an order independent of other wrappers."""
         return [*self.own(), *self._others]
 
     def trainable(self) -> list[Tensor]:
@@ -160,7 +160,7 @@ class ParameterSet:
         return [tensor for tensor in tensors if not isinstance(tensor, _LAZY)]
 
     def name_of(self, parameter: Tensor) -> str:
-        """For messages."""
+        """The parameter's name or number, for error messages."""
         named = chain.from_iterable(model.named_parameters() for model in self.models)
         name = next((name for name, p in named if p is parameter), None)
         places = (i for i, p in enumerate(self.own()) if p is parameter)

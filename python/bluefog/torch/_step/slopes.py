@@ -24,7 +24,7 @@ class _AddedSlopes:
         self._is_sparse, self._find_slopes = isinstance(inner, SparseAdam), find_slopes
         self._may_clear = not is_from_torch(inner)
         self._slopes: Slopes | None = None
-        #: Each parameter, its own gradient, and the one that stands in with its version.
+        #: Each parameter, its own gradient, the replacement gradient, and the latter's version.
         self._replaced: list[tuple[Tensor, Tensor | None, Tensor, int]] = []
         #: The inner product of the slopes with the parameters, at the closure's first call.
         self._start: Any = None
@@ -45,7 +45,7 @@ class _AddedSlopes:
             x.grad = y
 
     def undo(self) -> None:
-        """An optimizer may clear the gradients in its step, and the program may count on that."""
+        """Restore the program's gradients. If the inner step zeroed the replacements, zero them."""
         replaced, self._replaced = self._replaced, []
         for x, own, y, version in replaced:
             if x.grad is y:
@@ -54,7 +54,7 @@ class _AddedSlopes:
                     own.detach().zero_()
 
     def evaluate(self, closure: Closure) -> Any:
-        """A line search must find the loss to fit the gradients."""
+        """Run the closure, and add the slopes' linear term to the loss, as a line search needs."""
         self.undo()
         loss = closure()
         self.apply(is_last=False)

@@ -26,7 +26,7 @@ class Combiner:
     After a `Change` the optimizer makes a new one.
     """
 
-    #: What shortens the messages of all other exchanges too.
+    #: A 16-bit codec, which then compresses the step's other exchanges too.
     cast: Codec | None = None
     #: Whether `start` has been called since the last `combine`.
     is_started = False
@@ -42,7 +42,7 @@ class Combiner:
         """A forward pass leads to `combine`, which may begin in the background."""
 
     def around_step(self, step: Step) -> AbstractContextManager[None]:
-        """The block is the whole of `optimizer.step()`."""
+        """A context manager that wraps the whole of `optimizer.step()`."""
         return nullcontext()
 
 
@@ -60,7 +60,7 @@ class Step(LocalStep):
         self._combiner = combiner
         #: Whether this step's exchange of the parameters has been made, or has failed.
         self.has_combined = False
-        #: The same for any other.
+        #: Whether any other exchange of this step has been made, or has failed.
         self.has_sent = False
         self._has_regrouped: bool | None = None
 
@@ -85,7 +85,7 @@ class Step(LocalStep):
 
     @property
     def topology(self) -> Schedule:
-        """The one that is in use while no weights are assigned, with no regard to lost ranks."""
+        """The schedule that applies while no weights are assigned. It still has any lost ranks."""
         return self.gossip.routing.topology()
 
     def buckets(self) -> Buckets:
@@ -99,7 +99,7 @@ class Step(LocalStep):
 
     @contextmanager
     def _with_inner_state(self, move: Callable[[str, Sequence[Tensor]], None]) -> Iterator[None]:
-        """The block mixes the parameters, and `move` then the inner optimizer's state."""
+        """After the block has mixed the parameters, call `move` on the inner optimizer's state."""
         state = self._inner.state
         # Ranks that count their calls per edge need not meet in a collective.
         if not state or not self.communicates or self.gossip.routing.counts_per_edge:
@@ -119,7 +119,7 @@ class Step(LocalStep):
             self._combiner.start(self)
 
     def finish_combining(self) -> None:
-        """Combine now, if `start_combining` has been asked to."""
+        """Combine now, if `start_combining` has been called in this step."""
         if self._combiner.is_started:
             self.combine()
 

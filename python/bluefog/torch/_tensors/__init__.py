@@ -1,1 +1,1 @@
-"""torch tensors: their adapter, their contents, and sums over them. No optimizer is known here."""
+"""Helpers for torch tensors that need no optimizer: the adapter, subclasses, means and norms."""

@@ -1,4 +1,4 @@
-"""The plain tensors that hold the values of whatever a model has.
+"""Finds the plain tensors that hold the values of a model's sparse, expanded or subclass tensors.
 
 A *wrapper* is a subclass with no memory of its own, such as a quantized weight of torchao. Its
 values are in inner tensors.
@@ -81,7 +81,7 @@ def _sparse_parts(tensor: Tensor) -> dict[str, Tensor]:
 
 
 def parts_of(tensor: Tensor) -> dict[str, Tensor]:
-    """Plain tensors on the memory of `tensor`, by what each adds to its name."""
+    """Plain tensors that share the memory of `tensor`, keyed by a suffix such as ".values"."""
     if is_lazy(tensor):
         raise ValueError("a lazy module has no values until its first forward pass")
     if is_wrapper(tensor):

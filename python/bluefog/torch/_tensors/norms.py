@@ -16,7 +16,7 @@ def norms(tensors: Iterable[Tensor]) -> list[float]:
 
 
 def length(tensors: Iterable[Tensor]) -> float:
-    """Of all together. Infinite if they are not finite, or if a norm overflows."""
+    """The norm of all the tensors together. Infinite on a NaN, an infinity or an overflow."""
     total = math.hypot(*norms(tensors))
     return math.inf if math.isnan(total) else total
 
@@ -30,8 +30,8 @@ def _fingerprint(parameter: Tensor) -> list[float]:
 class Writes:
     """Finds the parameters that the program has overwritten, by whatever means, between two steps.
 
-    Values that were on their way at that time are out of date. But a write before every step, such
-    as a clamp, is a part of the training, and only its first counts.
+    Messages that were in flight during a write are out of date. But a write that recurs before
+    every step, such as a clamp, is a part of the training, and is reported only the first time.
     """
 
     def __init__(self, is_resumed: bool = False) -> None:
@@ -41,11 +41,11 @@ class Writes:
         self._written: set[int] = set()
 
     def note(self, parameters: Sequence[Tensor]) -> None:
-        """At the end of a step."""
+        """Record the parameters. Call this at the end of a step."""
         self._prints = {id(p): _fingerprint(p) for p in parameters}
 
     def find(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """At the start of the next."""
+        """The parameters that were newly overwritten since `note`. Call this as a step starts."""
         now = [(id(p), _fingerprint(p)) for p in parameters]
         recurring = self._written
         self._written = {key for key, found in now if self._prints.get(key, found) != found}

@@ -25,14 +25,14 @@ from bluefog.torch.algorithms._weighted import LEAST_WEIGHT, adapt_weighted
 
 class _OnWindows(Algorithm):
     compressions = ()
-    #: Its exchange would wait for the neighbours.
+    #: Drift correction would wait for the neighbours.
     drift = Drift.IMPOSSIBLE
     #: Whether neighbours read this rank's parameters, rather than being sent them.
     _is_read = False
     _windows: BucketWindows
 
     def __init__(self, window_prefix: str | None = None) -> None:
-        """`window_prefix` begins the windows' names."""
+        """`window_prefix` is a prefix for the windows' names."""
         self._prefix = f"{window_prefix}." if window_prefix else ""
         self._writes = Writes()
 
@@ -139,7 +139,7 @@ class PushSum(_OnWindows):
                 "push-sum needs shares of 0 or more that add up to 1, "
                 f"but keeps {own} and gives {dict(shares)}"
             )
-        # A rank with very little keeps it until more comes, so that p x never underflows.
+        # A rank whose p is tiny sends nothing until it receives more, so p x never underflows.
         self._windows.give(own, shares, LEAST_WEIGHT)
 
     def _update(self) -> None:
@@ -149,7 +149,7 @@ class PushSum(_OnWindows):
         adapt_weighted(step, self.weights(step), is_steady=step.optimizer.force_barrier)
 
     def _drop_slots(self, written: list[Tensor]) -> None:
-        """Their weight is kept."""
+        """Collect the slots' weight p, but keep the values that the program has written."""
         values = [(x, x.clone()) for x in written]
         self._windows.load(publish=False)
         self._windows.collect()

@@ -1,4 +1,4 @@
-"""What `GossipOptimizer` asks of an algorithm."""
+"""`Algorithm`, the base class of all algorithms, with the hooks that `GossipOptimizer` calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from bluefog.torch.compression import Cast, Choco, Compression
 class Change(Enum):
     """Why `Algorithm.on_change` is called. In each case all exchanges in flight were dropped."""
 
-    #: Nothing else: a notebook's cell has failed, or `join` has found all ranks at the same step.
+    #: No other change: a notebook's cell has failed, or `join` found all ranks at the same step.
     EXCHANGES = auto()
     #: `bf.join()` has ended, and some ranks have taken fewer steps than others.
     MEMBERS = auto()
@@ -25,11 +25,11 @@ class Change(Enum):
 
 
 class Algorithm(ABC):
-    """A recipe, for one optimizer. `step` must give the result whether or not a hook has run."""
+    """How one optimizer steps and communicates. `step` must work even if no pass hook has run."""
 
-    #: What it asks of the graph.
+    #: The conditions that the topology must meet.
     needs: ClassVar[Needs] = Needs.AVERAGES | Needs.CONNECTED
-    #: The kinds that it works with. `Choco` applies to `Step.combine` alone.
+    #: The kinds of compression that it accepts. `Choco` applies to `Step.combine` alone.
     compressions: ClassVar[tuple[type[Compression], ...]] = (Cast, Choco)
     #: Whether it takes a `topology`.
     uses_topology: ClassVar[bool] = True
@@ -47,7 +47,7 @@ class Algorithm(ABC):
         """The body of `optimizer.step()`. It runs under `torch.no_grad()`."""
 
     def default_topology(self, size: int) -> Schedule:
-        """For a program that gives none. If it varies and must not, a static one is used."""
+        """The schedule if the program passes none. It is replaced if a static one is needed."""
         return base_k(size)
 
     def check(self, step: Step) -> None:
@@ -77,10 +77,10 @@ class Algorithm(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take that back. The state may come from another algorithm."""
+        """Load what `state_dict` returned. The state may come from another algorithm."""
 
     def settle(self, step: Step) -> None:
-        """A checkpoint is about to be saved, and no rank is stepping. Take in what has come."""
+        """Apply the messages that have arrived. A checkpoint follows, and no rank is stepping."""
 
     def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         """How much this rank's parameters count in the mean over ranks, where that is not 1."""
@@ -92,5 +92,5 @@ class Algorithm(ABC):
         return ()
 
     def overrides(self, hook: str) -> bool:
-        """Hooks cost time, so only those in use are installed."""
+        """Whether the subclass overrides `hook`. Hooks cost time, so only those are installed."""
         return getattr(type(self), hook) is not getattr(Algorithm, hook)

@@ -1,4 +1,4 @@
-"""Algorithms that remove the bias of ranks with different data.
+"""Exact diffusion and gradient tracking, which remove the bias from ranks whose data differ.
 
 Each keeps a correction that adds up to zero over the ranks. When ranks leave it no longer does, so
 all drop theirs together, and build them up again.
@@ -68,5 +68,5 @@ class GradientTracking(Algorithm):
             for c, g in gradients:
                 c.sub_(g)
         step.combine()
-        # As far as this rank has heard, none uses the rest. A gradient of zeros would let it decay.
+        # Skip parameters that no rank seems to use: a zero gradient would still apply decay.
         step.adapt(lambda: {x: c for x, c in current.items() if x.grad is not None or c.any()})

@@ -1,4 +1,4 @@
-"""Decentralized SGD, in its two orders, and with an exact mean now and then."""
+"""Plain gossip, which mixes before or after the inner step, and its variants."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from bluefog.torch.algorithms._base import Algorithm
 
 
 class AdaptThenCombine(Algorithm):
-    """x <- W adapt(x). Around SGD it needs no memory."""
+    """x <- W adapt(x). With SGD it needs no extra memory."""
 
     drift = Drift.IF_ADAPTIVE
 
@@ -44,7 +44,7 @@ class AdaptWithCombine(Algorithm):
 class PeriodicGlobalAveraging(Algorithm):
     """Adapt-then-combine in which every `period`th exchange is an allreduce, arXiv 2105.09080.
 
-    That joins the ranks by itself, so the graph need not.
+    The allreduce connects the ranks by itself, so the graph need not be connected.
     """
 
     period: int = 8

@@ -1,4 +1,4 @@
-"""Synchronous data parallelism."""
+"""Averages the gradients over all ranks, as DDP does."""
 
 from collections.abc import Callable
 from functools import partial

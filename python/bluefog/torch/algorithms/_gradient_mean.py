@@ -1,4 +1,4 @@
-"""The mean of the gradients, overlapped with backward."""
+"""Allreduces the gradients bucket by bucket during backward, for `gradient_allreduce`."""
 
 from numbers import Real
 from typing import Any
@@ -56,7 +56,7 @@ class GradientMean:
             self._started[bucket], self._sent[bucket] = self._start(bucket), _stamps(bucket)
 
     def send_rest(self) -> tuple[list[_native.Pending], Handle[Tensor]]:
-        """Start the other buckets, and a count of who has each gradient. Gives what to `finish`."""
+        """Start the other buckets and a count of who has each gradient. Pass both to `finish`."""
         started, sent = self._started, self._sent
         self._reset()
         operations = [started.get(bucket) or self._start(bucket) for bucket in self.buckets]

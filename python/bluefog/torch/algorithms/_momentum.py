@@ -1,4 +1,4 @@
-"""Momentum that follows the whole job, rather than one rank's data."""
+"""Quasi-global momentum, which follows the mixed parameters rather than one rank's gradients."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 
-#: For how long `_swings` follows the ranks.
+#: How many rounds `_swings` simulates.
 _ROUNDS = 2000
 
 
@@ -44,7 +44,7 @@ class QuasiGlobalMomentum(Algorithm):
     beta: float | None = None
     mu: float | None = None
 
-    #: Momentum on top of CHOCO's late pull makes the ranks swing apart.
+    #: CHOCO mixes with a lag, and momentum on top of that makes the ranks diverge.
     compressions = (Cast,)
     drift = Drift.IF_ADAPTIVE
 
@@ -62,7 +62,7 @@ class QuasiGlobalMomentum(Algorithm):
             )
 
     def _factors(self, group: dict[str, Any], is_sgd: bool) -> tuple[float, float, float]:
-        """Those of the inner step and of m, and mu."""
+        """The factor of the inner step, the factor of m, and mu, for one parameter group."""
         beta = (is_sgd and group["momentum"]) or 0.9 if self.beta is None else self.beta
         mu = beta if self.mu is None else self.mu
         if not is_sgd:

@@ -1,4 +1,4 @@
-"""Many local steps from an anchor z, and then one outer step with momentum. For slow links."""
+"""DiLoCo and NoLoCo: many local steps from a saved x, the *anchor* z, then one outer step on z."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class _Outer(Algorithm):
                 last.copy_(x)
 
     def _warms_up(self, step: Step) -> bool:
-        """So that a run which ends within its first round has not trained each rank alone."""
+        """Whether to mix early, so that a run that ends in its first round has still mixed."""
         is_long = self.inner_steps > _SHORT_ROUND
         has_doubled = step.passes.bit_length() > step.earlier_passes.bit_length()
         return is_long and step.round == 0 and has_doubled

@@ -46,8 +46,8 @@ class StochasticGradientPush(Algorithm):
 
     def _reset(self) -> None:
         self._weight, self._is_loaded = 1.0, False
-        #: Each round in flight has a slot. Its state holds the x that was sent until `_landings`
-        #: makes that the mean of what has come, with the weight in `_arrived`.
+        #: Each round in flight has a slot, whose state holds the x that was sent. Calling its entry
+        #: in `_landings` overwrites that with the received mean, whose weight goes in `_arrived`.
         self._landings: dict[int, Callable[[], float]] = {}
         self._arrived: dict[int, float] = {}
         #: The ids of the parameters that each slot was last filled for.
@@ -66,7 +66,7 @@ class StochasticGradientPush(Algorithm):
             self._writes.note(step.parameters())
 
     def _overwrite_shares(self, step: Step, written: set[Tensor]) -> None:
-        """Those in flight take the values that the program has given to these parameters."""
+        """Overwrite the shares in flight with what the program has written to these parameters."""
         for slot in (*self._landings, *self._arrived) if written else ():
             self._land(slot)
             for x, mean in zip(step.parameters(), self._slot(step, slot), strict=True):
@@ -88,7 +88,7 @@ class StochasticGradientPush(Algorithm):
                 x.lerp_(mean, weight / self._weight)
 
     def _normalize(self, step: Step) -> None:
-        """If all ranks have loaded one rank's w, each step would be divided by that for good."""
+        """Rescale the weights to a mean of 1, in case all ranks have loaded one rank's w."""
         held = np.array([self._weight + sum(self._arrived.values())])
         self._is_loaded, mean = False, step.group.allreduce(held, name=f"{step.name}.weight").item()
         if mean and abs(mean - 1) > 1e-6:
@@ -97,7 +97,7 @@ class StochasticGradientPush(Algorithm):
 
     def _push(self, step: Step, slot: int) -> None:
         if self._members.get(slot) != (members := list(map(id, step.parameters()))):
-            # Or a frozen parameter would meet its old value there, once it is trained again.
+            # Otherwise a parameter that was frozen would later be mixed with its old value.
             step.forget(f"slot{slot}")
             self._members[slot] = members
         sent = self._slot(step, slot)

@@ -1,4 +1,4 @@
-"""Mixing that bounds the harm of a bad peer."""
+"""Clipped gossip, which bounds the harm that a peer with bad values can do."""
 
 import math
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class ClippedGossip(Algorithm):
     models to `radius`. A neighbour whose model is not finite is left out. arXiv 2202.01545.
 
     Args:
-        radius: By default each rank takes its distance from the farthest neighbour once the
-            `attackers` farthest are set aside, though never more than half.
+        radius: By default, the distance to the farthest neighbour after ignoring the `attackers`
+            farthest ones, or half of the neighbours if that is fewer.
         attackers: The most bad peers among one rank's neighbours.
     """
 
@@ -29,7 +29,7 @@ class ClippedGossip(Algorithm):
 
     needs = Algorithm.needs | Needs.SYMMETRIC | Needs.DOUBLY_STOCHASTIC
     compressions = (Cast,)
-    #: A bad peer could steer the gradients through it.
+    #: A bad peer could steer the gradients through drift correction.
     drift = Drift.IMPOSSIBLE
 
     def __post_init__(self) -> None:

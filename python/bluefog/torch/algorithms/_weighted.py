@@ -11,10 +11,10 @@ LEAST_WEIGHT = 2**-10
 
 
 def adapt_weighted(step: Step, weights: Iterable[tuple[Tensor, float]], is_steady: bool) -> None:
-    """The inner step, moving each parameter times its weight.
+    """Take the inner step, and divide each parameter's movement by its push-sum weight.
 
-    A rank can lose all its weight if it runs ahead, or if those that still work are not strongly
-    connected. Where that may be, a step is at most doubled.
+    A rank's weight can fall to almost 0 if it runs ahead (not `is_steady`), or if ranks in `join`
+    disconnect the graph. In those cases the factor 1 / weight is capped at 2.
     """
     least = LEAST_WEIGHT if is_steady and not step.group.job.joined() else 0.5
     starts = [(x, x.clone(), max(weight, least)) for x, weight in weights if weight != 1]
