@@ -105,8 +105,8 @@ gpu-kit: wheel
 
 # Run this on x86-64 after changing mix.cu.
 ptx: .venv/cuda/synced
-	python core/src/gpu/compile_ptx.py .venv/cuda/old/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
-		core/src/gpu/mix.cu core/src/gpu/mix.ptx
+	python core/cuda/src/compile_ptx.py .venv/cuda/old/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
+		core/cuda/src/mix.cu core/cuda/src/mix.ptx
 
 # Without the tensorflow extra, which would overwrite the files of the dev group's tensorflow-cpu.
 lock: $(UV)

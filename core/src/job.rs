@@ -1,92 +1,78 @@
-//! Joining a job and leaving it. MPI introduces the ranks; those of one host then share memory.
+//! A process's life in its job: joining, the calls of its program, and leaving.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
-use std::{env, io};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
-use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator as _, CommunicatorCollectives, Root};
+use bluefog_engine::{Cause, Error, Fault, Handle, Operation, Outcome};
+use bluefog_membership::{Rank, View};
+use bluefog_mpi::Session;
+use parking_lot::Mutex;
 
-use crate::link::mpi::{MpiLink, Session};
-use crate::link::shm::{Address, Segment, ShmLink};
-use crate::link::{Bells, Link, Router};
-use crate::{Communicator, Fault, Rank, SetupError};
+use crate::communicator::{Communicator, Waiter};
+use crate::connect::{Transport, connect};
+use crate::error::SetupError;
+use crate::exit::at_exit;
+use crate::supervisor::{Report, Supervisor};
+use crate::timeline::{Span, Timeline};
 
-/// Which links to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Transport {
-    /// Shared memory within a host, and MPI between hosts.
-    #[default]
-    Auto,
-    /// MPI everywhere.
-    Mpi,
-}
-
-/// This process's membership of a job.
+/// This process's part in a job.
+///
+/// Calls made through the job, rather than straight on its [`communicator`](Self::communicator),
+/// also carry the adopted view, are reported to the supervisor, and appear in the timeline.
 pub struct Job {
     communicator: Communicator,
-    /// For each rank, the lowest rank of its host.
     hosts: Vec<Rank>,
     session: Option<Session>,
+    supervisor: Option<Box<dyn Supervisor>>,
+    /// The number of the view that the program has adopted.
+    adopted: AtomicU64,
+    timeline: Mutex<Option<Arc<Timeline>>>,
     finished: AtomicBool,
-    on_finishing: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Job {
-    /// Joins the job that `mpirun` or `bfrun` started, or makes a job of one. Collective; call it
-    /// once in a process. MPI may have been started already.
+    /// Joins the job that `mpirun` or `bfrun` started, or makes a job of one. All ranks must call
+    /// it, each once. MPI may have been started already.
     pub fn join(transport: Transport) -> Result<Arc<Self>, SetupError> {
-        let is_launched =
-            ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
-        if !is_launched {
-            let communicator = Communicator::local(1)?.remove(0);
-            return Ok(Self::new(communicator, vec![0], None));
+        Self::join_supervised(transport, None)
+    }
+
+    /// The same, with someone who tells this rank of losses. Without one, no loss is survived.
+    pub fn join_supervised(
+        transport: Transport,
+        supervisor: Option<Box<dyn Supervisor>>,
+    ) -> Result<Arc<Self>, SetupError> {
+        let session = Session::is_launched().then(Session::start).transpose()?;
+        let (communicator, hosts) = match &session {
+            Some(session) => connect(session, transport)?,
+            None => (Communicator::local(1)?.remove(0), vec![0]),
+        };
+        let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());
+        let job = Arc::new(Self {
+            communicator,
+            hosts,
+            session,
+            supervisor,
+            adopted,
+            timeline,
+            finished,
+        });
+        if let Some(session) = &job.session {
+            // Whoever else finalizes MPI would wait there for peers that may be waiting for us.
+            let job = Arc::downgrade(&job);
+            session.before_finalize(move || job.upgrade().iter().for_each(|job| job.finish()));
         }
-        let session = Session::start()?;
-        let world = session.world();
-        let (rank, size) = (world.rank() as Rank, world.size() as usize);
-        let host = world.split_shared(world.rank());
-        let neighbours = gather(&host, rank);
-        let hosts = gather(&world, neighbours[0]);
-        let is_one_host = neighbours.len() == size;
-        let near = share_memory(&host, neighbours, rank, transport);
-        let local_link = if near.is_some() { "shared memory" } else { "MPI" };
-        tracing::info!("rank {rank} of {size} has joined; within its host it uses {local_link}");
-        let far = || session.channel().map(MpiLink::new);
-        let bells: Box<dyn AsRef<Bells> + Send + Sync> = match &near {
-            Some(near) => Box::new(near.bells().map_err(unshared)?),
-            None => Box::new(Bells::default()),
-        };
-        let link: Box<dyn Link> = match near {
-            Some(near) if is_one_host => Box::new(near),
-            Some(near) => Box::new(Router::new(near, far()?)),
-            None => Box::new(far()?),
-        };
-        let communicator = Communicator::new(rank, size, link, bells)?;
-        let job = Self::new(communicator, hosts, Some(session));
-        job.finish_before_mpi_does(Arc::downgrade(&job));
+        if let Some(supervisor) = &job.supervisor {
+            job.communicator.set_survival(supervisor.survives());
+            let job = Arc::downgrade(&job);
+            let on_loss = move |rank, reason: &str| {
+                job.upgrade().iter().for_each(|job| job.communicator.declare_lost(rank, reason));
+            };
+            supervisor.watch(Box::new(on_loss)).map_err(SetupError::during("listen for losses"))?;
+            supervisor.report(Report::Ready);
+        }
         Ok(job)
-    }
-
-    fn new(communicator: Communicator, hosts: Vec<Rank>, session: Option<Session>) -> Arc<Self> {
-        let (finished, on_finishing) = Default::default();
-        Arc::new(Self { communicator, hosts, session, finished, on_finishing })
-    }
-
-    /// Has `hook` run once all ranks have ended, before MPI is finalized. The first hook stands.
-    pub fn on_finishing(&self, hook: impl Fn() + Send + Sync + 'static) {
-        self.on_finishing.get_or_init(|| Box::new(hook));
-    }
-
-    /// Whoever else finalizes MPI would wait there for peers that may be waiting for us.
-    fn finish_before_mpi_does(&self, job: Weak<Self>) {
-        if let Some(session) = &self.session {
-            session.before_finalize(move || {
-                if let Some(job) = job.upgrade() {
-                    job.finish();
-                }
-            });
-        }
     }
 
     /// The connection to the other ranks.
@@ -99,16 +85,90 @@ impl Job {
         &self.hosts
     }
 
+    /// Whether the job goes on after a loss.
+    pub fn survives(&self) -> bool {
+        self.supervisor.as_ref().is_some_and(|supervisor| supervisor.survives())
+    }
+
+    /// The latest view. Later calls count as made [in it](Operation::in_view), so the program
+    /// must build their graphs for its members.
+    pub fn adopt_view(&self) -> Arc<View> {
+        let view = self.communicator.view();
+        self.adopted.store(view.number(), Ordering::Relaxed);
+        view
+    }
+
+    /// How long a wait may last, and how long this rank may be frozen before it counts as lost.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.communicator.set_timeout(timeout);
+        self.supervisor.iter().for_each(|supervisor| supervisor.set_timeout(timeout));
+    }
+
+    /// Where later calls are recorded, and the counters until that timeline's [`end`](Timeline::end).
+    pub fn set_timeline(&self, timeline: Option<Arc<Timeline>>) {
+        if !self.communicator.is_forked() {
+            timeline.iter().for_each(|timeline| timeline.follow(&self.communicator));
+            let _earlier = std::mem::replace(&mut *self.timeline.lock(), timeline);
+        }
+    }
+
+    /// Notes an optimizer's step, so that the supervisor can tell training from a program's last calls.
+    pub fn count_step(&self) {
+        self.report(Report::Step);
+    }
+
+    fn report(&self, report: Report) {
+        self.supervisor.iter().for_each(|supervisor| supervisor.report(report));
+    }
+
+    /// The span lasts while the program is in the call.
+    fn prepare(&self, operation: Operation) -> (Operation, Option<Span>) {
+        self.report(Report::Call(operation.kind()));
+        let operation = operation.in_view(self.adopted.load(Ordering::Relaxed));
+        let Some(timeline) = &*self.timeline.lock() else { return (operation, None) };
+        let link = if self.communicator.would_use_nccl(&operation) { "NCCL" } else { "MPI" };
+        let (kind, name) = (operation.kind().name().to_uppercase(), operation.name().unwrap_or(""));
+        let in_call = timeline.nested(format!("ENQUEUE_{kind}"), name);
+        let in_flight = timeline.overlapping(format!("{link}_{kind}"), name);
+        (operation.holding(in_flight), Some(in_call))
+    }
+
+    fn reported(&self, result: Result<Outcome, Error>) -> Result<Outcome, Error> {
+        result.inspect_err(|error| self.report(Report::Failure(error.cause())))
+    }
+
+    /// As [`Communicator::run_checking`].
+    pub fn run_checking<W: Waiter>(
+        &self,
+        operation: Operation,
+        waiter: &mut W,
+    ) -> Result<Result<Outcome, Error>, W::Interruption> {
+        let (operation, _span) = self.prepare(operation);
+        self.communicator.run_checking(operation, waiter).map(|result| self.reported(result))
+    }
+
+    /// As [`Communicator::start`], but if this rank's own arguments are bad, it says so at once.
+    pub fn start(&self, operation: Operation) -> Result<Handle, Error> {
+        let (operation, _span) = self.prepare(operation);
+        let handle = self.communicator.start(operation);
+        handle.error().filter(|error| error.cause() == Cause::Arguments).map_or(Ok(handle), Err)
+    }
+
+    /// As [`Communicator::wait`].
+    pub fn wait(&self, handle: Handle) -> Result<Outcome, Error> {
+        self.reported(self.communicator.wait(handle))
+    }
+
     fn finish(&self) {
         if !self.communicator.is_forked() && !self.finished.swap(true, Ordering::SeqCst) {
-            // Whoever declares a loss also reports it.
+            // Whoever declares a loss also logs it.
             if let Err(error) = self.communicator.finish()
                 && !matches!(error.fault, Fault::Lost { .. })
             {
                 tracing::warn!("not every rank ended normally: {error}");
             }
             self.communicator.stop();
-            self.on_finishing.get().iter().for_each(|hook| hook());
+            self.report(Report::Finished);
         }
     }
 
@@ -125,49 +185,15 @@ impl Job {
             session.end();
         }
     }
-}
 
-fn unshared(source: io::Error) -> SetupError {
-    SetupError::System { action: "share memory", source }
-}
-
-fn gather(comm: &SimpleCommunicator, value: usize) -> Vec<usize> {
-    let mut values = vec![0; comm.size() as usize];
-    comm.all_gather_into(&value, &mut values[..]);
-    values
-}
-
-/// Links the ranks of one host, if all of them can and want to.
-fn share_memory(
-    host: &SimpleCommunicator,
-    ranks: Vec<Rank>,
-    rank: Rank,
-    transport: Transport,
-) -> Option<ShmLink> {
-    let created = (host.rank() == 0).then(|| Segment::create(ranks.len()));
-    let mut address = Address::default();
-    if let Some(Ok(segment)) = &created {
-        address = segment.address().unwrap_or_default();
-    }
-    host.process_at_rank(0).broadcast_into(&mut address[..]);
-    let segment = created.unwrap_or_else(|| Segment::open(address, ranks.len()));
-    let link = segment.and_then(|segment| ShmLink::new(segment, ranks, rank));
-    if let (Err(error), Transport::Auto) = (&link, transport) {
-        tracing::warn!("rank {rank} cannot share memory ({error}), so its host uses MPI");
-    }
-    let is_ready = link.is_ok() && transport == Transport::Auto;
-    let all_are_ready = !gather(host, is_ready.into()).contains(&0);
-    link.ok().filter(|_| all_are_ready)
-}
-
-impl Communicator {
-    /// All the ranks of a job inside this process, linked by shared memory: one for each thread.
-    pub fn local(size: usize) -> Result<Vec<Self>, SetupError> {
-        let links = ShmLink::all(size).map_err(unshared)?;
-        let connect = |(rank, link): (Rank, ShmLink)| {
-            let bells = link.bells().map_err(unshared)?;
-            Self::new(rank, size, Box::new(link), Box::new(bells))
-        };
-        links.into_iter().enumerate().map(connect).collect()
+    /// Has the process [`leave`](Self::leave) when it exits with status 0, and go at once with any
+    /// other. The tensors of unfinished calls must stay valid until then.
+    pub fn leave_at_exit(self: Arc<Self>) {
+        at_exit(move |status| {
+            if !self.communicator.is_forked() {
+                self.report(Report::Exiting);
+                if status == 0 { self.leave() } else { self.communicator.stop() }
+            }
+        });
     }
 }

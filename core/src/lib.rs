@@ -1,4 +1,7 @@
-//! The engine of bluefog-rs: gossip and collectives between processes, with no coordinator.
+//! The runtime of bluefog-rs: gossip and collectives between processes, with no coordinator.
+//!
+//! This crate gives the engine (`bluefog-engine`) its threads, its clock, its links and its GPUs,
+//! and is the only one that a Rust program needs.
 //!
 //! A process joins its [`Job`], builds an [`Operation`] with a function of [`ops`], and gives it
 //! to the [`Communicator`]. Here threads stand in for processes:
@@ -21,33 +24,35 @@
 //! });
 //! ```
 
-mod codec;
 mod communicator;
-mod dtype;
-mod engine;
+mod connect;
 mod error;
-mod gpu;
+mod exit;
+mod fork;
 mod job;
-mod lineage;
-mod link;
-
-mod memory;
-mod mix;
-pub mod ops;
-mod signature;
 pub mod simulation;
+mod supervisor;
 mod timeline;
-mod wire;
 
+pub use bluefog_cuda::{GpuSettings, Nccl};
+pub use bluefog_engine::wire::{Abort, MAX_DIMENSIONS, MAX_IN_FLIGHT, MAX_NAME};
+pub use bluefog_engine::{
+    Cause, Diagnosis, Error, Fault, Form, Handle, Kind, Operation, Outcome, PeerStats, Signature,
+    Stats,
+};
 pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
-pub use codec::{Codec, CodecError};
+pub use bluefog_tensor::{
+    Codec, CodecError, DType, Device, Element, Pool, Region, Shape, Stream, Tensor,
+};
 pub use communicator::{Communicator, Waiter};
-pub use dtype::{DType, Element};
-pub use engine::{Abort, Diagnosis, Handle, Operation, Outcome, PeerStats, Stats};
-pub use error::{Cause, Error, Fault, SetupError};
-pub use gpu::{Device, GpuSettings, Nccl, Stream};
-pub use job::{Job, Transport};
-pub use memory::{Pool, Region, Shape, Tensor};
-pub use signature::{Form, Kind, Signature};
+pub use connect::Transport;
+pub use error::SetupError;
+pub use job::Job;
+pub use supervisor::{Report, Supervisor};
 pub use timeline::{Ending, Span, Timeline};
-pub use wire::{MAX_DIMENSIONS, MAX_IN_FLIGHT, MAX_NAME};
+
+/// The operations: each function builds an [`Operation`] that has not been started.
+pub mod ops {
+    pub use bluefog_cuda::echo_by_nccl;
+    pub use bluefog_engine::ops::*;
+}

@@ -2,16 +2,15 @@
 //! Ranks can be killed, and each of the others then hears of that at a moment of its own.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use bluefog_engine::{Diagnosis, Engine, Error, Handle, Limits, Operation, Outcome, RankContext};
+use bluefog_links::Network;
+pub use bluefog_links::Traffic;
+use bluefog_membership::{Rank, View};
+use bluefog_tensor::Pool;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-
-use crate::engine::{Engine, Place};
-use crate::gpu::Gpus;
-use crate::link::Limits;
-use crate::link::simulated::Network;
-pub use crate::link::simulated::Traffic;
-use crate::{Diagnosis, Error, Handle, Operation, Outcome, Pool, Rank, View};
 
 /// Runs the real engine of every rank over simulated links. The same seed gives the same run.
 pub struct Simulation {
@@ -39,14 +38,14 @@ impl Simulation {
     /// The same with another chunk size, which is rounded up to a multiple of 32 bytes.
     pub fn with_chunk(size: usize, seed: u64, chunk: usize) -> Self {
         let chunk = chunk.max(1).next_multiple_of(32);
-        Self::with_limits(size, seed, Limits { ride: chunk / 2, chunk, window: 3 * chunk })
+        Self::with_limits(size, seed, Limits { inline: chunk / 2, chunk, window: 3 * chunk })
     }
 
     fn with_limits(size: usize, seed: u64, limits: Limits) -> Self {
         let (network, pool) = (Network::default(), Pool::default());
         let engine = |rank| {
-            let place = Place::new(rank, size, pool.clone(), Gpus::new(rank, || {}));
-            Engine::new(place.into(), Box::new(network.link(rank, limits)))
+            let context = RankContext::new(rank, size, pool.clone(), Instant::now);
+            Engine::new(context, Box::new(network.link(rank, limits)), None)
         };
         let engines = (0..size).map(engine).collect();
         Self {
@@ -110,8 +109,8 @@ impl Simulation {
     }
 
     /// Has the rank ask why a call waits, as a long wait does.
-    pub fn inquire(&mut self, rank: Rank, handle: &Handle) {
-        self.act(rank, |engine| engine.inquire(handle));
+    pub fn send_probe(&mut self, rank: Rank, handle: &Handle) {
+        self.act(rank, |engine| engine.send_probe(handle));
     }
 
     /// What it has found so far; `None` if the call has ended.
@@ -201,4 +200,4 @@ impl Simulation {
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]
-mod pace;
+mod poll_interval;

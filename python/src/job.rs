@@ -2,19 +2,17 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::time::Duration;
 
-use bluefog_control::{Call, Member, Notice, notify};
-use bluefog_core::{Cause, Communicator, GpuSettings, Outcome, Rank, Region, Span, Transport, ops};
-use parking_lot::Mutex;
+use bluefog_core::{GpuSettings, Outcome, Rank, Region, Transport, ops};
+
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
-use crate::errors::exception;
-use crate::exit;
+use crate::errors::{communicator, exception};
 use crate::membership::MembershipView;
 use crate::memory::Memory;
 use crate::operation::Operation;
@@ -25,17 +23,11 @@ use crate::waiter::Program;
 
 /// This process's membership of its job. Make one at most; it lasts until the process ends.
 #[pyclass(frozen, module = "bluefog._native")]
-pub struct Job {
-    job: Arc<bluefog_core::Job>,
-    member: Option<Member>,
-    /// The number of the view that the program has adopted.
-    view: AtomicU64,
-    timeline: Mutex<Option<Py<Timeline>>>,
-}
+pub struct Job(Arc<bluefog_core::Job>);
 
 impl Job {
     pub fn region(&self, len: usize) -> PyResult<Region> {
-        let region = communicator(&self.job)?.pool().allocate(len);
+        let region = communicator(&self.0)?.pool().allocate(len);
         region.map_err(|error| {
             PyMemoryError::new_err(format!("cannot allocate {len} bytes: {error}"))
         })
@@ -43,44 +35,24 @@ impl Job {
 
     /// Ctrl-C abandons the operation, which has let go of its tensors on any return.
     pub fn run_now(&self, py: Python<'_>, operation: bluefog_core::Operation) -> PyResult<Outcome> {
-        let communicator = communicator(&self.job)?;
-        let (operation, _span) = self.prepare(py, operation)?;
-        py.detach(|| communicator.run_checking(operation, &mut Program))?.map_err(exception)
+        let operation = self.prepare(py, operation)?;
+        py.detach(|| self.0.run_checking(operation, &mut Program))?.map_err(exception)
     }
 
-    /// The span lasts while the caller is in the call.
+    /// Checks that this process may make calls, and labels the call with its Python thread.
     fn prepare(
         &self,
         py: Python<'_>,
         operation: bluefog_core::Operation,
-    ) -> PyResult<(bluefog_core::Operation, Option<Span>)> {
-        exit::count_call(self.member.as_ref(), operation.kind());
-        let thread = if operation.matches_by_order() { thread_label(py)? } else { 0 };
-        let operation = operation.in_view(self.view.load(Ordering::Relaxed)).on_thread(thread);
-        Ok(match self.timeline.lock().as_ref() {
-            Some(timeline) => {
-                let by_nccl = self.job.communicator().would_use_nccl(&operation);
-                let (operation, span) =
-                    timeline.get().trace(operation, if by_nccl { "NCCL" } else { "MPI" });
-                (operation, Some(span))
-            }
-            None => (operation, None),
-        })
+    ) -> PyResult<bluefog_core::Operation> {
+        static LABEL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        communicator(&self.0)?;
+        if !operation.matches_by_order() {
+            return Ok(operation);
+        }
+        let label = LABEL.import(py, "bluefog._threads", "label_for_call")?.call0()?.extract()?;
+        Ok(operation.on_thread(label))
     }
-}
-
-fn thread_label(py: Python<'_>) -> PyResult<u32> {
-    static LABEL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LABEL.import(py, "bluefog._threads", "label_for_call")?.call0()?.extract()
-}
-
-pub fn communicator(job: &bluefog_core::Job) -> PyResult<&Communicator> {
-    if job.communicator().is_forked() {
-        return Err(PyRuntimeError::new_err(
-            "a forked process, such as a DataLoader worker, cannot communicate; only the rank itself can",
-        ));
-    }
-    Ok(job.communicator())
 }
 
 /// `None` for infinity.
@@ -93,94 +65,78 @@ impl Job {
     #[new]
     fn new(py: Python<'_>, force_mpi: bool, timeout: f64) -> PyResult<Self> {
         let transport = if force_mpi { Transport::Mpi } else { Transport::Auto };
-        let member = py.detach(|| Member::attach(duration(timeout)));
-        let member = member
+        let supervisor = py.detach(|| bluefog_bfrun::attach(duration(timeout)));
+        let supervisor = supervisor
             .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
-        let job = py.detach(|| bluefog_core::Job::join(transport));
+        let job = py.detach(|| bluefog_core::Job::join_supervised(transport, supervisor));
         let job = job.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
-        exit::leave_at_exit(job.clone());
-        if let Some(member) = &member {
-            let hearer = job.clone();
-            job.communicator().set_survival(member.survives);
-            if member.survives {
-                exit::report_calls_at_exit(job.clone(), member.calls.clone());
-            }
-            job.on_finishing(|| notify(Notice::Finished));
-            member
-                .listen(move |loss| hearer.communicator().declare_lost(loss.rank, &loss.reason))?;
-            py.detach(|| notify(Notice::Ready));
-        }
-        Ok(Self { job, member, view: AtomicU64::new(0), timeline: Mutex::default() })
+        // The tensors of unfinished calls outlive the interpreter, since we hold references to them.
+        job.clone().leave_at_exit();
+        Ok(Self(job))
     }
 
     /// Whether the job goes on after a loss.
     #[getter]
     fn survives(&self) -> bool {
-        self.member.as_ref().is_some_and(|member| member.survives)
+        self.0.survives()
     }
 
     /// The latest view. Later calls count as made in it.
     fn adopt_view(&self) -> PyResult<MembershipView> {
-        let view = communicator(&self.job)?.view();
-        self.view.store(view.number(), Ordering::Relaxed);
-        Ok(MembershipView(view))
+        communicator(&self.0).map(|_| MembershipView(self.0.adopt_view()))
     }
 
     /// The other ranks that are known to wait in `join`.
     fn joined(&self) -> PyResult<Vec<Rank>> {
-        Ok(communicator(&self.job)?.joined())
+        Ok(communicator(&self.0)?.draining())
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let communicator = communicator(&self.job)?;
+        let communicator = communicator(&self.0)?;
         flatten(py, &py.detach(|| communicator.stats()))
     }
 
     /// Notes an optimizer's step, so that bfrun can tell training from a program's last calls.
     fn count_step(&self) {
-        self.member.iter().for_each(|member| member.calls.count(Call::Training));
+        self.0.count_step();
     }
 
     /// In seconds.
     fn set_timeout(&self, timeout: f64) {
-        self.job.communicator().set_timeout(duration(timeout));
-        self.member.iter().for_each(|member| member.set_timeout(duration(timeout)));
+        self.0.set_timeout(duration(timeout));
     }
 
     #[getter]
     fn rank(&self) -> Rank {
-        self.job.communicator().rank()
+        self.0.communicator().rank()
     }
 
     /// For each rank, the lowest rank of its host.
     #[getter]
     fn hosts(&self) -> Vec<Rank> {
-        self.job.hosts().to_vec()
+        self.0.hosts().to_vec()
     }
 
     /// Where later operations are recorded, and the counters until that timeline's `end`.
-    fn set_timeline(&self, py: Python<'_>, timeline: Option<Py<Timeline>>) {
-        if let (Some(timeline), Ok(communicator)) = (&timeline, communicator(&self.job)) {
-            let timeline = &timeline.get().0;
-            py.detach(|| timeline.follow(communicator));
-        }
-        let _earlier = std::mem::replace(&mut *self.timeline.lock(), timeline);
+    fn set_timeline(&self, py: Python<'_>, timeline: Option<&Timeline>) {
+        let timeline = timeline.map(|timeline| timeline.0.clone());
+        py.detach(|| self.0.set_timeline(timeline));
     }
 
     /// `by_host` names the operations that keep off NCCL, and `timeout` is in seconds.
     fn set_gpu_settings(&self, nccl_library: Option<PathBuf>, by_host: Vec<String>, timeout: f64) {
         let timeout = duration(timeout);
-        self.job.communicator().set_gpu_settings(GpuSettings { nccl_library, by_host, timeout });
+        self.0.communicator().set_gpu_settings(GpuSettings { nccl_library, by_host, timeout });
     }
 
     #[getter]
     fn has_refused_nccl(&self) -> bool {
-        self.job.communicator().has_refused_nccl()
+        self.0.communicator().has_refused_nccl()
     }
 
     /// Waits until no GPU has work of ours, for at most a second more than `limit` seconds.
     fn drain_gpus(&self, py: Python<'_>, limit: u64) {
-        if let Ok(communicator) = communicator(&self.job) {
+        if let Ok(communicator) = communicator(&self.0) {
             py.detach(|| communicator.drain_gpus(Duration::from_secs(limit)));
         }
     }
@@ -207,16 +163,12 @@ impl Job {
         operation: &Operation,
         name: Option<&str>,
     ) -> PyResult<Pending> {
-        let communicator = communicator(&self.job)?;
-        let (operation, _span) = self.prepare(py, operation.take(name)?)?;
-        let handle = py.detach(|| communicator.start(operation));
-        match handle.error().filter(|error| error.cause() == Cause::Arguments) {
-            Some(error) => Err(exception(error)),
-            None => Ok(Pending::new(self.job.clone(), handle)),
-        }
+        let operation = self.prepare(py, operation.take(name)?)?;
+        let handle = py.detach(|| self.0.start(operation)).map_err(exception)?;
+        Ok(Pending::new(self.0.clone(), handle))
     }
 
-    /// Takes the place of a call whose arguments were refused, and tells the peers why.
+    /// Takes the place of a call whose arguments were rejected, and tells the peers why.
     /// `edges` are the sources and destinations of a call that counts on those.
     #[pyo3(signature = (reason, name, edges=None))]
     fn refuse(
@@ -227,36 +179,44 @@ impl Job {
         edges: Option<(Vec<Rank>, Vec<Rank>)>,
     ) {
         let operation = match edges {
-            Some((sources, destinations)) => ops::refused_on_edges(reason, &sources, &destinations),
-            None => ops::refused(reason),
+            Some((sources, destinations)) => {
+                ops::rejected_on_edges(reason, &sources, &destinations)
+            }
+            None => ops::rejected(reason),
         };
-        if let Ok(communicator) = communicator(&self.job) {
+        if let Ok(communicator) = communicator(&self.0) {
             py.detach(|| communicator.start(operation.named(name)));
         }
     }
 
     /// Fails every rank's calls until it resumes.
     fn abort(&self, py: Python<'_>, reason: &str, note: &str) -> PyResult<()> {
-        let communicator = communicator(&self.job)?;
+        let communicator = communicator(&self.0)?;
         py.detach(|| communicator.abort(reason, note));
         Ok(())
     }
 
     /// The notes of the aborts since this rank last resumed.
     fn aborts(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        let communicator = communicator(&self.job)?;
+        let communicator = communicator(&self.0)?;
         Ok(py.detach(|| communicator.aborts()).into_iter().map(|abort| abort.note).collect())
     }
 
     /// Returns how often the job has resumed, or `None` if `aborts` no longer gives `notes`.
     fn resume(&self, py: Python<'_>, notes: Vec<String>) -> PyResult<Option<u64>> {
-        let communicator = communicator(&self.job)?;
+        let communicator = communicator(&self.0)?;
         Ok(py.detach(|| communicator.resume(&notes)))
     }
 
     fn next_epoch(&self, py: Python<'_>) {
-        if let Ok(communicator) = communicator(&self.job) {
+        if let Ok(communicator) = communicator(&self.0) {
             py.detach(|| communicator.next_epoch());
         }
     }
+}
+
+/// Tells bfrun that this rank has an uncaught exception, and whether a peer has caused that.
+#[pyfunction]
+pub fn announce_failure(py: Python<'_>, has_followed: bool) {
+    py.detach(|| bluefog_bfrun::announce_failure(has_followed));
 }

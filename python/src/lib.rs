@@ -4,7 +4,7 @@ mod codec;
 mod device;
 mod dlpack;
 mod errors;
-mod exit;
+
 mod job;
 mod logging;
 mod membership;
@@ -49,7 +49,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<window::Window>()?;
     module.add_function(wrap_pyfunction!(cores, module)?)?;
     module.add_function(wrap_pyfunction!(device::find_nccl, module)?)?;
-    module.add_function(wrap_pyfunction!(exit::announce_failure, module)?)?;
+    module.add_function(wrap_pyfunction!(job::announce_failure, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_logging, module)?)?;
     topology::register(module)
 }

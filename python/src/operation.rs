@@ -233,7 +233,7 @@ impl Operation {
 
     #[staticmethod]
     fn join() -> Self {
-        ops::join().into()
+        ops::drain().into()
     }
 
     #[staticmethod]

@@ -8,8 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::device::Device;
-use crate::errors::exception;
-use crate::job::communicator;
+use crate::errors::{communicator, exception};
 use crate::memory::Memory;
 use crate::waiter::Program;
 
@@ -49,7 +48,7 @@ impl Pending {
     fn wait(&self, py: Python<'_>) -> PyResult<Option<Memory>> {
         let (communicator, handle) = (communicator(&self.job)?, self.take()?);
         py.detach(|| match communicator.wait_checking(&handle, &mut Program) {
-            Ok(()) => Ok(communicator.wait(handle).map_err(exception)?.map(Memory::of_tensor)),
+            Ok(()) => Ok(self.job.wait(handle).map_err(exception)?.map(Memory::of_tensor)),
             Err(interruption) => {
                 *self.handle.lock() = Some(handle);
                 Err(interruption)

@@ -3,38 +3,25 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bluefog_core::{Ending, Operation, Rank};
+use bluefog_core::{Ending, Rank};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-
-use crate::exit;
 
 /// One rank's trace file.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Timeline(pub Arc<bluefog_core::Timeline>);
-
-impl Timeline {
-    /// `<link>_<OP>` lasts until the operation ends, and `ENQUEUE_<OP>` until the span is dropped.
-    pub fn trace(&self, operation: Operation, link: &str) -> (Operation, bluefog_core::Span) {
-        let (kind, tensor) =
-            (operation.kind().name().to_uppercase(), operation.name().unwrap_or(""));
-        let call = self.0.nested(format!("ENQUEUE_{kind}"), tensor);
-        let flight = self.0.overlapping(format!("{link}_{kind}"), tensor);
-        (operation.witnessed(flight), call)
-    }
-}
 
 #[pymethods]
 impl Timeline {
     #[new]
     fn new(path: PathBuf, rank: Rank, size: usize, job: &str) -> PyResult<Self> {
         let timeline = bluefog_core::Timeline::create(&path, rank, size, job)?;
-        exit::note_failure_at_exit(timeline.clone());
+        timeline.clone().note_failure_at_exit();
         Ok(Self(timeline))
     }
 
-    fn begin(&self, activity: String, tensor: &str) -> Span {
-        Span(Mutex::new(Some(self.0.overlapping(activity, tensor))))
+    fn begin(&self, total_calls: String, tensor: &str) -> Span {
+        Span(Mutex::new(Some(self.0.overlapping(total_calls, tensor))))
     }
 
     fn flush(&self, py: Python<'_>) {

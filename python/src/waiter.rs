@@ -22,7 +22,7 @@ impl bluefog_core::Waiter for Program {
         if_running(|py| py.check_signals().and_then(|()| ask(py, "is_alone")?.is_truthy()))
     }
 
-    fn place(&mut self) -> PyResult<Option<String>> {
+    fn location(&mut self) -> PyResult<Option<String>> {
         if_running(|py| ask(py, "place")?.extract())
     }
 }

@@ -19,7 +19,7 @@ import numpy as np
 import stand_in
 from stand_in import Buffer, Stream, violations
 
-PTX = Path(__file__).parents[2] / "core/src/gpu/mix.ptx"
+PTX = Path(__file__).parents[2] / "core/cuda/src/mix.ptx"
 NOT_READY, IN_PROGRESS = 600, 7
 UINT8, INT8 = 1, 0
 UNSET = -(2**31)

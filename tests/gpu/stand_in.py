@@ -24,7 +24,7 @@ import numpy as np
 
 _ROOT = Path(__file__).resolve().parents[2]
 _SOURCES = Path(__file__).resolve().with_name("stand_ins")
-_KERNELS = _ROOT / "core/src/gpu/mix.cu"
+_KERNELS = _ROOT / "core/cuda/src/mix.cu"
 _DRIVER, _NCCL = "libcuda.so.1", "libnccl_stand_in.so"
 _COMPILER = "c++ -std=c++17 -O1 -ffp-contract=off -shared -fPIC -pthread -Wl,-Bsymbolic"
 

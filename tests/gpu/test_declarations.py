@@ -12,7 +12,7 @@ import torch
 
 from bluefog import _native
 
-SOURCES = Path(__file__).parents[2] / "core/src/gpu"
+SOURCES = Path(__file__).parents[2] / "core/cuda/src"
 NCCL = (SOURCES / "nccl.rs").read_text()
 #: Two types are alike if the calling convention cannot tell them apart, and nor can it what they
 #: point to. Enums count as their integers, and opaque pointers as `void *`.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SOURCE = ROOT / "core/src/gpu/mix.cu"
+SOURCE = ROOT / "core/cuda/src/mix.cu"
 PTX = SOURCE.with_suffix(".ptx")
 KERNELS = re.findall(r"^KERNEL\((\w+),", SOURCE.read_text(), re.MULTILINE)
 # The machines for which NVIDIA has wheels of each set of compilers.

@@ -60,7 +60,7 @@ def texts_in_the_source():
                 )
             elif isinstance(node, ast.Constant) and node not in docstrings:
                 texts.append(str(node.value))
-    for path in ROOT.glob("*/src/**/*.rs"):
+    for path in (*ROOT.glob("*/src/**/*.rs"), *ROOT.glob("*/*/src/**/*.rs")):
         if path.name != "tests.rs":
             code = re.split(r"#\[cfg\(test\)\]\n.*mod tests \{", path.read_text(encoding="utf-8"))[
                 0

@@ -2,58 +2,59 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use bluefog_cuda::Cuda;
+use bluefog_engine::{Engine, Handle, RankContext};
+use bluefog_links::{Doorbells, Links, SharedDoorbells};
+use bluefog_membership::Rank;
+use bluefog_tensor::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::pace::{BACKGROUND_PATIENCE, Crowding, LEAST_LULL, TICK, WINDING_DOWN, nap};
-use crate::engine::{Engine, Place};
-use crate::gpu::Gpus;
-use crate::link::{Bells, Link};
-use crate::{Handle, Pool, Rank};
+use super::backoff::{
+    BACKGROUND_PATIENCE, Contention, MIN_POLL_INTERVAL, TICK, WINDING_DOWN, backoff,
+};
+
+/// How long a call that was cut short waits for its work to leave the GPU.
+const LEFTOVER_WORK: Duration = Duration::from_secs(3);
 
 pub(super) struct Driver {
     engine: Mutex<Engine>,
-    bells: Arc<dyn AsRef<Bells> + Send + Sync>,
-    pub place: Arc<Place>,
-    /// How many threads have a [`Turn`]. The progress thread stands back while any has.
+    doorbells: SharedDoorbells,
+    pub context: Arc<RankContext>,
+    pub cuda: Arc<Cuda>,
+    /// How many threads have a [`EngineGuard`]. The progress thread stands back while any has.
     callers: AtomicUsize,
     stopping: AtomicBool,
-    crowding: Crowding,
+    contention: Contention,
 }
 
 impl Driver {
-    pub fn new(
-        rank: Rank,
-        size: usize,
-        link: Box<dyn Link>,
-        bells: Arc<dyn AsRef<Bells> + Send + Sync>,
-    ) -> Self {
-        let ringing = bells.clone();
-        let gpus = Gpus::new(rank, move || (*ringing).as_ref().ring_both());
-        let place = Arc::new(Place::new(rank, size, Pool::default(), gpus));
-        let mut engine = Engine::new(place.clone(), link);
-        engine.meter().count_until(Instant::now());
+    pub fn new(rank: Rank, size: usize, Links { link, doorbells }: Links) -> Self {
+        let ringing = doorbells.clone();
+        let cuda = Arc::new(Cuda::new(rank, size, move || (*ringing).as_ref().ring_both()));
+        let context = RankContext::new(rank, size, Pool::default(), Instant::now);
         Self {
-            engine: Mutex::new(engine),
-            bells,
-            place,
+            engine: Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone()))),
+            cuda,
+            doorbells,
+            context,
             callers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
-            crowding: Crowding::default(),
+            contention: Contention::default(),
         }
     }
 
-    fn bells(&self) -> &Bells {
-        (*self.bells).as_ref()
+    fn doorbells(&self) -> &Doorbells {
+        (*self.doorbells).as_ref()
     }
 
     fn wake_all(&self) {
-        self.bells().ring_both();
+        self.doorbells().ring_both();
     }
 
     /// Acts on the engine, and leaves the consequences to whoever drives it.
-    pub fn nudge<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+    pub fn update<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engine.lock());
         self.wake_all();
         result
@@ -64,28 +65,45 @@ impl Driver {
         action(&mut self.engine.lock())
     }
 
-    pub fn take_turn(&self) -> Turn<'_> {
+    pub fn lock_for_caller(&self) -> EngineGuard<'_> {
         self.callers.fetch_add(1, Ordering::SeqCst);
         let engine = self.engine.lock();
         // The caller answers requests meanwhile, so they need not wake the progress thread.
-        let is_standing_in = engine.is_serving();
-        if is_standing_in {
-            self.bells().service.muffle();
+        let serves_requests = engine.is_serving();
+        if serves_requests {
+            self.doorbells().service.disarm();
         }
-        Turn { driver: self, engine, is_standing_in }
+        EngineGuard { driver: self, engine, serves_requests }
+    }
+
+    /// Drives the engine until `is_done`, but for no longer than `limit`.
+    pub fn drive_at_most(&self, limit: Duration, is_done: impl Fn(&Engine) -> bool) {
+        let deadline = Instant::now() + limit;
+        let tick = |engine: &mut MutexGuard<'_, Engine>| {
+            MutexGuard::bump(engine);
+            if Instant::now() < deadline { Ok(()) } else { Err(()) }
+        };
+        let _ = self.lock_for_caller().drive(None, is_done, tick);
+    }
+
+    /// Keeps a GPU from writing a tensor that the program believes to be its own again.
+    pub fn wait_for_gpu(&self, handle: &Handle) {
+        if let Some(gpu) = handle.device().filter(|gpu| gpu.is_working()) {
+            self.drive_at_most(LEFTOVER_WORK, |_| !gpu.is_working());
+        }
     }
 
     /// On return the progress thread has made its last pass.
     pub fn stop(&self) {
-        self.nudge(|_| self.stopping.store(true, Ordering::SeqCst));
+        self.update(|_| self.stopping.store(true, Ordering::SeqCst));
     }
 
     /// The progress thread.
     pub fn serve(&self) {
-        let bells = self.bells();
+        let doorbells = self.doorbells();
         let mut last_news = Instant::now();
         loop {
-            let service = bells.service.arm();
+            let service = doorbells.service.arm();
             let now = Instant::now();
             if self.callers.load(Ordering::SeqCst) > 0 {
                 service.sleep(TICK);
@@ -96,14 +114,15 @@ impl Driver {
             if self.stopping.load(Ordering::SeqCst) {
                 return;
             }
-            let lull = engine.lull(now);
-            let would_sleep = idle > BACKGROUND_PATIENCE || lull > LEAST_LULL;
-            let traffic = (needs_driving(&engine) && would_sleep).then(|| bells.traffic.arm());
+            let poll_interval = engine.poll_interval(now);
+            let would_sleep = idle > BACKGROUND_PATIENCE || poll_interval > MIN_POLL_INTERVAL;
+            let traffic = (needs_driving(&engine) && would_sleep).then(|| doorbells.traffic.arm());
             let moved = engine.progress();
-            let (busy, limit) = (needs_driving(&engine), nap(idle, engine.rings_bell()).max(lull));
+            let (busy, limit) =
+                (needs_driving(&engine), backoff(idle, engine.rings_doorbell()).max(poll_interval));
             MutexGuard::unlock_fair(engine);
             if !moved {
-                self.place.pool.trim(now);
+                self.context.pool.trim(now);
             }
             match traffic {
                 _ if moved => last_news = Instant::now(),
@@ -119,19 +138,19 @@ impl Driver {
     }
 }
 
-/// Requests that ring no bell have to be polled for.
+/// Requests that ring no doorbell have to be polled for.
 fn needs_driving(engine: &Engine) -> bool {
-    engine.is_busy() || !engine.rings_bell() && engine.is_serving()
+    engine.is_busy() || !engine.rings_doorbell() && engine.is_serving()
 }
 
 /// A caller's time at the engine.
-pub(super) struct Turn<'a> {
+pub(super) struct EngineGuard<'a> {
     driver: &'a Driver,
     engine: MutexGuard<'a, Engine>,
-    is_standing_in: bool,
+    serves_requests: bool,
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     pub fn engine(&mut self) -> &mut Engine {
         &mut self.engine
     }
@@ -165,15 +184,16 @@ impl Turn<'_> {
                 continue;
             }
             let idle = now - *last_news.get_or_insert(now);
-            let (lull, pause) = (self.engine.lull(now), || self.driver.crowding.pause(now, idle));
-            if lull <= LEAST_LULL && MutexGuard::unlocked(&mut self.engine, pause) {
+            let (poll_interval, pause) =
+                (self.engine.poll_interval(now), || self.driver.contention.pause(now, idle));
+            if poll_interval <= MIN_POLL_INTERVAL && MutexGuard::unlocked(&mut self.engine, pause) {
                 continue;
             }
-            let traffic = self.driver.bells().traffic.arm();
+            let traffic = self.driver.doorbells().traffic.arm();
             if self.engine.progress() {
                 last_news = None;
             } else {
-                let limit = nap(idle, self.engine.rings_bell()).max(lull);
+                let limit = backoff(idle, self.engine.rings_doorbell()).max(poll_interval);
                 MutexGuard::unlocked(&mut self.engine, || traffic.sleep(limit));
             }
         }
@@ -193,16 +213,16 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for EngineGuard<'_> {
     fn drop(&mut self) {
-        let is_serving = self.is_standing_in || self.engine.is_serving();
+        let is_serving = self.serves_requests || self.engine.is_serving();
         let mut is_quiet = !is_serving || self.wind_down();
         if self.driver.callers.fetch_sub(1, Ordering::SeqCst) == 1 {
-            self.engine.meter().release();
+            self.engine.note_computing();
         }
         if is_serving {
             // A request that came before the arming has woken no one.
-            self.driver.bells().service.arm();
+            self.driver.doorbells().service.arm();
             is_quiet = is_quiet && self.wind_down();
         }
         if !is_quiet || needs_driving(&self.engine) {

@@ -3,28 +3,29 @@
 //! A caller that waits drives the engine itself, since a hand-over to another thread costs more
 //! than a small exchange. The progress thread drives it the rest of the time.
 
+mod backoff;
 mod driver;
-mod gauge;
-mod pace;
-mod vigil;
+mod stats_reader;
 mod waiting;
+mod watchdog;
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bluefog_cuda::GpuSettings;
+use bluefog_engine::wire::Abort;
+use bluefog_engine::{DeviceCall, Engine, Handle, LAST_EPOCH, Operation, Stats};
+use bluefog_links::{Links, ShmLink};
+use bluefog_membership::{Rank, View};
+use bluefog_tensor::Pool;
 use crossbeam_utils::atomic::AtomicCell;
 
 use self::driver::Driver;
-pub(crate) use self::gauge::Gauge;
-pub use self::vigil::Waiter;
-use crate::engine::{Engine, LAST_EPOCH};
-use crate::gpu::Stage;
-use crate::lineage::Lineage;
-use crate::link::{Bells, Link};
-use crate::{
-    Abort, Error, GpuSettings, Handle, Operation, Pool, Rank, SetupError, Stats, View, ops,
-};
+pub(crate) use self::stats_reader::StatsReader;
+pub use self::watchdog::Waiter;
+use crate::error::SetupError;
+use crate::fork::ForkDetector;
 
 /// How long an ending rank waits for its last messages to leave.
 const LINGER: Duration = Duration::from_secs(1);
@@ -35,49 +36,50 @@ const CONFIRMATION: Duration = Duration::from_secs(5);
 pub struct Communicator {
     driver: Arc<Driver>,
     thread: Option<JoinHandle<()>>,
-    rank: Rank,
-    size: usize,
-    lineage: Lineage,
+    fork_detector: ForkDetector,
     timeout: AtomicCell<Option<Duration>>,
 }
 
 impl Communicator {
-    pub(crate) fn new(
-        rank: Rank,
-        size: usize,
-        link: Box<dyn Link>,
-        bells: Box<dyn AsRef<Bells> + Send + Sync>,
-    ) -> Result<Self, SetupError> {
-        let lineage = Lineage::new()
-            .map_err(|source| SetupError::System { action: "watch for forks", source })?;
-        let driver = Arc::new(Driver::new(rank, size, link, bells.into()));
+    /// All the ranks of a job inside this process, linked by shared memory: one for each thread.
+    pub fn local(size: usize) -> Result<Vec<Self>, SetupError> {
+        let links = ShmLink::all(size).map_err(SetupError::during("share memory"))?;
+        links
+            .into_iter()
+            .enumerate()
+            .map(|(rank, link)| Self::new(rank, size, link.into()))
+            .collect()
+    }
+
+    pub(crate) fn new(rank: Rank, size: usize, links: Links) -> Result<Self, SetupError> {
+        let fork_detector = ForkDetector::new().map_err(SetupError::during("watch for forks"))?;
+        let driver = Arc::new(Driver::new(rank, size, links));
         let serving = driver.clone();
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());
-        let thread = thread
-            .map_err(|source| SetupError::System { action: "start the progress thread", source })?;
+        let thread = thread.map_err(SetupError::during("start the progress thread"))?;
         let timeout = AtomicCell::new(None);
-        Ok(Self { driver, thread: Some(thread), rank, size, lineage, timeout })
+        Ok(Self { driver, thread: Some(thread), fork_detector, timeout })
     }
 
     /// This process's number in the job.
     pub fn rank(&self) -> Rank {
-        self.rank
+        self.driver.context.rank
     }
 
     /// The number of processes in the job.
     pub fn size(&self) -> usize {
-        self.size
+        self.driver.context.size
     }
 
     /// Recycled memory for large results.
     pub fn pool(&self) -> &Pool {
-        &self.driver.place.pool
+        &self.driver.context.pool
     }
 
     /// Whether this is a forked copy of the process that made the communicator. It must then be
     /// left alone: its links belong to the parent.
     pub fn is_forked(&self) -> bool {
-        self.lineage.is_forked()
+        self.fork_detector.is_forked()
     }
 
     /// How long a wait may last. In `join` only time in which no rank makes a call counts, and
@@ -88,135 +90,119 @@ impl Communicator {
 
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub fn set_survival(&self, survives: bool) {
-        self.driver.nudge(|engine| engine.set_survival(survives));
+        self.driver.cuda.set_survival(survives);
+        self.driver.update(|engine| engine.set_survival(survives));
     }
 
     /// `rank` has died, as `reason` says in words. Some arbiter must tell all ranks of the same
     /// losses in the same order, each once that rank can no longer run.
     pub fn declare_lost(&self, rank: Rank, reason: &str) {
-        self.driver.nudge(|engine| engine.lose(rank, reason));
+        self.driver.update(|engine| engine.lose(rank, reason));
     }
 
     /// Who is in the job, as far as this rank has heard.
     pub fn view(&self) -> Arc<View> {
-        self.driver.place.roster.lock().view().clone()
+        self.driver.context.membership().view().clone()
     }
 
-    /// The other ranks that are known to wait in [`join`](ops::join).
-    pub fn joined(&self) -> Vec<Rank> {
-        self.driver.place.roster.lock().draining().map(|(rank, _)| rank).collect()
+    /// The other ranks that are known to wait in [`join`](ops::drain).
+    pub fn draining(&self) -> Vec<Rank> {
+        self.driver.context.membership().draining().map(|(rank, _)| rank).collect()
     }
 
     /// What this rank has sent and received so far, and where its time has gone.
     pub fn stats(&self) -> Stats {
-        self.driver.inspect(|engine| engine.stats(Instant::now()))
+        self.driver.inspect(Engine::stats)
     }
 
     /// Applies to operations that start from now on.
     pub fn set_gpu_settings(&self, settings: GpuSettings) {
-        *self.driver.place.gpus.connection.settings() = settings;
+        self.driver.cuda.set_settings(settings);
     }
 
     /// Whether the ranks have decided against NCCL.
     pub fn has_refused_nccl(&self) -> bool {
-        self.driver.place.gpus.connection.stage() == Stage::Off
+        self.driver.cuda.has_refused_nccl()
     }
 
     /// Whether the operation would try NCCL. Each of its edges may still go through the host.
     pub fn would_use_nccl(&self, operation: &Operation) -> bool {
-        operation.uses_gpu()
-            && !self.has_refused_nccl()
-            && operation.wants_nccl(&self.driver.place.gpus.connection.settings().by_host)
+        self.driver.cuda.would_use_nccl(operation)
     }
 
     /// Readies the GPUs of an operation that is about to start.
-    fn admit(&self, operation: &mut Operation) {
-        let gpus = &self.driver.place.gpus;
-        operation.mark_streams(gpus);
-        if let Some(access) = operation.nccl_access().filter(|_| self.size > 1) {
-            let connect = self.driver.place.reconnect.get_or_init(|| {
-                // Loading takes a while, so it is not left to the engine.
-                gpus.connection.library();
-                let access = access.fork();
-                Box::new(move || ops::connect(&access))
-            });
-            connect().map(|operation| self.start(operation));
+    fn prepare_gpus(&self, operation: &mut Operation) {
+        if !operation.streams().is_empty()
+            && let Some(connecting) = self.driver.cuda.prepare(operation)
+        {
+            self.start(connecting);
         }
     }
 
     /// Starts an operation, which goes on in the background.
     pub fn start(&self, mut operation: Operation) -> Handle {
-        self.admit(&mut operation);
-        self.driver.nudge(|engine| engine.start(operation))
+        self.prepare_gpus(&mut operation);
+        self.driver.update(|engine| engine.start(operation))
     }
 
     /// Whether an operation has ended.
     pub fn poll(&self, handle: &Handle) -> bool {
         handle.is_done() || {
-            self.driver.nudge(Engine::progress);
+            self.driver.update(Engine::progress);
             handle.is_done()
         }
     }
 
     /// Ends an operation without its result. Peers that depend on it get an error.
     pub fn abandon(&self, handle: Handle) {
-        self.driver.nudge(|engine| engine.abandon(&handle));
-        self.outwait_gpu(&handle);
+        self.driver.update(|engine| engine.abandon(&handle));
+        self.driver.wait_for_gpu(&handle);
     }
 
     /// Gives the calls on GPUs a second to end, and then their queued work at most `limit`. Call it
     /// before CUDA shuts down.
     pub fn drain_gpus(&self, limit: Duration) {
-        self.drive_at_most(LINGER, |engine| !engine.uses_gpus());
-        self.drive_at_most(limit, |engine| !engine.keeps_gpus_busy());
+        self.driver.drive_at_most(LINGER, |engine| {
+            !self.driver.cuda.is_connecting() && engine.device_calls().next().is_none()
+        });
+        self.driver
+            .drive_at_most(limit, |engine| !engine.device_calls().any(DeviceCall::is_working));
     }
 
     /// Leaves the current epoch, without waiting. Peers that wait for a further call of that epoch
     /// get an error, and later calls match those of peers that have done the same.
     pub fn next_epoch(&self) {
-        self.driver.nudge(|engine| engine.begin_epoch(engine.epoch().saturating_add(1)));
+        self.driver.update(|engine| engine.begin_epoch(engine.epoch().saturating_add(1)));
     }
 
     /// Fails every rank's calls, those in flight and those to come, until that rank
     /// [resumes](Self::resume). Windows stay, and their mutexes are released. On return the peers
     /// have heard.
     pub fn abort(&self, reason: &str, note: &str) {
-        self.driver.nudge(|engine| engine.abort(reason, note));
-        self.drive_at_most(CONFIRMATION, Engine::is_abort_confirmed);
+        self.driver.update(|engine| engine.abort(reason, note));
+        self.driver.drive_at_most(CONFIRMATION, Engine::is_abort_confirmed);
     }
 
     /// The aborts since this rank last resumed.
     pub fn aborts(&self) -> Vec<Abort> {
-        self.driver.nudge(|engine| engine.aborts().to_vec())
+        self.driver.update(|engine| engine.aborts().to_vec())
     }
 
     /// After the aborts with these notes, lets calls match again, afresh. Returns how often the job
     /// has resumed, or does nothing if another abort has come since the caller looked.
     pub fn resume(&self, notes: &[String]) -> Option<u64> {
-        self.driver.nudge(|engine| {
-            engine.aborts().iter().map(|abort| &abort.note).eq(notes).then(|| {
-                engine.resume();
-                engine.generation()
-            })
+        self.driver.update(|engine| {
+            engine.aborts().iter().map(|abort| &abort.note).eq(notes).then(|| engine.resume())
         })
     }
 
     /// Tells whoever asks that this rank will make no more calls.
     pub fn retire(&self) {
-        self.driver.nudge(|engine| {
+        self.driver.update(|engine| {
             if engine.epoch() != LAST_EPOCH {
                 engine.begin_epoch(LAST_EPOCH);
             }
         });
-    }
-
-    /// Retires, and goes on answering until every rank has done this too. Call it once.
-    pub fn finish(&self) -> Result<(), Error> {
-        self.retire();
-        self.run(ops::barrier())?;
-        // What is still unsent after this was for a rank that has gone.
-        self.drive_at_most(LINGER, |engine| !engine.is_sending());
-        Ok(())
     }
 
     /// Stops the progress thread. Operations then advance only while they are waited for.

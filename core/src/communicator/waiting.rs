@@ -1,17 +1,15 @@
 //! The ways to wait for an operation.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bluefog_engine::{DeviceCall, Engine, Error, Handle, Operation, Outcome, ops};
+use bluefog_tensor::Stream;
 use parking_lot::MutexGuard;
 
-use super::Communicator;
-use super::driver::Turn;
-use super::vigil::{Patient, Vigil, Waiter};
-use crate::engine::Engine;
-use crate::{Error, Handle, Operation, Outcome, Stream};
+use super::driver::EngineGuard;
+use super::watchdog::{Uninterrupted, Waiter, Watchdog};
+use super::{Communicator, LINGER};
 
-/// How long a call that was cut short waits for its work to leave the GPU.
-const LEFTOVER_WORK: Duration = Duration::from_secs(3);
 /// In a job that survives, a wait lasts two timeouts and this, so that a rank that freezes during
 /// the first is evicted before its peers give up.
 const EVICTION: Duration = Duration::from_secs(2);
@@ -23,13 +21,13 @@ fn result_of(handle: Handle) -> Result<Outcome, Error> {
 impl Communicator {
     /// Runs an operation to its end.
     pub fn run(&self, operation: Operation) -> Result<Outcome, Error> {
-        let Ok(result) = self.run_checking(operation, &mut Patient);
+        let Ok(result) = self.run_checking(operation, &mut Uninterrupted);
         result
     }
 
     /// Waits for an operation to end.
     pub fn wait(&self, handle: Handle) -> Result<Outcome, Error> {
-        let Ok(()) = self.wait_checking(&handle, &mut Patient);
+        let Ok(()) = self.wait_checking(&handle, &mut Uninterrupted);
         result_of(handle)
     }
 
@@ -39,16 +37,16 @@ impl Communicator {
         mut operation: Operation,
         waiter: &mut W,
     ) -> Result<Result<Outcome, Error>, W::Interruption> {
-        self.admit(&mut operation);
-        let mut turn = self.driver.take_turn();
-        turn.engine().meter().hold_for(&operation);
-        let handle = turn.engine().start(operation);
-        let waited = self.watch(&mut turn, &handle, Handle::is_done, waiter);
+        self.prepare_gpus(&mut operation);
+        let mut guard = self.driver.lock_for_caller();
+        guard.engine().note_blocking_call(&operation);
+        let handle = guard.engine().start(operation);
+        let waited = self.watch(&mut guard, &handle, Handle::is_done, waiter);
         if waited.is_err() {
-            turn.engine().abandon(&handle);
+            guard.engine().abandon(&handle);
         }
-        drop(turn);
-        self.outwait_gpu(&handle);
+        drop(guard);
+        self.driver.wait_for_gpu(&handle);
         waited.map(|()| result_of(handle))
     }
 
@@ -59,9 +57,9 @@ impl Communicator {
         waiter: &mut W,
     ) -> Result<(), W::Interruption> {
         if !handle.is_done() {
-            self.watch(&mut self.driver.take_turn(), handle, Handle::is_done, waiter)?;
+            self.watch(&mut self.driver.lock_for_caller(), handle, Handle::is_done, waiter)?;
         }
-        self.outwait_gpu(handle);
+        self.driver.wait_for_gpu(handle);
         Ok(())
     }
 
@@ -74,9 +72,11 @@ impl Communicator {
         stream: Stream,
         waiter: &mut W,
     ) -> Result<(), W::Interruption> {
-        let is_ready = |handle: &Handle| handle.is_done() || handle.is_queued();
-        self.watch(&mut self.driver.take_turn(), handle, is_ready, waiter)?;
-        if !handle.is_done() && handle.guard(stream) {
+        let is_ready = |handle: &Handle| {
+            handle.is_done() || handle.device().is_some_and(DeviceCall::is_queued)
+        };
+        self.watch(&mut self.driver.lock_for_caller(), handle, is_ready, waiter)?;
+        if !handle.is_done() && handle.device().is_some_and(|gpu| gpu.make_wait(stream)) {
             return Ok(());
         }
         self.wait_checking(handle, waiter)
@@ -84,51 +84,45 @@ impl Communicator {
 
     fn watch<W: Waiter>(
         &self,
-        turn: &mut Turn<'_>,
+        guard: &mut EngineGuard<'_>,
         handle: &Handle,
         is_ready: impl Fn(&Handle) -> bool,
         waiter: &mut W,
     ) -> Result<(), W::Interruption> {
-        let mut vigil = None;
+        let mut watchdog = None;
         let tick = |engine: &mut MutexGuard<'_, Engine>| {
             let is_alone = MutexGuard::unlocked(engine, || waiter.check())?;
             engine.set_blocked(Some((handle, is_alone)));
-            let vigil = vigil
-                .get_or_insert_with(|| Vigil::new(self.longest_wait(), engine.view().number()));
-            if let Some(line) = vigil.look(engine, handle) {
-                let place = MutexGuard::unlocked(engine, || waiter.place())?;
-                let place = place.map_or_else(String::new, |place| format!(" (at {place})"));
-                tracing::warn!("rank {} {line}{place}", self.rank);
+            let watchdog = watchdog
+                .get_or_insert_with(|| Watchdog::new(self.longest_wait(), engine.view().number()));
+            if let Some(line) = watchdog.look(engine, handle) {
+                let location = MutexGuard::unlocked(engine, || waiter.location())?;
+                let location =
+                    location.map_or_else(String::new, |location| format!(" (at {location})"));
+                tracing::warn!("rank {} {line}{location}", self.rank());
             }
             Ok(())
         };
-        let waited = turn.drive(Some(handle), |_| is_ready(handle), tick);
-        turn.engine().set_blocked(None);
+        let waited = guard.drive(Some(handle), |_| is_ready(handle), tick);
+        guard.engine().set_blocked(None);
         waited
     }
 
     fn longest_wait(&self) -> Duration {
         match self.timeout.load().unwrap_or(Duration::MAX) {
-            limit if self.driver.place.survives() => {
+            limit if self.driver.context.membership().survives => {
                 limit.saturating_mul(2).saturating_add(EVICTION)
             }
             limit => limit,
         }
     }
 
-    /// Keeps a GPU from writing a tensor that the program believes to be its own again.
-    pub(super) fn outwait_gpu(&self, handle: &Handle) {
-        if handle.keeps_gpu_busy() {
-            self.drive_at_most(LEFTOVER_WORK, |_| !handle.keeps_gpu_busy());
-        }
-    }
-
-    pub(super) fn drive_at_most(&self, limit: Duration, is_done: impl Fn(&Engine) -> bool) {
-        let deadline = Instant::now() + limit;
-        let tick = |engine: &mut MutexGuard<'_, Engine>| {
-            MutexGuard::bump(engine);
-            if Instant::now() < deadline { Ok(()) } else { Err(()) }
-        };
-        let _ = self.driver.take_turn().drive(None, is_done, tick);
+    /// Retires, and goes on answering until every rank has done this too. Call it once.
+    pub fn finish(&self) -> Result<(), Error> {
+        self.retire();
+        self.run(ops::barrier())?;
+        // What is still unsent after this was for a rank that has gone.
+        self.driver.drive_at_most(LINGER, |engine| !engine.is_sending());
+        Ok(())
     }
 }

@@ -8,8 +8,8 @@ use proptest::prelude::*;
 
 use super::Simulation;
 use crate::ops::{self, Operands, Weights, Window};
-use crate::wire::*;
 use crate::{Abort, Fault, Kind, Signature, Tensor};
+use bluefog_engine::wire::*;
 
 thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
 
@@ -38,8 +38,8 @@ fn tensor() -> Tensor {
 
 /// One of each kind, for the second call of an epoch, after a window's creation.
 fn samples() -> Vec<Vec<u8>> {
-    let key = |count| Key { epoch: 0, lane: 0, count };
-    let claim = |kind, len| Claim {
+    let key = |count| Key { epoch: 0, tag: 0, count };
+    let header = |kind, len| Header {
         signature: Signature::new(kind, Some(&tensor())),
         offer: Some(Offer { len, scale: 1.0 }),
         want: Want::Bytes { len, credit: len },
@@ -47,27 +47,27 @@ fn samples() -> Vec<Vec<u8>> {
         stamp: 0,
     };
     let verb = Verb::Write { adds: true, scale: 1.0, p: Some(0.5), locks: true };
-    let fault = Fault::Refused { rank: 1, reason: "why".into() };
+    let fault = Fault::Rejected { rank: 1, reason: "why".into() };
     let bodies = [
-        (Body::Claim(claim(Kind::NeighborAllreduce, 160)), 32),
-        (Body::Claim(claim(Kind::Allgather, 8)), 8),
+        (Body::Header(header(Kind::NeighborAllreduce, 160)), 32),
+        (Body::Header(header(Kind::Allgather, 8)), 8),
         (Body::Data, 64),
         (Body::Credit(1 << 40), 0),
-        (Body::Refusal(fault.clone()), 0),
+        (Body::Reject(fault.clone()), 0),
         (Body::Request(Request { window: key(0), verb, view: 1 }), 0),
         (Body::Abort(Box::new(Abort { rank: 1, reason: "why".into(), note: "note".into() })), 0),
         (Body::AbortConfirmed, 0),
         (Body::Revoke, 0),
-        (Body::NcclFailure(fault.clone()), 0),
-        (Body::Joined { is_idle: false }, 0),
-        (Body::Question, 0),
-        (Body::Answer(Fault::Joined { rank: 1 }), 0),
+        (Body::DeviceFailure(fault.clone()), 0),
+        (Body::Draining { is_idle: false }, 0),
+        (Body::CallQuery, 0),
+        (Body::CallQueryReply(Fault::Draining { rank: 1 }), 0),
         (Body::Probe(Probe { origin: 1, serial: 1 }), 0),
         (
-            Body::Sighting {
+            Body::ProbeReply {
                 serial: 1,
                 calls: 9,
-                doing: Doing::Waiting("barrier".into(), vec![0, 1]),
+                activity: Activity::Waiting("barrier".into(), vec![0, 1]),
             },
             0,
         ),
@@ -130,7 +130,7 @@ proptest! {
         let handle = sim.start(0, if gathers { ops::allgather(tensor()) } else { gossip });
         LARGEST.set(0);
         messages.into_iter().for_each(|bytes| sim.network.forge(1, 0, bytes));
-        sim.inquire(0, &handle);
+        sim.send_probe(0, &handle);
         sim.settle();
         sim.diagnose(0, &handle);
         sim.abandon(0, &handle);

@@ -4,9 +4,8 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bluefog_membership::Rank;
 use serde_json::Value;
-
-use crate::Rank;
 
 /// The beginning or the end of an activity.
 pub(super) struct Mark {

@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant, SystemTime};
 
+use bluefog_membership::Rank;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -20,8 +21,9 @@ use serde_json::json;
 
 use self::event::{Event, Mark};
 use self::sampler::{Occasion, Sampler};
-use crate::lineage::Lineage;
-use crate::{Communicator, Rank};
+use crate::communicator::Communicator;
+use crate::exit::at_exit;
+use crate::fork::ForkDetector;
 
 /// How long an event may wait to be written.
 const DELAY: Duration = Duration::from_millis(25);
@@ -50,7 +52,7 @@ struct Queue {
 pub struct Timeline {
     rank: Rank,
     /// A forked child records nothing. It has no writer, which may have held a lock at the fork.
-    lineage: Lineage,
+    fork_detector: ForkDetector,
     /// Times are since the Unix epoch, so that ranks line up, but never run backwards.
     origin: (Duration, Instant),
     spans: AtomicU64,
@@ -81,7 +83,7 @@ impl Timeline {
         file.write_all(&[&opening, CLOSING].concat())?;
         let timeline = Arc::new(Self {
             rank,
-            lineage: Lineage::new()?,
+            fork_detector: ForkDetector::new()?,
             origin,
             spans: AtomicU64::new(0),
             queue: Mutex::default(),
@@ -118,7 +120,7 @@ impl Timeline {
     }
 
     fn begin(self: &Arc<Self>, [begin, end]: [char; 2], name: String, tensor: &str) -> Span {
-        if self.lineage.is_forked() {
+        if self.fork_detector.is_forked() {
             return Span { timeline: self.clone(), end: None };
         }
         let (names, id) =
@@ -138,9 +140,18 @@ impl Timeline {
     }
 
     fn add(&self, time: Instant, event: Event) {
-        if !self.lineage.is_forked() {
+        if !self.fork_detector.is_forked() {
             self.queue.lock().events.push((time, event));
         }
+    }
+
+    /// Ends the timeline as failed if the process exits with another status than 0.
+    pub fn note_failure_at_exit(self: Arc<Self>) {
+        at_exit(move |status| {
+            if status != 0 {
+                self.end(Ending::Failed);
+            }
+        });
     }
 
     /// Writes out all events so far. A failure is logged, and ends the trace but not the job.
@@ -150,7 +161,7 @@ impl Timeline {
 
     /// Flushes, and stops following the communicator. A failure is noted even after that.
     pub fn end(&self, ending: Ending) {
-        if self.lineage.is_forked() {
+        if self.fork_detector.is_forked() {
             return;
         }
         if self.sample(Occasion::End) || ending == Ending::Failed {
@@ -160,7 +171,7 @@ impl Timeline {
     }
 
     fn update(&self, occasion: Occasion) {
-        if !self.lineage.is_forked() {
+        if !self.fork_detector.is_forked() {
             self.sample(occasion);
             self.write_out();
         }
@@ -174,7 +185,7 @@ impl Timeline {
             self.add(time, Event::Note("bluefog_counters", counters));
         }
         if let Some(sampler) = place.take_if(|_| matches!(occasion, Occasion::End)) {
-            sampler.gauge.detach();
+            sampler.stats_reader.detach();
         }
         true
     }
@@ -202,7 +213,7 @@ impl Timeline {
 impl Drop for Timeline {
     fn drop(&mut self) {
         // It takes no sample, since the last span may end inside the engine.
-        if !self.lineage.is_forked() {
+        if !self.fork_detector.is_forked() {
             self.write_out();
         }
     }

@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
+use bluefog_engine::{PeerStats, Stats};
 use serde_json::{Value, json};
 
-use crate::communicator::Gauge;
-use crate::{Communicator, PeerStats, Stats};
+use crate::communicator::{Communicator, StatsReader};
 
 const PERIOD: Duration = Duration::from_millis(100);
 /// A rank that only computes is sampled after this fraction of the time for which it has done so.
@@ -21,7 +21,7 @@ pub(super) enum Occasion {
 }
 
 pub(super) struct Sampler {
-    pub gauge: Gauge,
+    pub stats_reader: StatsReader,
     /// As of the last sample.
     stats: Stats,
     last_look: Instant,
@@ -30,8 +30,8 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn new(communicator: &Communicator) -> Self {
-        let (gauge, now) = (Gauge::attach(communicator), Instant::now());
-        Self { gauge, stats: communicator.stats(), last_look: now, last_news: now }
+        let (stats_reader, now) = (StatsReader::attach(communicator), Instant::now());
+        Self { stats_reader, stats: communicator.stats(), last_look: now, last_news: now }
     }
 
     /// The time and the arguments of a sample, if one is due.
@@ -40,9 +40,10 @@ impl Sampler {
         if is_tick && self.last_look.elapsed() < PERIOD {
             return None;
         }
-        let ((new, meetings), old, now) = (self.gauge.read()?, &self.stats, Instant::now());
+        let ((new, clock_samples), old, now) =
+            (self.stats_reader.read()?, &self.stats, Instant::now());
         self.last_look = now;
-        if new != (Stats { computing: new.computing, ..old.clone() }) || !meetings.is_empty() {
+        if new != (Stats { computing: new.computing, ..old.clone() }) || !clock_samples.is_empty() {
             self.last_news = now;
         } else if is_tick && new.computing - old.computing < (now - self.last_news) / IDLE_FRACTION
         {
@@ -54,9 +55,9 @@ impl Sampler {
             let gains = (sent - old.sent, received - old.received, micros(waited - old.waited));
             (*new != old).then(|| json!([rank, gains.0, gains.1, gains.2]))
         });
-        let meetings = meetings.iter().flat_map(|(rank, meetings)| {
+        let clock_samples = clock_samples.iter().flat_map(|(rank, clock_samples)| {
             let ago = move |then: Instant| micros(now - then);
-            meetings.iter().map(move |it| json!([rank, it.id, ago(it.opened), ago(it.agreed)]))
+            clock_samples.iter().map(move |it| json!([rank, it.id, ago(it.opened), ago(it.agreed)]))
         });
         let arguments = json!({
             "calls": new.calls - old.calls,
@@ -64,7 +65,7 @@ impl Sampler {
             "transferring": micros(new.transferring - old.transferring),
             "waiting": micros(new.waiting - old.waiting),
             "peers": Value::from_iter(peers),
-            "meetings": Value::from_iter(meetings),
+            "meetings": Value::from_iter(clock_samples),
             "losses": new.losses[old.losses.len()..],
         });
         self.stats = new;

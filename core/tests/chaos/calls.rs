@@ -22,7 +22,7 @@ pub enum Kind {
     Update,
     Lock,
     Unlock,
-    Join,
+    Drain,
 }
 
 impl Kind {
@@ -41,13 +41,13 @@ impl Kind {
             Update,
             Lock,
             Unlock,
-            Join,
+            Drain,
         ]
     };
 
     /// Whether all its members must get the same.
     pub fn is_collective(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Allgather | Self::Broadcast | Self::Join)
+        matches!(self, Self::Allreduce | Self::Allgather | Self::Broadcast | Self::Drain)
     }
 }
 
@@ -90,7 +90,7 @@ fn ring(nodes: &[usize], own: usize, shift: usize) -> Weights {
 impl Call {
     /// Otherwise it stays in flight during the next call.
     pub fn is_blocking_on(&self, rank: Rank) -> bool {
-        let always = matches!(self.kind, Kind::Join | Kind::Lock | Kind::Unlock);
+        let always = matches!(self.kind, Kind::Drain | Kind::Lock | Kind::Unlock);
         always || (rank + self.number).is_multiple_of(2)
     }
 
@@ -140,7 +140,7 @@ impl Call {
                 window().update(update, Some(marked(at.rank, at.size, 3)))
             }
             Kind::Lock | Kind::Unlock => window().lock_remote(to, self.kind == Kind::Lock),
-            Kind::Join => ops::join(),
+            Kind::Drain => ops::drain(),
         };
         operation.named(self.name.as_deref())
     }

@@ -73,7 +73,7 @@ fn draw_epoch(rng: &mut SmallRng, size: usize, epoch: usize, is_long: bool) -> V
             calls.push(Call { kind: Kind::Unlock, ..calls[calls.len() - 1].clone() });
         }
     }
-    calls.push(Call { kind: Kind::Join, name: None, number: 0, repeats: 0, in_place: false });
+    calls.push(Call { kind: Kind::Drain, name: None, number: 0, repeats: 0, in_place: false });
     calls
 }
 
@@ -164,7 +164,7 @@ impl Run {
         if call.is_blocking_on(rank) {
             self.sim.block(rank, &handle);
         }
-        let is_join = call.kind == Kind::Join;
+        let is_join = call.kind == Kind::Drain;
         self.count("join with no call", is_join && place.1 > 0 && self.stamina[place.0][rank] == 0);
         let is_busy = self.started[rank].iter().any(|it| !it.handle.is_done());
         self.count("join with a call in flight", is_join && is_busy);
@@ -235,7 +235,7 @@ impl Run {
         let makers: Ranks = (0..size).filter(|&rank| self.makes(rank, place)).collect();
         let values: Vec<f64> = tensor.to_vec().unwrap_or_default();
         let [always, ever] = match call.kind {
-            Kind::Join => {
+            Kind::Drain => {
                 let last = tensor.to_vec::<u64>().unwrap()[0] as Rank;
                 let counted = |rank: Rank| {
                     let calls = &self.program[place.0][..self.stamina[place.0][rank]];
@@ -277,10 +277,10 @@ impl Run {
     }
 
     /// A rank that waits asks why. The program has no deadlock, so none may be found.
-    fn inquire(&mut self, rank: Rank) {
+    fn send_probe(&mut self, rank: Rank) {
         if let Some(Started { handle, .. }) = self.started[rank].back() {
             assert!(self.sim.diagnose(rank, handle).is_none_or(|it| !it.is_deadlock));
-            self.sim.inquire(rank, handle);
+            self.sim.send_probe(rank, handle);
         }
     }
 
@@ -290,7 +290,7 @@ impl Run {
             kills.iter().filter(|&&kill| kill == moment).for_each(|_| self.kill());
             let rank = self.rng.random_range(0..self.size);
             if self.rng.random_ratio(1, 50 * self.size as u32) {
-                self.inquire(rank);
+                self.send_probe(rank);
             }
             let has_played = self.rng.random_ratio(1, 3) && self.play(rank);
             if !has_played && !self.sim.step() && !(0..self.size).any(|rank| self.play(rank)) {

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// Lengths on both sides of the limit for riding with the roll call.
+/// Lengths on both sides of the limit for riding with the header allgather.
 fn len() -> impl Strategy<Value = usize> {
     prop_oneof![0..40usize, 1000..9000usize]
 }

@@ -1,4 +1,4 @@
-use bluefog_core::ops::{allreduce, barrier, broadcast, neighbor_allreduce, refused};
+use bluefog_core::ops::{allreduce, barrier, broadcast, neighbor_allreduce, rejected};
 use bluefog_core::{Cause, Fault, Operation};
 use proptest::prelude::*;
 
@@ -74,7 +74,7 @@ fn refused_arguments_take_their_key_and_reach_the_peer() {
         let (bad, peer) = (error(&mut sim, bad), error(&mut sim, peer));
         assert_eq!((bad.cause(), peer.cause()), (Cause::Arguments, Cause::Mismatch));
         assert_eq!(bad.to_string(), format!("neighbor_allreduce on rank 0: {reason}"));
-        assert_eq!(peer.fault, Fault::Refused { rank: 0, reason: reason.into() });
+        assert_eq!(peer.fault, Fault::Rejected { rank: 0, reason: reason.into() });
         assert_the_next_call_works(&mut sim, 2);
     }
 }
@@ -99,7 +99,7 @@ fn odd_call(which: usize, len: usize) -> Operation {
         3 => allreduce(operands(vec![1f32; len], true), false),
         4 => broadcast(operands(vec![1f32; len], true), 0),
         5 => barrier(),
-        6 => refused("é".repeat(5000)),
+        6 => rejected("é".repeat(5000)),
         _ => gossip(len, &[], &[]),
     }
 }

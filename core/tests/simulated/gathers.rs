@@ -6,7 +6,7 @@ use proptest::sample::subsequence;
 
 use super::*;
 
-/// Lengths whose total falls on both sides of the limit for riding with the roll call.
+/// Lengths whose total falls on both sides of the limit for riding with the header allgather.
 fn lengths() -> impl Strategy<Value = Vec<usize>> {
     vec(prop_oneof![1 => Just(0), 3 => 1..40usize, 2 => 1000..6000usize], 1..9)
 }

@@ -17,7 +17,7 @@ fn machines() -> impl Strategy<Value = Arc<Machines>> {
     vec(0..MOST, 1..11).prop_map(|labels| Arc::new(Machines::new(&labels)))
 }
 
-/// Lengths on both sides of the limits for riding with the roll call.
+/// Lengths on both sides of the limits for riding with the header allgather.
 fn len() -> impl Strategy<Value = usize> {
     prop_oneof![0..40usize, 1000..10_000usize]
 }

@@ -7,6 +7,7 @@ mod gathers;
 mod gossip;
 mod machines;
 mod pairs;
+mod swaps;
 mod waits;
 mod windows;
 

@@ -1,6 +1,6 @@
 //! What a call finds when it asks why it waits.
 
-use bluefog_core::ops::{allreduce, barrier, join, neighbor_allreduce};
+use bluefog_core::ops::{allreduce, barrier, drain, neighbor_allreduce};
 use bluefog_core::{Diagnosis, MAX_IN_FLIGHT, Operation};
 
 use super::*;
@@ -16,7 +16,7 @@ fn wait_in(sim: &mut Simulation, rank: Rank, operation: Operation) -> Handle {
 }
 
 fn diagnosis(sim: &mut Simulation, rank: Rank, handle: &Handle) -> Diagnosis {
-    sim.inquire(rank, handle);
+    sim.send_probe(rank, handle);
     sim.settle();
     sim.diagnose(rank, handle).expect("the call waits")
 }
@@ -53,10 +53,10 @@ fn calls_that_cross_are_no_deadlock_while_a_program_runs_or_once_it_has_made_bot
         let first = wait_in(&mut sim, 0, gossip(1, "a"));
         let other = sim.start(1, gossip(0, "b"));
         assert!(!diagnosis(&mut sim, 0, &first).is_deadlock);
-        // The probe may leave before rank 1's claim has come.
+        // The probe may leave before rank 1's header has come.
         sim.start(1, gossip(0, "a"));
         sim.block(1, &other);
-        sim.inquire(0, &first);
+        sim.send_probe(0, &first);
         while let Some(found) = sim.diagnose(0, &first) {
             assert!(!found.is_deadlock && sim.step());
         }
@@ -80,17 +80,17 @@ fn every_member_of_a_collective_finds_its_straggler() {
 fn a_call_beyond_the_limit_is_refused_and_takes_its_key() {
     let mut sim = Simulation::new(2, 0);
     let handles: Vec<_> = (0..=MAX_IN_FLIGHT).map(|_| sim.start(0, barrier())).collect();
-    let refusal = handles[MAX_IN_FLIGHT].error().expect("it is refused at once");
-    assert!(refusal.to_string().contains("65536 calls are in flight"), "{refusal}");
+    let rejection = handles[MAX_IN_FLIGHT].error().expect("it is refused at once");
+    assert!(rejection.to_string().contains("65536 calls are in flight"), "{rejection}");
     assert!(!handles[MAX_IN_FLIGHT - 1].is_done());
 }
 
 #[test]
 fn a_rank_that_waits_in_join_can_make_no_call() {
     let mut sim = Simulation::new(2, 0);
-    let (joined, refused) = (sim.start(0, join()), sim.start(0, barrier()));
-    assert!(error(&mut sim, refused).to_string().contains("another thread waits in join"));
+    let (joined, rejected) = (sim.start(0, drain()), sim.start(0, barrier()));
+    assert!(error(&mut sim, rejected).to_string().contains("another thread waits in join"));
     sim.settle();
-    sim.start(1, join());
+    sim.start(1, drain());
     assert_eq!(values::<u64>(&mut sim, joined), [1]);
 }

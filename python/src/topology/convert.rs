@@ -25,8 +25,9 @@ pub fn natural(name: &str, value: Argument) -> PyResult<usize> {
 
 /// A number of any type that has `__float__`.
 pub fn real(name: impl Display, value: Argument) -> PyResult<f64> {
-    let refusal = |_: PyErr| PyTypeError::new_err(format!("{name} must be a float, got {value:?}"));
-    value.extract().map_err(refusal)
+    let rejection =
+        |_: PyErr| PyTypeError::new_err(format!("{name} must be a float, got {value:?}"));
+    value.extract().map_err(rejection)
 }
 
 /// The option that a string names.
@@ -47,7 +48,7 @@ pub fn rank_weights(weights: bluefog_topology::Result<Weights>) -> PyResult<Rank
     Ok((self_weight, sources, destinations))
 }
 
-/// The Python exception for a refused argument.
+/// The Python exception for a rejected argument.
 pub fn exception(error: Error) -> PyErr {
     match error {
         Error::TooManyEdges { .. } | Error::MatrixTooLarge(_) | Error::TooManyRounds(_) => {

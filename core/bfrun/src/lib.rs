@@ -1,0 +1,75 @@
+//! bfrun as a job's [`Supervisor`]: the library's end of its connection to the launcher.
+//!
+//! With it bfrun notices frozen ranks, names the rank that failed first, and goes on under `--min-np`.
+
+use std::io;
+use std::time::Duration;
+
+use bluefog_control::{Call, Member, Notice, notify};
+use bluefog_core::{Cause, Kind, Rank, Report, Supervisor};
+
+struct Bfrun(Member);
+
+/// Connects to bfrun and starts the heartbeats; `None` in a process that bfrun did not start.
+/// bfrun evicts the rank if it is silent for `timeout`.
+///
+/// Call this before [`Job::join_supervised`](bluefog_core::Job::join_supervised), so that bfrun
+/// can stop the job if another rank exits without joining.
+pub fn attach(timeout: Option<Duration>) -> io::Result<Option<Box<dyn Supervisor>>> {
+    Ok(Member::attach(timeout)?.map(|member| Box::new(Bfrun(member)) as _))
+}
+
+/// Tells bfrun that this rank's program has failed, in case its exit then blocks. `has_followed`
+/// says that a peer caused the failure.
+pub fn announce_failure(has_followed: bool) {
+    if !has_followed {
+        notify(Notice::Recovered);
+    }
+    notify(Notice::Failing);
+}
+
+/// How bfrun counts a call. `None` for those that move no data between ranks.
+fn classify(kind: Kind) -> Option<Call> {
+    Some(match kind {
+        Kind::Drain => Call::Join,
+        Kind::Barrier | Kind::WinFree => Call::Barrier,
+        Kind::Allreduce { local: false, .. }
+        | Kind::Allgather
+        | Kind::Broadcast { .. }
+        | Kind::WinCreate => Call::Collective,
+        Kind::Copy | Kind::WinRead | Kind::WinUpdate => return None,
+        _ => Call::Training,
+    })
+}
+
+impl Supervisor for Bfrun {
+    fn survives(&self) -> bool {
+        self.0.survives
+    }
+
+    fn watch(&self, on_loss: Box<dyn Fn(Rank, &str) + Send>) -> io::Result<()> {
+        self.0.listen(move |loss| on_loss(loss.rank, &loss.reason))
+    }
+
+    fn set_timeout(&self, timeout: Option<Duration>) {
+        self.0.set_timeout(timeout);
+    }
+
+    fn report(&self, report: Report) {
+        let Member { survives, calls, .. } = &self.0;
+        match report {
+            Report::Ready => notify(Notice::Ready),
+            Report::Finished => notify(Notice::Finished),
+            // If this rank now fails, bfrun should blame the peer.
+            Report::Failure(Cause::PeerLost(peer)) => notify(Notice::LostPeer(peer)),
+            Report::Failure(Cause::Stall(Some(peer))) => notify(Notice::Stalled(peer)),
+            // Under `--min-np`, bfrun compares how far the ranks have come, to choose the exit code.
+            Report::Call(kind) if *survives => {
+                classify(kind).into_iter().for_each(|it| calls.count(it))
+            }
+            Report::Step if *survives => calls.count(Call::Training),
+            Report::Exiting if *survives => calls.report(),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The GPUs of one rank: opening them, and their part in the NCCL communicator's life.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use bluefog_engine::{DeviceBackend, Fault, Operation};
+use bluefog_membership::{Rank, View};
+use bluefog_tensor::{Device, Stream};
+use parking_lot::Mutex;
+
+use crate::call::CudaCall;
+use crate::connect::connect;
+use crate::connection::{Connection, GpuSettings, Stage};
+use crate::driver::Context;
+use crate::fallback::FallbackReason;
+use crate::launch_queue::LaunchQueue;
+use crate::pool::DevicePool;
+use crate::work::{Access, Gpu};
+use crate::worker::Worker;
+
+/// The GPUs of one rank.
+pub struct Cuda {
+    rank: Rank,
+    size: usize,
+    connection: Arc<Connection>,
+    launches: Arc<Mutex<LaunchQueue>>,
+    open: Mutex<Vec<Arc<Gpu>>>,
+    /// That of the first call that could use NCCL. Its GPU is the one that NCCL serves.
+    first_access: OnceLock<Arc<Access>>,
+}
+
+impl Cuda {
+    /// For `rank` in a job of `size`. `wake` must wake whichever thread drives the engine.
+    pub fn new(rank: Rank, size: usize, wake: impl Fn() + Send + Sync + 'static) -> Self {
+        let (launches, open, first_access) = Default::default();
+        let connection = Arc::new(Connection::new(rank, wake));
+        Self { rank, size, connection, launches, open, first_access }
+    }
+
+    /// Applies to operations that start from now on.
+    pub fn set_settings(&self, settings: GpuSettings) {
+        *self.connection.settings() = settings;
+    }
+
+    /// Whether the job goes on after a loss.
+    pub fn set_survival(&self, survives: bool) {
+        self.connection.set_survival(survives);
+    }
+
+    /// Whether the ranks have decided against NCCL.
+    pub fn has_refused_nccl(&self) -> bool {
+        self.connection.stage() == Stage::Off
+    }
+
+    /// Whether NCCL is building the communicator, for which the peers need this rank.
+    pub fn is_connecting(&self) -> bool {
+        self.connection.stage() == Stage::Connecting
+    }
+
+    /// Whether the operation would try NCCL. Each of its edges may still go through the host.
+    pub fn would_use_nccl(&self, operation: &Operation) -> bool {
+        !operation.streams().is_empty()
+            && !self.has_refused_nccl()
+            && self.fallback(operation).is_none()
+    }
+
+    /// Why the whole operation keeps off NCCL, if it does.
+    fn fallback(&self, operation: &Operation) -> Option<FallbackReason> {
+        let by_host = &self.connection.settings().by_host;
+        if operation.is_on_window() {
+            Some(FallbackReason::Window)
+        } else if by_host.iter().any(|name| name == operation.kind().name()) {
+            Some(FallbackReason::Setting)
+        } else {
+            (!operation.is_made_by_all()).then_some(FallbackReason::PerEdge)
+        }
+    }
+
+    /// Opens the GPUs of an operation that is about to start. If NCCL has yet to connect the ranks,
+    /// this gives the operation that does so, which must start first.
+    ///
+    /// It may load the driver and NCCL, which takes a while, so do not hold the engine meanwhile.
+    pub fn prepare(&self, operation: &mut Operation) -> Option<Operation> {
+        let access = |&(device, stream): &(Device, Stream)| (device, self.access(device, stream));
+        let accesses = operation.streams().iter().map(access).collect();
+        let (connection, launches) = (self.connection.clone(), self.launches.clone());
+        let call = CudaCall::new(accesses, self.fallback(operation), connection, launches);
+        let access = call.nccl_access().filter(|_| self.size > 1).cloned();
+        operation.attach(Box::new(call));
+        let access = access?;
+        self.connection.library();
+        connect(self.first_access.get_or_init(|| access.fork()))
+    }
+
+    fn open(&self, device: Device) -> Result<Arc<Gpu>, String> {
+        let mut open = self.open.lock();
+        if let Some(gpu) = open.iter().find(|gpu| gpu.device == device) {
+            return Ok(gpu.clone());
+        }
+        let (context, pool) = (Context::retain(device)?, DevicePool::new(device));
+        let connection = self.connection.clone();
+        let submissions = Worker::spawn(context.clone(), pool.clone(), connection.clone())?;
+        open.push(Arc::new(Gpu { device, connection, context, pool, submissions }));
+        Ok(open[open.len() - 1].clone())
+    }
+
+    /// For an operation that follows all that the program has put on `stream` so far.
+    fn access(&self, device: Device, stream: Stream) -> Result<Arc<Access>, Fault> {
+        let blame = |reason| self.connection.fault(reason);
+        let gpu = self.open(device).map_err(blame)?;
+        let current = gpu.context.enter().map_err(blame)?;
+        if current.is_capturing(stream).map_err(blame)? {
+            let reason = "a CUDA graph cannot capture this call; make it outside the graph".into();
+            return Err(Fault::Rejected { rank: self.rank, reason });
+        }
+        let ready = gpu.pool.mark(&current, stream).map_err(blame)?;
+        Ok(Access::new(gpu, ready))
+    }
+}
+
+impl DeviceBackend for Cuda {
+    fn poll(&self) -> Vec<(u64, Fault)> {
+        if self.first_access.get().is_some()
+            && let launches = &mut *self.launches.lock()
+            && !launches.is_empty()
+        {
+            let now = Instant::now();
+            self.connection.check_deadlines(now);
+            launches.check_deadlines(now);
+        }
+        self.connection.take_unannounced()
+    }
+
+    fn attempt(&self) -> u64 {
+        self.connection.attempt()
+    }
+
+    fn connect_if(&self, is_awaited: &dyn Fn(u64) -> bool) -> Option<Operation> {
+        connect(self.first_access.get().filter(|_| is_awaited(self.attempt()))?)
+    }
+
+    fn on_peer_failure(&self, attempt: u64, fault: &Fault) {
+        self.connection.on_peer_failure(attempt, fault);
+    }
+
+    /// NCCL would wait for ever for that peer.
+    fn on_broken_link(&self, fault: &Fault) {
+        if matches!(self.connection.stage(), Stage::Connecting | Stage::Ready) {
+            self.connection.fail(self.attempt(), fault);
+        }
+    }
+
+    fn on_view(&self, view: &View, fault: &Fault) {
+        self.connection.enter_view(view.number(), fault);
+    }
+}

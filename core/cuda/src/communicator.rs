@@ -1,0 +1,164 @@
+//! A worker's part in the NCCL communicator: joining, launching, watching and aborting.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use bluefog_engine::Fault;
+use bluefog_membership::Rank;
+use bluefog_tensor::Stream;
+
+use crate::connection::Connection;
+use crate::driver::{Current, Result};
+use crate::nccl::{Communicator, Nccl, NcclGroup, UniqueId};
+use crate::work::Work;
+
+/// An abort can let a peer's receive end with arbitrary bytes. So it waits this long, in which the
+/// peers hear of the failure and stop trusting what is unfinished.
+const NOTICE: Duration = Duration::from_millis(200);
+
+/// Pending means that the call must be made again.
+pub(crate) type Issued = Poll<std::result::Result<(), Fault>>;
+
+pub(crate) struct CommunicatorState {
+    connection: Arc<Connection>,
+    /// With the attempt that it belongs to.
+    comm: Option<(u64, Communicator)>,
+    /// Whether NCCL is still carrying out the last call.
+    is_calling: bool,
+    /// The groups on the stream.
+    running: usize,
+    /// When NCCL last began or ended anything.
+    last_news: Instant,
+    /// Set while a communicator that has failed waits for its abort.
+    abort_at: Option<Instant>,
+}
+
+impl CommunicatorState {
+    pub fn new(connection: Arc<Connection>) -> Self {
+        let last_news = Instant::now();
+        Self { connection, comm: None, is_calling: false, running: 0, last_news, abort_at: None }
+    }
+
+    fn is_failing(&self) -> bool {
+        self.abort_at.is_some()
+    }
+
+    /// Whether a NCCL kernel may be on the device.
+    pub fn may_be_running(&self) -> bool {
+        self.running > 0 || self.has_failed()
+    }
+
+    /// Whether it has a communicator whose attempt has ended.
+    fn has_failed(&self) -> bool {
+        self.comm.as_ref().is_some_and(|(attempt, _)| self.connection.check(*attempt).is_err())
+    }
+
+    pub fn note_start(&mut self, work: &Work) {
+        self.running += usize::from(matches!(work, Work::Group { .. }));
+    }
+
+    pub fn note_end(&mut self, work: &Work) {
+        if matches!(work, Work::Group { .. }) {
+            (self.running, self.last_news) = (self.running - 1, Instant::now());
+        }
+    }
+
+    /// The peers have posted their halves of such work, so all ranks must give up.
+    pub fn note_failure(&mut self, work: &Work, fault: &Fault) {
+        if let Work::Group { attempt, .. } | Work::Join { attempt, .. } = work {
+            self.connection.fail(*attempt, fault);
+        }
+    }
+
+    /// Looks for errors, and aborts when it is time. Returns the fault while an abort is due.
+    pub fn watch(&mut self) -> Option<Fault> {
+        let (attempt, comm) = self.comm.as_ref()?;
+        if (self.running > 0 || self.is_calling)
+            && !self.is_failing()
+            && let Err(reason) = comm.is_ready().and_then(|_| self.check_deadline())
+        {
+            self.connection.fail(*attempt, &self.connection.explain_error(*attempt, reason));
+        }
+        let fault = self.connection.check(*attempt).err()?;
+        match self.abort_at {
+            None => self.abort_at = Some(Instant::now() + NOTICE),
+            Some(time) if Instant::now() < time => {}
+            Some(_) => (self.comm, self.abort_at, self.is_calling) = (None, None, false),
+        }
+        Some(fault)
+    }
+
+    fn check_deadline(&self) -> Result<()> {
+        match self.connection.settings().timeout {
+            Some(limit) if self.last_news.elapsed() > limit => Err(format!(
+                "NCCL has finished nothing in {limit:?}, which is BLUEFOG_TIMEOUT. Likely cause: a \
+                 peer's GPU is stuck, or the network drops NCCL's traffic"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes a call unless it has been made, and is ready once NCCL has carried it out.
+    fn call(&mut self, attempt: u64, make: impl FnOnce(&mut Self) -> Result<()>) -> Issued {
+        // A communicator that has failed goes first, and with it any call in progress.
+        let is_current = self.connection.check(attempt);
+        if self.has_failed() {
+            return Poll::Pending;
+        }
+        is_current?;
+        let mut made = Ok(());
+        if !std::mem::replace(&mut self.is_calling, true) {
+            if self.running == 0 {
+                self.last_news = Instant::now();
+            }
+            made = make(self);
+        }
+        match made.and_then(|()| self.comm.as_ref().map_or(Ok(true), |comm| comm.1.is_ready())) {
+            Ok(false) => Poll::Pending,
+            ended => {
+                self.is_calling = false;
+                Poll::Ready(
+                    ended
+                        .map(drop)
+                        .map_err(|reason| self.connection.explain_error(attempt, reason)),
+                )
+            }
+        }
+    }
+
+    pub fn join(
+        &mut self,
+        attempt: u64,
+        current: &Current,
+        nccl: &Arc<Nccl>,
+        id: UniqueId,
+        rank: Rank,
+        members: &[Rank],
+    ) -> Issued {
+        self.call(attempt, |state| {
+            state.comm =
+                Some((attempt, Communicator::join(current, nccl.clone(), id, rank, members)?));
+            Ok(())
+        })
+    }
+
+    /// # Safety
+    /// The group's regions must live until the stream has passed all that it holds on return.
+    pub unsafe fn launch(
+        &mut self,
+        attempt: u64,
+        current: &Current,
+        group: &NcclGroup,
+        stream: Stream,
+        wait_for_input: impl FnOnce(&Current) -> Result<()>,
+    ) -> Issued {
+        self.call(attempt, |state| {
+            let (_, comm) = state.comm.as_mut().ok_or("there is no communicator")?;
+            wait_for_input(current)?;
+            // SAFETY: the caller's promise.
+            unsafe { comm.post(current, group, stream) }
+        })
+    }
+}

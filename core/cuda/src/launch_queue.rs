@@ -1,0 +1,139 @@
+//! The order in which a rank launches NCCL groups: that in which it started the calls.
+//!
+//! An edge uses NCCL only if its ends have started equally many calls before, so all launches
+//! follow one order, and the earliest unfinished group can always finish. What remains is that a
+//! rank may put off a launch, on which a peer counts, for another peer that has yet to make its
+//! call and cannot. So once a launch is overdue, the calls up to it are *hurried*: they take back
+//! the offers that no peer has seen, and offer no more.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::work::Access;
+
+const LEAST_PATIENCE: Duration = Duration::from_millis(10);
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const MOST_PATIENCE: Duration = Duration::from_secs(16);
+
+struct Entry {
+    id: u64,
+    history: u64,
+    access: Arc<Access>,
+    waker: Waker,
+    /// Whether its current step has offered offers, and not launched yet.
+    has_offers: bool,
+    is_overdue: bool,
+    /// Since when a peer has counted on that launch.
+    owed_since: Option<Instant>,
+}
+
+/// The calls that may still launch a group.
+pub(crate) struct LaunchQueue {
+    queue: VecDeque<Entry>,
+    patience: Duration,
+}
+
+impl Default for LaunchQueue {
+    fn default() -> Self {
+        Self { queue: VecDeque::new(), patience: FIRST_PATIENCE }
+    }
+}
+
+impl LaunchQueue {
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn enter(&mut self, id: u64, history: u64, access: Arc<Access>, waker: Waker) {
+        let (has_offers, is_overdue, owed_since) = Default::default();
+        self.queue.push_back(Entry {
+            id,
+            history,
+            access,
+            waker,
+            has_offers,
+            is_overdue,
+            owed_since,
+        });
+    }
+
+    fn position(&self, id: u64) -> Option<usize> {
+        self.queue.binary_search_by_key(&id, |entry| entry.id).ok()
+    }
+
+    fn get(&mut self, id: u64) -> Option<&mut Entry> {
+        self.position(id).and_then(|index| self.queue.get_mut(index))
+    }
+
+    pub fn leave(&mut self, id: u64) {
+        let position = self.position(id);
+        position.and_then(|index| self.queue.remove(index));
+        if let (Some(0), Some(next)) = (position, self.queue.front()) {
+            next.waker.wake_by_ref();
+        }
+    }
+
+    /// Lets a step offer offers, if the call still has a entry. Gives their history.
+    pub fn begin_step(&mut self, id: u64) -> Option<u64> {
+        let entry = self.get(id)?;
+        entry.has_offers = true;
+        Some(entry.history)
+    }
+
+    /// A peer has matched an offer of the call.
+    pub fn owe(&mut self, id: u64) {
+        if let Some(entry) = self.get(id) {
+            entry.owed_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// The step has launched all that it is going to.
+    pub fn end_step(&mut self, id: u64, is_last: bool) {
+        match self.get(id) {
+            Some(entry) if !is_last && !entry.is_overdue => {
+                (entry.has_offers, entry.owed_since) = (false, None);
+            }
+            _ => self.leave(id),
+        }
+    }
+
+    pub fn is_first(&self, id: u64) -> bool {
+        self.queue.front().is_some_and(|entry| entry.id == id)
+    }
+
+    pub fn is_overdue(&self, id: u64) -> bool {
+        self.position(id).is_some_and(|index| self.queue[index].is_overdue)
+    }
+
+    /// Hurries the calls up to the last one that is overdue. Time spent waiting for their work on
+    /// the GPU does not count, since that always ends.
+    pub fn check_deadlines(&mut self, now: Instant) {
+        let (mut is_working, mut overdue) = (false, None);
+        for entry in &mut self.queue {
+            is_working |= entry.access.is_working();
+            match &mut entry.owed_since {
+                Some(since) if is_working => *since = now,
+                Some(since) if !entry.is_overdue && now > *since + self.patience => {
+                    overdue = Some(entry.id);
+                }
+                _ => {}
+            }
+        }
+        if let Some(last) = overdue {
+            self.queue.retain(|entry| entry.id > last || entry.has_offers);
+            for entry in self.queue.iter_mut().take_while(|entry| entry.id <= last) {
+                entry.is_overdue = true;
+                entry.waker.wake_by_ref();
+            }
+        }
+    }
+
+    /// A peer whose offer was revoked has made its call. If its order was ours it was probably
+    /// just slow, and more patience would have kept the edge on NCCL. If not, waiting was useless.
+    pub fn adapt_patience(&mut self, was_in_order: bool) {
+        let patience = if was_in_order { self.patience * 2 } else { self.patience / 4 };
+        self.patience = patience.clamp(LEAST_PATIENCE, MOST_PATIENCE);
+    }
+}

@@ -1,0 +1,33 @@
+//! CUDA tensors for the engine: it implements the engine's device traits with NCCL, staging
+//! through host memory, and one summing kernel. docs/gpu.md gives the rules.
+//!
+//! Neither the driver nor NCCL is loaded before an operation has a CUDA tensor.
+//!
+//! | Layer | Files |
+//! |---|---|
+//! | The engine's traits | `backend.rs` for a rank, `call.rs` for a call, `payloads.rs` for an exchange |
+//! | Which edges use NCCL, and in what order | `connect.rs`, `route.rs`, `launch_queue.rs`, `fallback.rs` |
+//! | The thread of each GPU | `work.rs`, `worker.rs`, `communicator.rs`, `pool.rs` |
+//! | NVIDIA's libraries | `driver.rs`, `nccl.rs`, `kernel.rs` |
+
+mod backend;
+mod call;
+mod communicator;
+mod connect;
+mod connection;
+mod driver;
+mod fallback;
+mod kernel;
+mod launch_queue;
+mod nccl;
+mod payloads;
+mod pool;
+mod route;
+mod staging;
+mod work;
+mod worker;
+
+pub use backend::Cuda;
+pub use connect::echo_by_nccl;
+pub use connection::GpuSettings;
+pub use nccl::Nccl;

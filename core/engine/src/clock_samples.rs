@@ -1,0 +1,50 @@
+//! Moments that two ranks share, from which `bfrun report` tells how their clocks differ.
+//!
+//! Whichever end of an edge is late, both have the other's header within a latency of each other.
+//! Each keeps, for each peer, the few clock samples with the lowest hash. The ends thus pick many of the
+//! same ones without a message.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::time::Instant;
+
+use bluefog_membership::Rank;
+use rustc_hash::FxBuildHasher;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::wire::{Key, Step};
+
+/// For each peer, from one `take` to the next.
+const KEPT: usize = 4;
+
+/// The runtime's clock. It only dates things for statistics; no decision depends on it.
+pub type Clock = fn() -> Instant;
+
+/// When one edge's two headers crossed, by this rank's clock.
+pub struct ClockSample {
+    /// The same at both ends. It has 48 bits, which any reader of JSON keeps.
+    pub id: u64,
+    /// Before this rank sent its header.
+    pub opened: Instant,
+    /// After it got the peer's.
+    pub agreed: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct ClockSamples(BTreeMap<Rank, Vec<ClockSample>>);
+
+impl ClockSamples {
+    pub(crate) fn add(&mut self, peer: Rank, key: Key, step: Step, opened: Instant, clock: Clock) {
+        let id = xxh3_64(&FxBuildHasher.hash_one((key, step)).to_le_bytes()) >> 16;
+        let kept = self.0.entry(peer).or_default();
+        let position = kept.partition_point(|sample| sample.id < id);
+        if position < KEPT {
+            kept.truncate(KEPT - 1);
+            kept.insert(position, ClockSample { id, opened, agreed: clock() });
+        }
+    }
+
+    pub fn take(&mut self) -> BTreeMap<Rank, Vec<ClockSample>> {
+        std::mem::take(&mut self.0)
+    }
+}

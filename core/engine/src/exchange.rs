@@ -1,0 +1,122 @@
+//! What an operation asks of the engine in one step.
+
+use bluefog_membership::Rank;
+use bluefog_tensor::{DType, Device, Region};
+use smallvec::SmallVec;
+
+use crate::wire::Request;
+
+/// The peers whose edges have dropped out of an exchange.
+pub(crate) type Dropped = Vec<Rank>;
+
+/// Where received bytes go.
+pub enum Sink {
+    /// Into the exchange's [`Sum`], with this weight.
+    Term(f64),
+    /// Into this region, unchanged.
+    Copy(Region),
+}
+
+pub(crate) enum Action {
+    /// The receiver multiplies the bytes by the scale, if it sums them.
+    Send {
+        data: Region,
+        scale: f64,
+    },
+    Receive(Sink),
+    /// Tells the peer that its data is not needed, and does not wait for it.
+    Decline,
+}
+
+/// A weighted sum of this rank's own term and the received ones, in order of rank.
+pub struct Sum {
+    /// That of all terms.
+    pub dtype: DType,
+    /// This rank's term.
+    pub own: Region,
+    /// The weight of that term.
+    pub own_weight: f64,
+    /// May be `own`, and may be what is sent.
+    pub output: Region,
+}
+
+/// Sends and receives that advance together. A peer has at most one of each. All regions are
+/// in host memory, or all on one GPU.
+#[derive(Default)]
+pub(crate) struct Exchange {
+    pub(crate) actions: SmallVec<[(Rank, Action); 2]>,
+    pub(crate) sum: Option<Sum>,
+    pub(crate) phase: u32,
+    pub(crate) requests: Vec<(Rank, Request)>,
+    pub(crate) is_last: bool,
+    pub(crate) tolerates_absence: bool,
+    /// Replaces the operation's.
+    pub(crate) stamp: Option<u64>,
+}
+
+impl Exchange {
+    pub fn of(fill: impl FnOnce(&mut Self)) -> Self {
+        let mut exchange = Self::default();
+        fill(&mut exchange);
+        exchange
+    }
+
+    pub fn summing(sum: Sum) -> Self {
+        Self { sum: Some(sum), ..Self::default() }
+    }
+
+    /// Makes this the first step of a phase, so that it meets ranks whose earlier phases took
+    /// another number of steps.
+    pub fn beginning_phase(self, phase: u32) -> Self {
+        Self { phase, ..self }
+    }
+
+    /// Says that the operation does nothing after this step's sum. On a GPU, later operations and
+    /// the program's stream can then queue up behind it.
+    pub fn last(self) -> Self {
+        Self { is_last: true, ..self }
+    }
+
+    /// Lets the edge to an absent peer drop out. Its term's weight goes to the own one, from
+    /// wherever the sum has got to, and what was to be copied from it is arbitrary.
+    pub fn tolerating_absence(self) -> Self {
+        Self { tolerates_absence: true, ..self }
+    }
+
+    pub fn stamped(self, stamp: u64) -> Self {
+        Self { stamp: Some(stamp), ..self }
+    }
+
+    pub(crate) fn device(&self) -> Option<Device> {
+        let mut regions = self.actions.iter().filter_map(|(_, action)| match action {
+            Action::Send { data, .. } | Action::Receive(Sink::Copy(data)) => Some(data),
+            _ => None,
+        });
+        self.sum.as_ref().map(|sum| &sum.output).or_else(|| regions.next())?.device()
+    }
+
+    /// Has `peer` start serving. An exchange with requests takes a new key, and is its first step.
+    pub fn request(&mut self, peer: Rank, request: Request) {
+        self.requests.push((peer, request));
+    }
+
+    pub fn send(&mut self, peer: Rank, data: Region) {
+        self.send_scaled(peer, data, 1.0);
+    }
+
+    pub fn send_scaled(&mut self, peer: Rank, data: Region, scale: f64) {
+        self.actions.push((peer, Action::Send { data, scale }));
+    }
+
+    pub fn receive(&mut self, peer: Rank, target: Region) {
+        self.actions.push((peer, Action::Receive(Sink::Copy(target))));
+    }
+
+    pub fn add(&mut self, peer: Rank, weight: f64) {
+        self.actions.push((peer, Action::Receive(Sink::Term(weight))));
+    }
+
+    pub fn decline(&mut self, peer: Rank) {
+        self.actions.push((peer, Action::Decline));
+    }
+}

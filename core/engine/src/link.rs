@@ -1,0 +1,77 @@
+//! Links carry messages between ranks, in order for each pair, and never block.
+
+use std::time::{Duration, Instant};
+
+use bluefog_membership::Rank;
+use bluefog_tensor::Region;
+use bytes::Bytes;
+
+use crate::wire::Message;
+
+/// The sizes that suit a link, in bytes. Each is a multiple of 16, so that chunks hold whole
+/// elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The largest payload that rides with its header.
+    pub inline: usize,
+    /// The largest payload of one message.
+    pub chunk: usize,
+    /// How far a sender may run ahead of its receiver.
+    pub window: usize,
+}
+
+/// A message that has arrived. The payload may point into the link's own buffers; a link keeps
+/// working however many payloads are held.
+#[derive(Debug)]
+pub struct Frame {
+    /// The sender.
+    pub from: Rank,
+    /// What it says.
+    pub message: Message,
+    /// Empty if the message has none.
+    pub payload: Bytes,
+}
+
+/// A peer that can no longer be reached.
+#[derive(Debug)]
+pub struct Broken {
+    /// That peer.
+    pub peer: Rank,
+    /// What the link knows of the cause.
+    pub reason: String,
+}
+
+/// What the engine needs of a transport. `bluefog_links::contract` tests each against these rules.
+pub trait Link: Send {
+    /// The sizes to use with `peer`.
+    fn limits(&self, peer: Rank) -> Limits;
+
+    /// Copies a message out, or returns false if there is no room for it yet. Room comes back as
+    /// the peer receives.
+    fn try_send(
+        &mut self,
+        peer: Rank,
+        message: &Message,
+        payload: Option<&Region>,
+    ) -> Result<bool, Broken>;
+
+    /// The next message from any peer.
+    fn receive(&mut self) -> Result<Option<Frame>, Broken>;
+
+    /// Whether messages already accepted still need calls to `receive` to get on their way.
+    fn is_sending(&self) -> bool {
+        false
+    }
+
+    /// Drops what is on its way to or from a peer that has died.
+    fn forget(&mut self, _peer: Rank) {}
+
+    /// Whether every arrival, and all room that comes back, rings this rank's doorbell. If not, a
+    /// waiting rank has to poll.
+    fn rings_doorbell(&self) -> bool;
+
+    /// How long it can go unpolled from `now` on, without slowing anything down.
+    fn poll_interval(&self, _now: Instant) -> Duration {
+        Duration::ZERO
+    }
+}

@@ -1,0 +1,73 @@
+//! One rank's tensor to all.
+//!
+//! A small tensor rides with the header allgather. A large one is scattered in shards, which the ranks
+//! then share, so that no rank sends more than twice its bytes.
+
+use bluefog_membership::{Rank, Scope};
+use bluefog_tensor::{Alias, Region};
+
+use super::allreduce::share_shards;
+use super::collective::collective;
+use super::group::Group;
+use super::header_allgather::{SMALL, header_allgather, synchronize};
+use super::operands::Operands;
+use crate::call::Call;
+use crate::error::Fault;
+use crate::exchange::Exchange;
+use crate::operation::Operation;
+use crate::signature::Kind;
+
+/// The tensor of rank `root`, in any dtype.
+pub fn broadcast(operands: Operands, root: Rank) -> Operation {
+    Operation::new(operands.signature(Kind::Broadcast { root }), |call| async move {
+        call.check_index("root_rank", root, call.size())?;
+        let copy = operands.for_attempts(&call).await?;
+        let (call, kept) = (&call, copy.as_deref().unwrap_or(&operands));
+        let (input, output) = (kept.input.region(), kept.output.region());
+        let attempt = |group: Group| async move {
+            let Some(index) = group.index_of(root) else {
+                synchronize(call, &group).await?;
+                // An attempt in which the root died may have written a part.
+                call.copy(output, input).await?;
+                return Err(Fault::Needed { rank: root });
+            };
+            spread(call, &group, index, input, output).await
+        };
+        collective(call, attempt).await?;
+        Ok(Some(operands.output))
+    })
+    .collective(Scope::Working)
+}
+
+/// `root` is a member's number.
+pub(super) async fn spread(
+    call: &Call,
+    group: &Group,
+    root: usize,
+    input: &Region,
+    output: &Region,
+) -> Result<(), Fault> {
+    let len = input.len();
+    if len <= SMALL {
+        let entries =
+            header_allgather(call, group, input, |index| if index == root { len } else { 0 })
+                .await?;
+        return call.copy(output, &entries.entry(root)).await;
+    }
+    synchronize(call, group).await?;
+    let mut scatter = Exchange::default();
+    if group.index == root {
+        group
+            .others()
+            .for_each(|(index, peer)| scatter.send(peer, input.slice(group.shard(index, len))));
+    } else {
+        scatter.receive(group.rank(root), output.slice(group.shard(group.index, len)));
+    }
+    call.exchange(scatter).await?;
+    let is_root = group.index == root;
+    share_shards(call, group, if is_root { input } else { output }, Some(root)).await?;
+    if is_root {
+        call.copy(output, input).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! How every collective begins: ceil(log2 n) rounds in which each rank hears of all the others.
+//!
+//! In round k a rank sends what it has to the member 2^k places back (Bruck's allgather). Every
+//! edge compares signatures, and a rank that fails rejects its later rounds with the same fault.
+//! So a rank passes only if all made the same call, and otherwise all fail.
+
+use bluefog_tensor::{Alias, Region};
+
+use super::group::Group;
+use crate::call::Call;
+use crate::error::Fault;
+use crate::exchange::Exchange;
+
+/// A collective whose entries total at most this many bytes sends them along, and needs no more.
+pub(super) const SMALL: usize = 64 << 10;
+
+/// Every member's entry.
+pub struct Entries {
+    /// The entries in order, starting with this rank's own.
+    table: Region,
+    offsets: Vec<usize>,
+    own_index: usize,
+}
+
+impl Entries {
+    /// That of member `index`.
+    pub fn entry(&self, index: usize) -> Region {
+        let members = self.offsets.len() - 1;
+        let position = (index + members - self.own_index) % members;
+        self.table.slice(self.offsets[position]..self.offsets[position + 1])
+    }
+
+    pub(super) fn into_table(self) -> Region {
+        self.table
+    }
+}
+
+/// `entry_len` gives the length of each member's entry, which is the start of its `own`.
+pub async fn header_allgather(
+    call: &Call,
+    group: &Group,
+    own: &Region,
+    entry_len: impl Fn(usize) -> usize,
+) -> Result<Entries, Fault> {
+    let mut offsets = vec![0; group.len + 1];
+    for position in 0..group.len {
+        offsets[position + 1] = offsets[position] + entry_len((group.index + position) % group.len);
+    }
+    let table = call.allocate_like(own, offsets[group.len]).await?;
+    call.copy(&table.slice(0..offsets[1]), &own.slice(0..offsets[1])).await?;
+    let mut known = 1;
+    while known < group.len {
+        let news = known.min(group.len - known);
+        let (to, from) = (group.index + group.len - known, group.index + known);
+        // The member `known` places back lacks our first `news` entries.
+        call.exchange(Exchange::of(|step| {
+            step.send(group.rank(to), table.slice(0..offsets[news]));
+            step.receive(group.rank(from), table.slice(offsets[known]..offsets[known + news]));
+        }))
+        .await?;
+        known += news;
+    }
+    Ok(Entries { table, offsets, own_index: group.index })
+}
+
+/// A header allgather with empty entries.
+pub(super) async fn synchronize(call: &Call, group: &Group) -> Result<(), Fault> {
+    header_allgather(call, group, &call.allocate(0)?, |_| 0).await.map(drop)
+}

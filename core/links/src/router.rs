@@ -1,0 +1,95 @@
+//! Shared memory to the ranks of this host, MPI to the others.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bluefog_engine::wire::Message;
+use bluefog_engine::{Broken, Frame, Limits, Link};
+use bluefog_membership::Rank;
+use bluefog_tensor::Region;
+
+use crate::doorbell::{Doorbells, SharedDoorbells};
+use crate::shm::ShmLink;
+
+/// A rank's way to all its peers.
+pub struct Links {
+    /// Reaches every peer.
+    pub link: Box<dyn Link>,
+    /// What the rank's threads sleep on.
+    pub doorbells: SharedDoorbells,
+}
+
+impl From<ShmLink> for Links {
+    fn from(link: ShmLink) -> Self {
+        Self { doorbells: link.doorbells(), link: Box::new(link) }
+    }
+}
+
+/// Uses `near` for the ranks that it reaches, in a job of `size`. `far` is opened only if any
+/// others are left.
+pub fn route<Far: Link + 'static, E>(
+    near: Option<ShmLink>,
+    size: usize,
+    far: impl FnOnce() -> Result<Far, E>,
+) -> Result<Links, E> {
+    Ok(match near {
+        Some(near) if (0..size).all(|peer| near.reaches(peer)) => near.into(),
+        Some(near) => Links {
+            doorbells: near.doorbells(),
+            link: Box::new(Router { near, far: far()?, far_first: false }),
+        },
+        None => Links { link: Box::new(far()?), doorbells: Arc::new(Doorbells::default()) },
+    })
+}
+
+struct Router<Far> {
+    near: ShmLink,
+    far: Far,
+    /// Alternates, so that a stream on one link cannot starve the other.
+    far_first: bool,
+}
+
+impl<Far: Link> Link for Router<Far> {
+    fn limits(&self, peer: Rank) -> Limits {
+        if self.near.reaches(peer) { self.near.limits(peer) } else { self.far.limits(peer) }
+    }
+
+    fn try_send(
+        &mut self,
+        peer: Rank,
+        message: &Message,
+        payload: Option<&Region>,
+    ) -> Result<bool, Broken> {
+        let link: &mut dyn Link =
+            if self.near.reaches(peer) { &mut self.near } else { &mut self.far };
+        link.try_send(peer, message, payload)
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame>, Broken> {
+        self.far_first = !self.far_first;
+        let (first, second): (&mut dyn Link, &mut dyn Link) = match self.far_first {
+            true => (&mut self.far, &mut self.near),
+            false => (&mut self.near, &mut self.far),
+        };
+        match first.receive()? {
+            None => second.receive(),
+            frame => Ok(frame),
+        }
+    }
+
+    fn is_sending(&self) -> bool {
+        self.far.is_sending()
+    }
+
+    fn forget(&mut self, peer: Rank) {
+        self.far.forget(peer);
+    }
+
+    fn rings_doorbell(&self) -> bool {
+        self.far.rings_doorbell()
+    }
+
+    fn poll_interval(&self, now: Instant) -> Duration {
+        self.far.poll_interval(now)
+    }
+}
