@@ -46,6 +46,7 @@ test-faults: build
 
 lint: build
 	cargo fmt --check
+	python tests/rust_structure.py
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --workspace --no-deps
 	ruff check

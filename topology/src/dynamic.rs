@@ -5,8 +5,7 @@
 
 use std::fmt;
 
-use crate::graphs::hop;
-use crate::limits::{check_rank, check_size};
+use crate::error::{check_rank, check_size};
 use crate::{Error, Graph, Result};
 
 /// Whom a rank sends to and receives from in one round, both ascending.
@@ -171,4 +170,14 @@ impl Place {
             local_rank: rank % local_size,
         })
     }
+}
+
+/// How many powers of two lie below `size`, and 1 if none does: the period of [`hop`].
+pub(crate) fn hop_count(size: usize) -> u64 {
+    u64::from(size.next_power_of_two().ilog2().max(1))
+}
+
+/// The distance that round `t` covers on a circle of `size` places: 1, 2, 4, ..., and over again.
+pub(crate) fn hop(size: usize, t: u64) -> usize {
+    1 << (t % hop_count(size))
 }

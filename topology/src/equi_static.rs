@@ -3,8 +3,8 @@
 use std::slice;
 
 use crate::draws::Draws;
-use crate::graphs::hop_count;
-use crate::limits::{check_edges, check_positive, check_size};
+use crate::dynamic::hop_count;
+use crate::error::{check_edges, check_positive, check_size};
 use crate::properties::parts;
 use crate::spectrum::distance_from_mean;
 use crate::{Graph, Result, Watch};

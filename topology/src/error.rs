@@ -1,4 +1,4 @@
-//! What can be wrong with a request for a graph or a schedule.
+//! What can be wrong with a request for a graph or a schedule, and the checks that find it.
 
 use crate::limits::{MAX_EDGES, MAX_MATRIX_SIZE, MAX_SIZE, MAX_STEPS};
 
@@ -115,4 +115,38 @@ pub enum Error {
     /// A [`Watch`](crate::Watch) ended the computation.
     #[error("the computation was stopped")]
     Stopped,
+}
+
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    match size {
+        1..=MAX_SIZE => Ok(()),
+        _ => Err(Error::Size(size)),
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if rank >= size {
+        return Err(Error::Rank { rank, size });
+    }
+    Ok(())
+}
+
+pub(crate) fn check_edges(size: usize, edges: usize) -> Result<()> {
+    if edges > MAX_EDGES {
+        return Err(Error::TooManyEdges { size, edges });
+    }
+    Ok(())
+}
+
+pub(crate) fn check_positive(name: &'static str, value: usize) -> Result<()> {
+    if value == 0 {
+        return Err(Error::Zero(name));
+    }
+    Ok(())
+}
+
+/// The number of ranks in a grid with these sides.
+pub(crate) fn check_sides(sides: &[usize]) -> Result<usize> {
+    let size = sides.iter().fold(1_usize, |size, &side| size.saturating_mul(side));
+    check_size(size).map(|()| size).map_err(|_| Error::Sides(sides.to_vec()))
 }

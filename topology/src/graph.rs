@@ -8,8 +8,8 @@ use petgraph::Direction::{self, Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 
-use crate::limits::{MAX_MATRIX_SIZE, check_edges, check_rank, check_size};
-use crate::{Error, Result};
+use crate::error::{Error, Result, check_edges, check_rank, check_size};
+use crate::limits::MAX_MATRIX_SIZE;
 
 /// `(sender, receiver, weight)`: the receiver multiplies the sender's value by the weight.
 pub type Edge = (usize, usize, f64);

@@ -3,7 +3,7 @@
 use std::iter::successors;
 
 pub use crate::equi_static::{d_equi_static, u_equi_static};
-use crate::limits::{check_edges, check_rank, check_sides, check_size};
+use crate::error::{check_edges, check_rank, check_sides, check_size};
 use crate::rules::Links;
 use crate::{Error, Graph, Result};
 
@@ -132,14 +132,4 @@ fn powers_below(bound: usize, base: usize) -> Result<impl Iterator<Item = usize>
     }
     let powers = successors(Some(1_usize), move |power| power.checked_mul(base));
     Ok(powers.take_while(move |&power| power < bound))
-}
-
-/// How many powers of two lie below `size`, and 1 if none does: the period of [`hop`].
-pub(crate) fn hop_count(size: usize) -> u64 {
-    u64::from(size.next_power_of_two().ilog2().max(1))
-}
-
-/// The distance that round `t` covers on a circle of `size` places: 1, 2, 4, ..., and over again.
-pub(crate) fn hop(size: usize, t: u64) -> usize {
-    1 << (t % hop_count(size))
 }

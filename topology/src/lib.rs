@@ -25,11 +25,11 @@
 mod base_k;
 mod draws;
 pub mod dynamic;
+mod eigenvalues;
 mod equi_static;
 mod error;
 mod graph;
 pub mod graphs;
-mod lanczos;
 pub mod limits;
 mod members;
 mod plan;

@@ -1,7 +1,7 @@
 //! The ranks that take part, renumbered without gaps.
 
 use crate::Result;
-use crate::limits::{check_rank, check_size};
+use crate::error::{check_rank, check_size};
 
 /// Ranks `0..size` less the lost ones. A member's place is its position among the members.
 #[derive(Clone, Debug, PartialEq)]

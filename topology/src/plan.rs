@@ -1,6 +1,6 @@
 //! Periodic schedules that are given by a formula for each place's row.
 
-use crate::limits::check_edges;
+use crate::error::check_edges;
 use crate::members::Members;
 use crate::{Graph, Result, Schedule};
 

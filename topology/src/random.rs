@@ -3,9 +3,9 @@
 use std::f64::consts::PI;
 
 use crate::draws::{Draws, Shuffle};
-use crate::limits::check_rank;
+use crate::eigenvalues::angle;
+use crate::error::check_rank;
 use crate::members::Members;
-use crate::spectrum::angle;
 use crate::{Edge, Result, Watch, Weights};
 
 /// How a random schedule draws a round.

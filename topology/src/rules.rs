@@ -3,9 +3,9 @@
 
 use std::slice;
 
-use crate::lanczos::largest_eigenvalue;
+use crate::eigenvalues::{eigenvalue, largest_eigenvalue};
 use crate::properties::parts;
-use crate::spectrum::{eigenvalue, mean};
+use crate::spectrum::mean;
 use crate::{Error, Graph, Result, Watch};
 
 /// The weight of each link. Each rank keeps the rest, so the matrix is symmetric and keeps the mean.

@@ -2,7 +2,7 @@
 
 use ndarray::Array2;
 
-use crate::limits::check_edges;
+use crate::error::check_edges;
 use crate::members::Members;
 use crate::{Edge, Error, Graph, Random, RandomFamily, Result, Weights};
 

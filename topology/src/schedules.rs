@@ -3,8 +3,9 @@
 //! Any of [`graphs`] is a static schedule too, through `Schedule::from`.
 
 use crate::base_k::BaseK;
-use crate::graphs::{self, RingDirection, dimensions, hop, hop_count};
-use crate::limits::{check_edges, check_positive, check_sides, check_size};
+use crate::dynamic::{hop, hop_count};
+use crate::error::{check_edges, check_positive, check_sides, check_size};
+use crate::graphs::{self, RingDirection, dimensions};
 use crate::members::Members;
 use crate::plan::{Cuboid, Plan};
 use crate::{Graph, RandomFamily, Result, Schedule};

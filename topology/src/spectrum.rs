@@ -1,11 +1,9 @@
 //! How fast a schedule brings the ranks to their mean.
 
-use std::f64::consts::TAU;
-
 use ndarray::Array1;
 use num_complex::Complex;
 
-use crate::lanczos::{finite, largest_eigenvalue};
+use crate::eigenvalues::{eigenvalue, finite, largest_eigenvalue};
 use crate::{Error, Graph, Result, Rounds, Schedule, Watch};
 
 /// A smaller gap cannot be told from rounding.
@@ -62,17 +60,6 @@ pub(crate) fn distance_from_mean(size: usize, rounds: &[Graph], watch: &mut Watc
         Some(shifts) => by_fourier_transform(size, &shifts, watch),
         None => by_iteration(size, rounds, watch),
     }
-}
-
-/// The phase of a Fourier mode, `shift` places round a circle of `size`.
-pub(crate) fn angle(frequency: usize, shift: usize, size: usize) -> f64 {
-    // Whole turns are dropped in integers, which keeps large angles accurate.
-    TAU * (frequency as u64 * shift as u64 % size as u64) as f64 / size as f64
-}
-
-/// A circulant matrix's eigenvalue at one frequency.
-pub(crate) fn eigenvalue(shifts: &[(usize, f64)], frequency: usize, size: usize) -> Complex<f64> {
-    shifts.iter().map(|&(shift, weight)| Complex::cis(angle(frequency, shift, size)) * weight).sum()
 }
 
 /// All circulant matrices, `J` among them, have the Fourier modes as orthogonal eigenvectors.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use petgraph::Direction::{Incoming, Outgoing};
 
 use crate::base_k::BaseK;
-use crate::limits::check_rank;
+use crate::error::check_rank;
 use crate::members::Members;
 use crate::plan::Plan;
 use crate::properties::parts;

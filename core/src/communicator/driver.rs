@@ -18,7 +18,7 @@ use super::backoff::{
 /// How long a call that was cut short waits for its work to leave the GPU.
 const LEFTOVER_WORK: Duration = Duration::from_secs(3);
 
-pub(super) struct Driver {
+pub(crate) struct Driver {
     engine: Mutex<Engine>,
     doorbells: SharedDoorbells,
     pub context: Arc<RankContext>,
@@ -65,7 +65,7 @@ impl Driver {
         action(&mut self.engine.lock())
     }
 
-    pub fn lock_for_caller(&self) -> EngineGuard<'_> {
+    pub(super) fn lock_for_caller(&self) -> EngineGuard<'_> {
         self.callers.fetch_add(1, Ordering::SeqCst);
         let engine = self.engine.lock();
         // The caller answers requests meanwhile, so they need not wake the progress thread.

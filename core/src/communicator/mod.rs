@@ -5,7 +5,6 @@
 
 mod backoff;
 mod driver;
-mod stats_reader;
 mod waiting;
 mod watchdog;
 
@@ -21,8 +20,7 @@ use bluefog_membership::{Rank, View};
 use bluefog_tensor::Pool;
 use crossbeam_utils::atomic::AtomicCell;
 
-use self::driver::Driver;
-pub(crate) use self::stats_reader::StatsReader;
+pub(crate) use self::driver::Driver;
 pub use self::watchdog::Waiter;
 use crate::error::SetupError;
 use crate::fork::ForkDetector;
@@ -34,7 +32,7 @@ const CONFIRMATION: Duration = Duration::from_secs(5);
 
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
-    driver: Arc<Driver>,
+    pub(crate) driver: Arc<Driver>,
     thread: Option<JoinHandle<()>>,
     fork_detector: ForkDetector,
     timeout: AtomicCell<Option<Duration>>,

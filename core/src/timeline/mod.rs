@@ -185,7 +185,7 @@ impl Timeline {
             self.add(time, Event::Note("bluefog_counters", counters));
         }
         if let Some(sampler) = place.take_if(|_| matches!(occasion, Occasion::End)) {
-            sampler.stats_reader.detach();
+            sampler.detach();
         }
         true
     }

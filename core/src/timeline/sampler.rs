@@ -1,12 +1,13 @@
 //! The engine's counters in a timeline. Each sample holds what they have gained since the last, so
 //! a file that is cut short loses only its end. `bfrun report` reads them.
 
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use bluefog_engine::{PeerStats, Stats};
+use bluefog_engine::{Engine, PeerStats, Stats};
 use serde_json::{Value, json};
 
-use crate::communicator::{Communicator, StatsReader};
+use crate::communicator::{Communicator, Driver};
 
 const PERIOD: Duration = Duration::from_millis(100);
 /// A rank that only computes is sampled after this fraction of the time for which it has done so.
@@ -21,7 +22,8 @@ pub(super) enum Occasion {
 }
 
 pub(super) struct Sampler {
-    pub stats_reader: StatsReader,
+    /// It does not keep the communicator alive.
+    driver: Weak<Driver>,
     /// As of the last sample.
     stats: Stats,
     last_look: Instant,
@@ -30,8 +32,14 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn new(communicator: &Communicator) -> Self {
-        let (stats_reader, now) = (StatsReader::attach(communicator), Instant::now());
-        Self { stats_reader, stats: communicator.stats(), last_look: now, last_news: now }
+        communicator.driver.inspect(|engine| engine.keep_clock_samples(true));
+        let (driver, now) = (Arc::downgrade(&communicator.driver), Instant::now());
+        Self { driver, stats: communicator.stats(), last_look: now, last_news: now }
+    }
+
+    /// This is not left to `drop`, which may run inside the engine.
+    pub fn detach(self) {
+        self.driver.upgrade().inspect(|it| it.inspect(|engine| engine.keep_clock_samples(false)));
     }
 
     /// The time and the arguments of a sample, if one is due.
@@ -40,8 +48,9 @@ impl Sampler {
         if is_tick && self.last_look.elapsed() < PERIOD {
             return None;
         }
-        let ((new, clock_samples), old, now) =
-            (self.stats_reader.read()?, &self.stats, Instant::now());
+        let read = |engine: &mut Engine| (engine.stats(), engine.take_clock_samples());
+        let (new, clock_samples) = self.driver.upgrade()?.inspect(read);
+        let (old, now) = (&self.stats, Instant::now());
         self.last_look = now;
         if new != (Stats { computing: new.computing, ..old.clone() }) || !clock_samples.is_empty() {
             self.last_news = now;

@@ -3,9 +3,9 @@
 use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Tensor};
 
+use super::lifecycle::{PushSum, Window};
 use super::slot::{End, SlotFacts, sum_into, term};
 use super::state::Contents;
-use super::{PushSum, Window};
 use crate::operation::Operation;
 use crate::signature::Kind;
 

@@ -3,8 +3,8 @@
 use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Region, Tensor};
 
+use super::lifecycle::{PushSum, Window};
 use super::slot::End;
-use super::{PushSum, Window};
 use crate::call::Call;
 use crate::error::Fault;
 use crate::exchange::Exchange;

@@ -1,6 +1,10 @@
-//! The largest eigenvalue of a matrix that is known only by its products with vectors.
+//! Eigenvalues: all those of a circulant matrix in closed form, and the largest of any other
+//! symmetric matrix by iteration.
+
+use std::f64::consts::TAU;
 
 use ndarray::Array1;
+use num_complex::Complex;
 
 use crate::draws::Draws;
 use crate::limits::MAX_STEPS;
@@ -63,4 +67,15 @@ fn bisect(rows: &[(f64, f64)]) -> f64 {
 
 pub(crate) fn finite(value: f64) -> Result<f64> {
     if value.is_finite() { Ok(value) } else { Err(Error::Overflow) }
+}
+
+/// The phase of a Fourier mode, `shift` places round a circle of `size`.
+pub(crate) fn angle(frequency: usize, shift: usize, size: usize) -> f64 {
+    // Whole turns are dropped in integers, which keeps large angles accurate.
+    TAU * (frequency as u64 * shift as u64 % size as u64) as f64 / size as f64
+}
+
+/// A circulant matrix's eigenvalue at one frequency.
+pub(crate) fn eigenvalue(shifts: &[(usize, f64)], frequency: usize, size: usize) -> Complex<f64> {
+    shifts.iter().map(|&(shift, weight)| Complex::cis(angle(frequency, shift, size)) * weight).sum()
 }
