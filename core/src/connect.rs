@@ -24,8 +24,8 @@ pub(crate) fn connect(
 ) -> Result<(Communicator, Vec<Rank>), SetupError> {
     let world = session.world();
     let (rank, host) = (world.rank(), world.on_this_host());
-    let gather = |among: &Ranks, rank: Rank| -> Vec<Rank> {
-        among.allgather([rank as u64]).into_iter().map(|[rank]| rank as Rank).collect()
+    let gather = |ranks: &Ranks, rank: Rank| -> Vec<Rank> {
+        ranks.allgather([rank as u64]).into_iter().map(|[rank]| rank as Rank).collect()
     };
     let local_ranks = gather(&host, rank);
     let hosts = gather(&world, local_ranks[0]);

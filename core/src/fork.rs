@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// How many forks lie between this process and the first that counted them.
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-/// The process in which it was made.
+/// Remembers the process in which it was made.
 pub(crate) struct ForkDetector(u64);
 
 impl ForkDetector {

@@ -1,4 +1,4 @@
-//! GPUs, as a framework sees them.
+//! A framework's GPUs, and the streams on them that an operation must follow.
 #![allow(unsafe_code)]
 
 use std::path::PathBuf;

@@ -2,11 +2,9 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use bluefog_core::{GpuSettings, Outcome, Rank, Region, Transport, ops};
-
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -21,7 +19,7 @@ use crate::stats::flatten;
 use crate::timeline::Timeline;
 use crate::waiter::Program;
 
-/// This process's membership of its job. Make one at most; it lasts until the process ends.
+/// This process's part in its job. Make one at most; it lasts until the process ends.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Job(Arc<bluefog_core::Job>);
 

@@ -1,5 +1,6 @@
-//! The torch adapter's short cut for ordinary tensors. Its Python takes as long as a small
-//! exchange, and several times longer once a large one has flushed the cache.
+//! The torch adapter's fast path for ordinary tensors. The adapter's Python code takes as long as a
+//! small exchange. It is several times slower after a large one, which evicts the interpreter from
+//! the CPU cache.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;

@@ -20,8 +20,8 @@ impl Timeline {
         Ok(Self(timeline))
     }
 
-    fn begin(&self, total_calls: String, tensor: &str) -> Span {
-        Span(Mutex::new(Some(self.0.overlapping(total_calls, tensor))))
+    fn begin(&self, activity: String, tensor: &str) -> Span {
+        Span(Mutex::new(Some(self.0.overlapping(activity, tensor))))
     }
 
     fn flush(&self, py: Python<'_>) {

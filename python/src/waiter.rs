@@ -1,4 +1,4 @@
-//! The Python program, as a wait sees it.
+//! What a long wait asks of Python: whether Ctrl-C was pressed, and which line of the program waits.
 
 use pyo3::prelude::*;
 

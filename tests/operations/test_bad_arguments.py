@@ -51,7 +51,7 @@ def check_refusal(operation, good, bad, kind, phrase, name=None):
             operation(**bad, name=name)
     else:
         reporter = operation.__name__.replace("_nonblocking", "").rstrip("_")
-        with raises(bf.MismatchError, reporter, f"on rank {bf.rank()}", "rank 0 refused", phrase):
+        with raises(bf.MismatchError, reporter, f"on rank {bf.rank()}", "rank 0 rejected", phrase):
             bf.wait(operation(**good, name=name))
     assert_the_next_calls_work(name)
 

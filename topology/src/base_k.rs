@@ -114,7 +114,7 @@ impl Blocks {
         } else if turn == index {
             self.donor_row(block, place)
         } else {
-            self.visitor_row(&self.blocks[turn], block, place)
+            self.guest_row(&self.blocks[turn], block, place)
         }
     }
 
@@ -123,8 +123,8 @@ impl Blocks {
         (donor.cell_size, self.size - donor.start)
     }
 
-    /// The visitors queue by block from the last, and take each cell's places from its end.
-    fn visitor_row(&self, donor: &Block, block: &Block, place: usize) -> Row {
+    /// The guests queue by block from the last, and take each cell's places from its end.
+    fn guest_row(&self, donor: &Block, block: &Block, place: usize) -> Row {
         let queued = self.size - block.end() + place - block.start;
         let hosts = (1..=donor.cells).map(|cell| donor.start + cell * donor.cell_size - 1 - queued);
         trade(place, hosts, self.share(donor))
@@ -137,8 +137,8 @@ impl Blocks {
         if within >= unused {
             let queued = donor.cell_size - 1 - within;
             let block = &self.blocks[self.blocks.partition_point(|b| b.end() < self.size - queued)];
-            let visitor = block.start + queued - (self.size - block.end());
-            return trade(place, [visitor].into_iter(), self.share(donor));
+            let guest = block.start + queued - (self.size - block.end());
+            return trade(place, [guest].into_iter(), self.share(donor));
         }
         let first = (cell * unused + within) / self.base * self.base;
         let group = first..(first + self.base).min(donor.cells * unused);

@@ -2,10 +2,10 @@
 
 use crate::limits::{MAX_EDGES, MAX_MATRIX_SIZE, MAX_SIZE, MAX_STEPS};
 
-/// The result of anything in this crate that can refuse its arguments.
+/// The result of anything in this crate that can reject its arguments.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A refused argument, with its value.
+/// A rejected argument, with its value.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]

@@ -238,7 +238,7 @@ impl Storage {
     }
 }
 
-/// Sorts the edges, adds up repeated ones, and refuses weights that are not finite.
+/// Sorts the edges, adds up repeated ones, and rejects weights that are not finite.
 fn merge(mut edges: Vec<Edge>) -> Result<Vec<Edge>> {
     edges.sort_by_key(|&(sender, receiver, _)| (sender, receiver));
     edges.dedup_by(|next, kept| {

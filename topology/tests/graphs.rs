@@ -1,4 +1,4 @@
-//! Graphs: their weights, their canonical form and what they refuse.
+//! Graphs: their weights, their canonical form and what they reject.
 
 use bluefog_topology::graphs::{self, RingDirection};
 use bluefog_topology::limits::MAX_SIZE;

@@ -1,4 +1,5 @@
-//! The GPUs of one rank: opening them, and their part in the NCCL communicator's life.
+//! The GPUs of one rank. This file opens each on first use, and passes the engine's news of peers
+//! on to the NCCL connection.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -25,7 +26,7 @@ pub struct Cuda {
     connection: Arc<Connection>,
     launches: Arc<Mutex<LaunchQueue>>,
     open: Mutex<Vec<Arc<Gpu>>>,
-    /// That of the first call that could use NCCL. Its GPU is the one that NCCL serves.
+    /// The access of the first call that could use NCCL. Its GPU is the one that NCCL serves.
     first_access: OnceLock<Arc<Access>>,
 }
 

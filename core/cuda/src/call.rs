@@ -1,4 +1,4 @@
-//! One call's use of its GPUs.
+//! The GPU side of one call: the engine asks it for memory, copies, sums and each exchange's payloads.
 
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker, ready};

@@ -1,4 +1,5 @@
-//! A worker's part in the NCCL communicator: joining, launching, watching and aborting.
+//! The NCCL communicator, as a GPU's worker thread uses it: it builds it, launches groups on it,
+//! watches it for errors, and aborts it.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -67,7 +68,7 @@ impl CommunicatorState {
 
     /// The peers have posted their halves of such work, so all ranks must give up.
     pub fn note_failure(&mut self, work: &Work, fault: &Fault) {
-        if let Work::Group { attempt, .. } | Work::Join { attempt, .. } = work {
+        if let Work::Group { attempt, .. } | Work::Init { attempt, .. } = work {
             self.connection.fail(*attempt, fault);
         }
     }
@@ -128,7 +129,7 @@ impl CommunicatorState {
         }
     }
 
-    pub fn join(
+    pub fn init(
         &mut self,
         attempt: u64,
         current: &Current,
@@ -139,7 +140,7 @@ impl CommunicatorState {
     ) -> Issued {
         self.call(attempt, |state| {
             state.comm =
-                Some((attempt, Communicator::join(current, nccl.clone(), id, rank, members)?));
+                Some((attempt, Communicator::init(current, nccl.clone(), id, rank, members)?));
             Ok(())
         })
     }

@@ -21,6 +21,7 @@ use crate::connection::{Stage, view_of};
 use crate::nccl::{NcclGroup, UniqueId, dotted};
 use crate::work::{Access, Work};
 
+/// What each rank tells all others, so that all decide alike.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Facts {
@@ -97,7 +98,7 @@ async fn build(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage,
     let id = if group.index == 0 { nccl.unique_id() } else { Ok(UniqueId::zeroed()) };
     let id =
         Box::new(gather(call, &group, id.map_err(|reason| connection.fault(reason))?, 1).await?[0]);
-    access.run(Work::Join { attempt, nccl: nccl.clone(), id, rank, members }).await?;
+    access.run(Work::Init { attempt, nccl: nccl.clone(), id, rank, members }).await?;
     tracing::info!("rank {rank} uses {nccl} on cuda:{}", access.gpu.device);
     Ok(Stage::Ready)
 }

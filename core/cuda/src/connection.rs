@@ -1,4 +1,4 @@
-//! Whether this rank has a NCCL communicator, as its threads share that knowledge.
+//! The state of this rank's NCCL communicator, which the engine and the GPUs' threads share.
 //!
 //! Communicators are numbered by *attempt*. A failure on any rank ends the attempt on all, and
 //! the next CUDA call begins another. The upper half of the number is the number of the view whose

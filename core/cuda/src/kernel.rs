@@ -45,7 +45,7 @@ impl Kernels {
             Int16 | UInt16 => 5,
             Int32 | UInt32 => 6,
             Int64 | UInt64 => 7,
-            Bool | Opaque { .. } => unreachable!("operations refuse to add {dtype}"),
+            Bool | Opaque { .. } => unreachable!("operations reject sums of {dtype}"),
         }]
     }
 }

@@ -3,8 +3,8 @@
 //! An edge uses NCCL only if its ends have started equally many calls before, so all launches
 //! follow one order, and the earliest unfinished group can always finish. What remains is that a
 //! rank may put off a launch, on which a peer counts, for another peer that has yet to make its
-//! call and cannot. So once a launch is overdue, the calls up to it are *hurried*: they take back
-//! the offers that no peer has seen, and offer no more.
+//! call and cannot. So when a launch has been put off for too long, the calls up to it become
+//! *overdue*: they take back the offers that no peer has seen, and offer no more.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ struct Entry {
     history: u64,
     access: Arc<Access>,
     waker: Waker,
-    /// Whether its current step has offered offers, and not launched yet.
+    /// Whether its current step has made offers, and not launched yet.
     has_offers: bool,
     is_overdue: bool,
     /// Since when a peer has counted on that launch.
@@ -75,7 +75,7 @@ impl LaunchQueue {
         }
     }
 
-    /// Lets a step offer offers, if the call still has a entry. Gives their history.
+    /// Lets a step make offers, if the call is still in the queue. Gives the call's history.
     pub fn begin_step(&mut self, id: u64) -> Option<u64> {
         let entry = self.get(id)?;
         entry.has_offers = true;
@@ -107,8 +107,8 @@ impl LaunchQueue {
         self.position(id).is_some_and(|index| self.queue[index].is_overdue)
     }
 
-    /// Hurries the calls up to the last one that is overdue. Time spent waiting for their work on
-    /// the GPU does not count, since that always ends.
+    /// Marks as overdue all calls up to the last one that is late. Time spent waiting for their
+    /// work on the GPU does not count, since that always ends.
     pub fn check_deadlines(&mut self, now: Instant) {
         let (mut is_working, mut overdue) = (false, None);
         for entry in &mut self.queue {

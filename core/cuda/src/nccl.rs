@@ -203,15 +203,15 @@ pub(crate) struct NcclGroup {
 pub(crate) struct Communicator {
     nccl: Arc<Nccl>,
     raw: Comm,
-    /// Ascending. NCCL knows each by its place here.
+    /// Ascending. NCCL knows each by its index here.
     members: Vec<Rank>,
     /// The call whose errors may still come.
     last_call: &'static str,
 }
 
 impl Communicator {
-    /// Begins to join. Like `post`, it has ended only once `is_ready` says so.
-    pub fn join(
+    /// Begins to connect. Like `post`, it has ended only once `is_ready` says so.
+    pub fn init(
         _: &Current,
         nccl: Arc<Nccl>,
         id: UniqueId,

@@ -1,4 +1,5 @@
-//! One device's recycled memory and events. Giving back calls no driver, so any thread may.
+//! A pool of one GPU's memory and events. Returning something to it does not call the driver, so
+//! any thread may do that.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;

@@ -24,7 +24,7 @@ pub(crate) enum Work {
         source: Region,
     },
     /// Builds the communicator of that attempt.
-    Join {
+    Init {
         attempt: u64,
         nccl: Arc<Nccl>,
         id: Box<UniqueId>,

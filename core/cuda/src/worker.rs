@@ -98,7 +98,7 @@ impl Worker {
     fn serve(mut self, submissions: &Receiver<Submission>) {
         let mut last_news = Instant::now();
         loop {
-            let is_idle = self.queues.iter().all(|l| l.waiting.is_empty() && l.running.is_empty());
+            let is_idle = self.queues.iter().all(|q| q.waiting.is_empty() && q.running.is_empty());
             let next = match last_news.elapsed() {
                 quiet if quiet < EAGER => {
                     thread::yield_now();
@@ -110,7 +110,7 @@ impl Worker {
                 }
                 quiet => submissions.recv_timeout((quiet / 8).min(MAX_BACKOFF)),
             };
-            // Every order holds the sender, through its GPU, so none is left here.
+            // Every submission holds the sender, through its GPU, so none is left here.
             if let Err(RecvTimeoutError::Disconnected) = next {
                 return;
             }
@@ -187,7 +187,7 @@ impl Worker {
             if let Err(fault) = &result {
                 self.nccl.note_failure(&submission.work, fault);
             }
-            if matches!(submission.work, Work::Allocate(..) | Work::Join { .. }) {
+            if matches!(submission.work, Work::Allocate(..) | Work::Init { .. }) {
                 submission.end(result.map(|()| regions.pop()));
                 continue;
             }
@@ -226,14 +226,14 @@ impl Worker {
             &Work::Allocate(space, len) => self.allocate(space, len, regions).map_err(blame),
             Work::Copy { target, source } => {
                 wait_for_input(&self.current).map_err(blame)?;
-                // SAFETY: the order holds both regions until the stream has passed it.
+                // SAFETY: the submission holds both regions until the stream has passed it.
                 Poll::Ready(unsafe { self.current.copy(target, source, stream) }.map_err(blame))
             }
-            Work::Join { attempt, nccl, id, rank, members } => {
-                self.nccl.join(*attempt, &self.current, nccl, **id, *rank, members)
+            Work::Init { attempt, nccl, id, rank, members } => {
+                self.nccl.init(*attempt, &self.current, nccl, **id, *rank, members)
             }
             Work::Group { attempt, group } => {
-                // SAFETY: the order holds the regions until the stream has passed it.
+                // SAFETY: the submission holds the regions until the stream has passed it.
                 unsafe { self.nccl.launch(*attempt, &self.current, group, stream, wait_for_input) }
             }
             Work::Mix { plan, after } => {
@@ -245,7 +245,7 @@ impl Worker {
                 }
                 regions[0].write(words);
                 let (current, kernel) = (&self.current, self.kernels.get(plan.dtype));
-                // SAFETY: the order holds the operands, and its `Running` the tables.
+                // SAFETY: the submission holds the operands, and its `Running` the tables.
                 let launched = unsafe {
                     wait_for_input(current)
                         .and_then(|()| current.copy(&regions[1], &regions[0], stream))

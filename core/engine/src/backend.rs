@@ -1,4 +1,5 @@
-//! The connection between the ranks' GPUs, as far as the engine has to carry its messages.
+//! The ranks' GPUs have a connection of their own. The engine carries the messages that build and
+//! end it, and this trait is where it delivers them.
 
 use bluefog_membership::View;
 

@@ -44,7 +44,7 @@ pub(crate) fn tag(name: Option<&str>) -> u64 {
     name.map_or(0, |name| xxh3_64_with_seed(name.as_bytes(), 1))
 }
 
-/// The tag of `join`, which the ranks reach after different numbers of calls.
+/// The tag of a drain, which the ranks reach after different numbers of calls.
 pub(crate) const DRAIN_TAG: u64 = 1;
 
 /// The tag of those calls on one directed edge.

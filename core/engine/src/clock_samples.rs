@@ -1,7 +1,7 @@
 //! Moments that two ranks share, from which `bfrun report` tells how their clocks differ.
 //!
 //! Whichever end of an edge is late, both have the other's header within a latency of each other.
-//! Each keeps, for each peer, the few clock samples with the lowest hash. The ends thus pick many of the
+//! Each keeps, for each peer, the few samples with the lowest hash. The ends thus pick many of the
 //! same ones without a message.
 
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
-//! How far a sender may run ahead of what this rank has used up.
+//! Flow control. *Credit* is how far a sender may run ahead of what this rank has used up.
 //!
-//! That bounds the memory in which chunks wait, and keeps the two directions of a connection in
+//! It bounds the memory in which chunks wait, and keeps the two directions of a connection in
 //! step: one that falls idle is slow to start again beside the other. The transfers from one peer
 //! share two of the link's windows, of which the oldest has the most. Beyond that each has one
 //! chunk, so that none depends on another.
@@ -51,7 +51,7 @@ impl Share {
     }
 }
 
-/// That of one transfer from one peer.
+/// The flow-control window of one incoming transfer.
 pub(crate) struct Credit {
     /// The offset that the sender has been told.
     pub granted: usize,

@@ -1,4 +1,4 @@
-//! One peer's part in an exchange, and the check that both ends make of it.
+//! An edge is one peer's part in an exchange: what is sent to it, and what is received from it.
 
 use std::collections::VecDeque;
 
@@ -60,7 +60,7 @@ impl Incoming {
 
 /// One peer's part in an exchange.
 pub struct Edge {
-    /// That peer.
+    /// The rank at the other end.
     pub peer: Rank,
     pub(crate) key: Key,
     /// `None` if nothing is sent to it.

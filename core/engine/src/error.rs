@@ -29,7 +29,7 @@ pub enum Fault {
     #[error("rank {sender} sends {sent} bytes, but rank {receiver} expects {expected}")]
     Length { sender: Rank, sent: usize, receiver: Rank, expected: usize },
     /// A rank's own arguments were bad.
-    #[error("rank {rank} refused its arguments to this call: {reason}")]
+    #[error("rank {rank} rejected its arguments to this call: {reason}")]
     Rejected { rank: Rank, reason: String },
     /// A request came for a window that is gone.
     #[error("rank {rank} no longer has this window")]

@@ -30,7 +30,7 @@ pub(crate) enum Action {
 
 /// A weighted sum of this rank's own term and the received ones, in order of rank.
 pub struct Sum {
-    /// That of all terms.
+    /// The element type of all terms.
     pub dtype: DType,
     /// This rank's term.
     pub own: Region,

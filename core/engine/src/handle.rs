@@ -1,4 +1,4 @@
-//! The program's hold on an operation in flight.
+//! The handle by which a program polls an operation in flight, and takes its result.
 
 use std::sync::Arc;
 

@@ -35,7 +35,7 @@ pub struct Frame {
 /// A peer that can no longer be reached.
 #[derive(Debug)]
 pub struct Broken {
-    /// That peer.
+    /// The peer's rank.
     pub peer: Rank,
     /// What the link knows of the cause.
     pub reason: String,

@@ -1,4 +1,4 @@
-//! The link, and what is waiting for room on it.
+//! The engine's end of its link, with the queues of messages that wait for room on it.
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -123,7 +123,7 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// That of a call on `tensor`.
+    /// The signature of a call on `tensor`.
     pub fn new(kind: Kind, tensor: Option<&Tensor>) -> Self {
         Self { kind, form: tensor.map(Form::of), window: None }
     }

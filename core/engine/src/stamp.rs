@@ -1,5 +1,5 @@
-//! What a header's stamp holds: the calling thread in its upper half, and in its lower half the
-//! number of the view that the call was made in.
+//! A header's *stamp* says where its call comes from. The upper half labels the calling thread, and
+//! the lower half is the number of the view that the call was made in.
 
 use bluefog_membership::Rank;
 

@@ -255,7 +255,7 @@ impl Task {
         validate_stray(state.rank, ours, frame.from, header)
     }
 
-    /// The sender has heard of other absences than this rank had when it last convened.
+    /// The sender has heard of other absences than this rank had at its last snapshot.
     fn handle_other_view(&mut self, state: &mut EngineState, frame: Frame) {
         let header =
             if let Body::Header(header) = &frame.message.body { Some(header) } else { None };

@@ -267,7 +267,7 @@ impl Transfer {
         }
     }
 
-    /// A peer that has no edge here made a header. That fails this end too, unless it has begun to
+    /// A peer that has no edge here sent a header. That fails this end too, unless it has begun to
     /// overwrite its input.
     pub fn note_stray(&mut self, fault: Fault) {
         let has_begun = self.device.as_ref().map_or(self.summed > 0, |device| device.is_summing());

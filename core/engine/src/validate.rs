@@ -7,8 +7,8 @@ use crate::signature::Signature;
 use crate::stamp::{check_threads, have_same_view};
 use crate::wire::{Header, Via, Want};
 
-/// Compares the headers that two ranks sent for the edges between them. Both ends reach the same verdict, so a
-/// mismatch needs no further message.
+/// Compares the headers that two ranks sent for the edges between them. Both ends reach the same
+/// verdict, so a mismatch needs no further message.
 pub(crate) fn validate(a: (Rank, &Header), b: (Rank, &Header)) -> Result<(), Fault> {
     let (a, b) = if a.0 < b.0 { (a, b) } else { (b, a) };
     let directions = [(a, b), (b, a)];

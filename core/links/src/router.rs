@@ -1,4 +1,4 @@
-//! Shared memory to the ranks of this host, MPI to the others.
+//! Combines two links into one: shared memory to the ranks of this host, and another to the rest.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

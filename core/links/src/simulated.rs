@@ -73,7 +73,6 @@ impl Network {
     }
 
     /// Lets any bytes arrive as a message.
-
     pub fn forge(&self, from: Rank, to: Rank, bytes: Vec<u8>) {
         let state = &mut *self.0.lock();
         state.edges.entry((from, to)).or_default().unread += 1;

@@ -1,4 +1,4 @@
-//! Who drives the engine, and when they sleep.
+//! The loops that drive the engine: one for a caller that waits, and one for the progress thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -23,7 +23,7 @@ pub(crate) struct Driver {
     doorbells: SharedDoorbells,
     pub context: Arc<RankContext>,
     pub cuda: Arc<Cuda>,
-    /// How many threads have a [`EngineGuard`]. The progress thread stands back while any has.
+    /// How many threads have an [`EngineGuard`]. The progress thread stands back while any has.
     callers: AtomicUsize,
     stopping: AtomicBool,
     contention: Contention,

@@ -80,7 +80,7 @@ impl Communicator {
         self.fork_detector.is_forked()
     }
 
-    /// How long a wait may last. In `join` only time in which no rank makes a call counts, and
+    /// How long a wait may last. In a drain only time in which no rank makes a call counts, and
     /// `finish` has no limit.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.timeout.store(timeout);
@@ -103,7 +103,7 @@ impl Communicator {
         self.driver.context.membership().view().clone()
     }
 
-    /// The other ranks that are known to wait in [`join`](ops::drain).
+    /// The other ranks that are known to [drain](crate::ops::drain).
     pub fn draining(&self) -> Vec<Rank> {
         self.driver.context.membership().draining().map(|(rank, _)| rank).collect()
     }

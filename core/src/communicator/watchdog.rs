@@ -1,4 +1,4 @@
-//! What a long wait does besides waiting: it finds out why, says so, and at last gives up.
+//! The watchdog of a long wait: it probes for the cause, logs that, and at last gives up.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -80,7 +80,7 @@ impl Watchdog {
         let now = Instant::now();
         self.waited += (now - std::mem::replace(&mut self.last_look, now)).min(LONGEST_GAP);
         let probe_time = self.next_report - REPLY_TIMEOUT.min(self.limit / 4);
-        // A probe discards the findings of the last, so none may begin during a hearing.
+        // A probe discards the findings of the last, so none may begin while replies are due.
         let times = [FIRST_PROBE.min(probe_time), probe_time];
         if times.iter().any(|&time| self.probed < time && time <= self.waited) {
             self.probed = self.waited;

@@ -65,7 +65,7 @@ fn a_stray_edge_also_fails_an_end_that_is_still_in_the_call() {
 }
 
 #[test]
-fn refused_arguments_take_their_key_and_reach_the_peer() {
+fn rejected_arguments_take_their_key_and_reach_the_peer() {
     for seed in 0..20 {
         let mut sim = Simulation::new(2, seed);
         let bad = sim.start(0, gossip(9, &[7], &[1]));

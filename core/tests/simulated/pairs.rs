@@ -57,7 +57,7 @@ fn a_wrong_shape_fails_both_ends_of_a_pair() {
 }
 
 #[test]
-fn refused_arguments_fail_both_ends_of_a_pair() {
+fn rejected_arguments_fail_both_ends_of_a_pair() {
     let integers = || pair_gossip(operands(vec![1i64; 9], true), 0, 0.5, 0.5);
     assert_both_ends_fail(integers, Cause::Arguments);
     let nan = || pair_gossip(operands(vec![1f64; 9], true), 0, 0.5, f64::NAN);

@@ -80,7 +80,7 @@ fn every_member_of_a_collective_finds_its_straggler() {
 fn a_call_beyond_the_limit_is_refused_and_takes_its_key() {
     let mut sim = Simulation::new(2, 0);
     let handles: Vec<_> = (0..=MAX_IN_FLIGHT).map(|_| sim.start(0, barrier())).collect();
-    let rejection = handles[MAX_IN_FLIGHT].error().expect("it is refused at once");
+    let rejection = handles[MAX_IN_FLIGHT].error().expect("it is rejected at once");
     assert!(rejection.to_string().contains("65536 calls are in flight"), "{rejection}");
     assert!(!handles[MAX_IN_FLIGHT - 1].is_done());
 }
@@ -88,9 +88,9 @@ fn a_call_beyond_the_limit_is_refused_and_takes_its_key() {
 #[test]
 fn a_rank_that_waits_in_join_can_make_no_call() {
     let mut sim = Simulation::new(2, 0);
-    let (joined, rejected) = (sim.start(0, drain()), sim.start(0, barrier()));
+    let (drained, rejected) = (sim.start(0, drain()), sim.start(0, barrier()));
     assert!(error(&mut sim, rejected).to_string().contains("another thread waits in join"));
     sim.settle();
     sim.start(1, drain());
-    assert_eq!(values::<u64>(&mut sim, joined), [1]);
+    assert_eq!(values::<u64>(&mut sim, drained), [1]);
 }

@@ -1,4 +1,4 @@
-//! One rank's tensor to all.
+//! Broadcast: all ranks get one rank's tensor.
 //!
 //! A small tensor rides with the header allgather. A large one is scattered in shards, which the ranks
 //! then share, so that no rank sends more than twice its bytes.

@@ -1,12 +1,12 @@
-//! How a collective gets one result on all its members, although ranks join or die meanwhile.
+//! How a collective gets one result on all its members, although ranks drain or die meanwhile.
 //!
-//! Whenever a member hears of an absence, it starts again without that rank. Each attempt opens with
-//! a header allgather, which passes only if all members are in that same attempt, and writes nothing before.
+//! Whenever a member hears of an absence, it starts a new *attempt* without that rank. Each attempt
+//! writes nothing until a header allgather has shown that all members are in that same attempt.
 //!
-//! A rank that is draining never takes part, so no attempt that counts on it gets that far. A rank
-//! that dies may do so at any point. So in a job that survives, a second header allgather ends the attempt,
-//! and a member finishes only once all have the result. If one has finished, the others then learn
-//! that from their next attempt, and keep what they have. No result has to be stored or sent again.
+//! A draining rank never takes part, so no attempt that counts on it gets that far. But a rank may
+//! die at any point. So in a job that survives, a second header allgather ends the attempt, and a
+//! member finishes only once all have the result. If one has finished, the others learn that from
+//! their next attempt, and keep what they have. No result has to be stored or sent again.
 
 use bluefog_membership::Scope;
 use bluefog_tensor::Alias;
@@ -23,7 +23,7 @@ fn survives(call: &Call) -> bool {
     call.context().membership().survives
 }
 
-/// `attempt` must begin with a header allgather. The operation must say whom it is [among](Scope).
+/// `attempt` must begin with a header allgather. The operation must have a [`Scope`].
 pub(super) async fn collective<T, Attempt>(
     call: &Call,
     attempt: impl Fn(Group) -> Attempt,

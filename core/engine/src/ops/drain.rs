@@ -1,4 +1,4 @@
-//! For a rank that has run out of work before the others.
+//! The drain, which is `bf.join()`: a rank that has run out of work waits for the others.
 
 use bluefog_membership::Scope;
 use bluefog_tensor::{Region, Tensor};
@@ -11,8 +11,8 @@ use crate::signature::{Kind, Signature};
 /// Leaves this rank out of all further calls until every rank has done the same, and then begins a
 /// new epoch. Its calls in flight end first.
 ///
-/// The result is one `u64`: the last rank to join. That is the one that has made the most calls,
-/// and among equals the one that had heard of the most joins.
+/// The result is one `u64`: the last rank to drain. That is the one that has made the most calls,
+/// and among equals the one that had heard of the most drains.
 pub fn drain() -> Operation {
     Operation::new(Signature::new(Kind::Drain, None), |call| async move {
         let drain_order = call.until(|call| call.0.drain_order.get().copied()).await;

@@ -1,4 +1,4 @@
-//! Joining tensors along dimension 0. The ranks first tell one another their numbers of rows.
+//! Concatenating tensors along dimension 0. The ranks first tell one another their numbers of rows.
 
 use std::ops::Range;
 
@@ -91,7 +91,7 @@ async fn compacted(
     Ok(output)
 }
 
-/// The tensors of `sources`, in that order, but for those that are absent. This rank's own goes to `destinations`.
+/// The tensors of those `sources` that are not absent, in that order. Ours goes to `destinations`.
 pub fn neighbor_allgather(
     tensor: Tensor,
     sources: Vec<Rank>,

@@ -1,4 +1,5 @@
-//! How every collective begins: ceil(log2 n) rounds in which each rank hears of all the others.
+//! The allgather that begins every collective. In ceil(log2 n) rounds it checks that all ranks have
+//! made the same call, and gives each a small *entry* from every other.
 //!
 //! In round k a rank sends what it has to the member 2^k places back (Bruck's allgather). Every
 //! edge compares signatures, and a rank that fails rejects its later rounds with the same fault.
@@ -23,7 +24,7 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// That of member `index`.
+    /// The entry of member `index`.
     pub fn entry(&self, index: usize) -> Region {
         let members = self.offsets.len() - 1;
         let position = (index + members - self.own_index) % members;

@@ -1,4 +1,4 @@
-//! The neighbours' tensors one by one, for those who do more with them than sum.
+//! Gossip that keeps each source's tensor apart, for algorithms that do more than sum them.
 //!
 //! One round. A rank sends its tensor once to each destination, and talks to no one else.
 

@@ -1,4 +1,4 @@
-//! What a running operation makes of ranks that are draining or been lost.
+//! How a running operation does without ranks that are draining or have been lost.
 
 use bluefog_membership::{Rank, View};
 
@@ -44,7 +44,7 @@ impl Task {
         }
     }
 
-    /// It has not.
+    /// `rank` has begun to drain without making this call.
     pub fn do_without(&mut self, state: &mut EngineState, rank: Rank) -> Status {
         self.operation.call.participants().leave_out(rank);
         self.lose_peer(state, rank, &Fault::Draining { rank })

@@ -1,4 +1,4 @@
-//! Values that live in shared memory, and the one that each rank has there.
+//! Typed access to shared memory, and the header of each rank's inbox there.
 
 use std::marker::PhantomData;
 use std::ops::Deref;

@@ -1,8 +1,8 @@
 //! The memory that the ranks of one host share.
 //!
-//! It is one anonymous, sparse file: an inbox header for each rank, then a channel for each ordered pair.
-//! Only pages in use take memory, a rank maps only its own channels, and nothing outlives the last
-//! process.
+//! It is one anonymous, sparse file: an inbox header for each rank, then a channel for each ordered
+//! pair. Only pages in use take memory, a rank maps only its own channels, and nothing outlives the
+//! last process.
 
 use std::fs::{File, OpenOptions};
 use std::io;

@@ -1,4 +1,4 @@
-//! How a sender fills its slots.
+//! Chooses whether a sender's copies into shared memory bypass the CPU's cache.
 //!
 //! Between cores that share a cache, ordinary stores are fastest. Between others, each line must
 //! first be taken back from the receiver, which is several times slower than going through memory.

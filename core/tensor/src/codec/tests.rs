@@ -80,7 +80,7 @@ fn rounding_at_random_has_no_bias_and_contracts() {
 }
 
 #[test]
-fn bad_settings_and_tensors_are_refused() {
+fn bad_settings_and_tensors_are_rejected() {
     let floats = Tensor::from(vec![1f32; 4]);
     assert_eq!(Codec::Quantized { levels: 128 }.message_len(&floats), Err(CodecError::Levels(128)));
     assert_eq!(Codec::TopK { fraction: 0.0 }.message_len(&floats), Err(CodecError::Fraction(0.0)));

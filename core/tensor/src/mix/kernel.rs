@@ -1,4 +1,4 @@
-//! The loop, compiled once per instruction set and chosen at run time.
+//! The inner loop of the weighted sum, compiled once per instruction set and chosen at run time.
 //!
 //! It never uses fused multiply-add, whose rounding would make results depend on the CPU.
 
@@ -61,7 +61,7 @@ unsafe fn by_dtype<Half: Lanes>(dtype: DType, sources: &[Source], scale: f64, ta
             Int16 | UInt16 => pass::<Wrapping<u16>>(sources, scale, target),
             Int32 | UInt32 => pass::<Wrapping<u32>>(sources, scale, target),
             Int64 | UInt64 => pass::<Wrapping<u64>>(sources, scale, target),
-            Bool | Opaque { .. } => unreachable!("operations refuse to add {dtype}"),
+            Bool | Opaque { .. } => unreachable!("operations reject sums of {dtype}"),
         }
     }
 }

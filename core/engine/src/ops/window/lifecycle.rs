@@ -145,6 +145,6 @@ impl Window {
 async fn wait_for_all_members(call: &Call) -> Result<(), Fault> {
     wait_for_all(call).await?;
     let (membership, participants) = (call.context().membership(), call.participants());
-    let joined = participants.absent().iter().find(|&&rank| membership.view().contains(rank));
-    joined.map_or(Ok(()), |&rank| Err(Fault::Needed { rank }))
+    let draining = participants.absent().iter().find(|&&rank| membership.view().contains(rank));
+    draining.map_or(Ok(()), |&rank| Err(Fault::Needed { rank }))
 }
