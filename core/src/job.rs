@@ -49,15 +49,8 @@ impl Job {
             None => (Communicator::local(1)?.remove(0), vec![0]),
         };
         let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());
-        let job = Arc::new(Self {
-            communicator,
-            hosts,
-            session,
-            supervisor,
-            adopted,
-            timeline,
-            finished,
-        });
+        let job = Self { communicator, hosts, session, supervisor, adopted, timeline, finished };
+        let job = Arc::new(job);
         if let Some(session) = &job.session {
             // Whoever else finalizes MPI would wait there for peers that may be waiting for us.
             let job = Arc::downgrade(&job);
@@ -87,7 +80,7 @@ impl Job {
 
     /// Whether the job goes on after a loss.
     pub fn survives(&self) -> bool {
-        self.supervisor.as_ref().is_some_and(|supervisor| supervisor.survives())
+        self.communicator.driver.context.membership().survives
     }
 
     /// The latest view. Later calls count as made [in it](Operation::in_view), so the program
@@ -126,7 +119,8 @@ impl Job {
         self.report(Report::Call(operation.kind()));
         let operation = operation.in_view(self.adopted.load(Ordering::Relaxed));
         let Some(timeline) = &*self.timeline.lock() else { return (operation, None) };
-        let link = if self.communicator.would_use_nccl(&operation) { "NCCL" } else { "MPI" };
+        let by_nccl = self.communicator.driver.cuda.would_use_nccl(&operation);
+        let link = if by_nccl { "NCCL" } else { "MPI" };
         let (kind, name) = (operation.kind().name().to_uppercase(), operation.name().unwrap_or(""));
         let in_call = timeline.nested(format!("ENQUEUE_{kind}"), name);
         let in_flight = timeline.overlapping(format!("{link}_{kind}"), name);

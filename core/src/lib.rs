@@ -48,7 +48,7 @@ pub use communicator::{Communicator, Waiter};
 pub use connect::Transport;
 pub use error::SetupError;
 pub use job::Job;
-pub use supervisor::{Report, Supervisor};
+pub use supervisor::{OnLoss, Report, Supervisor};
 pub use timeline::{Ending, Span, Timeline};
 
 /// The operations: each function builds an [`Operation`] that has not been started.

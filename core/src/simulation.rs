@@ -1,21 +1,21 @@
 //! A whole job in one thread, with messages delayed and reordered across edges by a seed.
 //! Ranks can be killed, and each of the others then hears of that at a moment of its own.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use bluefog_engine::{Diagnosis, Engine, Error, Handle, Limits, Operation, Outcome, RankContext};
+use bluefog_engine::{Engine, Error, Handle, Limits, Operation, Outcome, RankContext};
 use bluefog_links::Network;
-pub use bluefog_links::Traffic;
-use bluefog_membership::{Rank, View};
+use bluefog_membership::Rank;
 use bluefog_tensor::Pool;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 /// Runs the real engine of every rank over simulated links. The same seed gives the same run.
 pub struct Simulation {
-    engines: Vec<Engine>,
-    network: Network,
+    /// By rank. Use [`act`](Self::act) for anything that gives an engine work.
+    pub engines: Vec<Engine>,
+    /// The messages in flight.
+    pub network: Network,
     rng: SmallRng,
     /// Ranks that may have something to do.
     awake: Vec<Rank>,
@@ -41,47 +41,21 @@ impl Simulation {
         Self::with_limits(size, seed, Limits { inline: chunk / 2, chunk, window: 3 * chunk })
     }
 
-    fn with_limits(size: usize, seed: u64, limits: Limits) -> Self {
+    /// The same with any limits for the links.
+    pub fn with_limits(size: usize, seed: u64, limits: Limits) -> Self {
         let (network, pool) = (Network::default(), Pool::default());
         let engine = |rank| {
             let context = RankContext::new(rank, size, pool.clone(), Instant::now);
             Engine::new(context, Box::new(network.link(rank, limits)), None)
         };
         let engines = (0..size).map(engine).collect();
-        Self {
-            engines,
-            network,
-            rng: SmallRng::seed_from_u64(seed),
-            awake: Vec::new(),
-            is_awake: vec![false; size],
-            killed: Vec::new(),
-            untold: Vec::new(),
-        }
+        let (rng, (awake, killed, untold)) = (SmallRng::seed_from_u64(seed), Default::default());
+        Self { engines, network, rng, awake, is_awake: vec![false; size], killed, untold }
     }
 
     /// Starts an operation on one rank, then lets a random amount of time pass.
     pub fn start(&mut self, rank: Rank, operation: Operation) -> Handle {
         self.act(rank, |engine| engine.start(operation))
-    }
-
-    /// As [`Communicator::abandon`](crate::Communicator::abandon).
-    pub fn abandon(&mut self, rank: Rank, handle: &Handle) {
-        self.act(rank, |engine| engine.abandon(handle));
-    }
-
-    /// As [`Communicator::next_epoch`](crate::Communicator::next_epoch).
-    pub fn next_epoch(&mut self, rank: Rank) {
-        self.act(rank, |engine| engine.begin_epoch(engine.epoch() + 1));
-    }
-
-    /// As [`Communicator::abort`](crate::Communicator::abort), but without waiting.
-    pub fn abort(&mut self, rank: Rank, reason: &str) {
-        self.act(rank, |engine| engine.abort(reason, ""));
-    }
-
-    /// As [`Communicator::resume`](crate::Communicator::resume), after whatever aborts there are.
-    pub fn resume(&mut self, rank: Rank) {
-        self.act(rank, Engine::resume);
     }
 
     /// As [`Communicator::set_survival`](crate::Communicator::set_survival), on all ranks.
@@ -98,27 +72,8 @@ impl Simulation {
         self.untold.extend(0..self.engines.len());
     }
 
-    /// As [`Communicator::view`](crate::Communicator::view).
-    pub fn view(&self, rank: Rank) -> Arc<View> {
-        self.engines[rank].view()
-    }
-
-    /// Says that the rank's program, which has one thread, waits for this call.
-    pub fn block(&mut self, rank: Rank, handle: &Handle) {
-        self.engines[rank].set_blocked(Some((handle, true)));
-    }
-
-    /// Has the rank ask why a call waits, as a long wait does.
-    pub fn send_probe(&mut self, rank: Rank, handle: &Handle) {
-        self.act(rank, |engine| engine.send_probe(handle));
-    }
-
-    /// What it has found so far; `None` if the call has ended.
-    pub fn diagnose(&self, rank: Rank, handle: &Handle) -> Option<Diagnosis> {
-        self.engines[rank].diagnose(handle)
-    }
-
-    fn act<T>(&mut self, rank: Rank, action: impl FnOnce(&mut Engine) -> T) -> T {
+    /// Does something to a rank's engine, then lets a random amount of time pass.
+    pub fn act<T>(&mut self, rank: Rank, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engines[rank]);
         self.wake(rank);
         let scale = self.rng.random_range(0..7);
@@ -137,11 +92,6 @@ impl Simulation {
     pub fn wait(&mut self, handle: Handle) -> Option<Result<Outcome, Error>> {
         while !handle.is_done() && self.step() {}
         handle.into_result().ok()
-    }
-
-    /// What has been sent so far.
-    pub fn traffic(&self) -> Traffic {
-        self.network.traffic()
     }
 
     /// How many calls and messages the living ranks still hold, in all.
@@ -196,8 +146,3 @@ impl Simulation {
         true
     }
 }
-
-#[cfg(test)]
-mod fuzz;
-#[cfg(test)]
-mod poll_interval;

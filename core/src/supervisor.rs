@@ -6,15 +6,18 @@ use std::time::Duration;
 use bluefog_engine::{Cause, Kind};
 use bluefog_membership::Rank;
 
+/// Takes a lost rank, and the reason in words.
+pub type OnLoss = Box<dyn Fn(Rank, &str) + Send>;
+
 /// Watches a job from outside, as bfrun does. It decides when a rank is lost, and learns from the
 /// ranks' reports which of them caused a failure. It sends the rank's heartbeats, if it needs any.
 pub trait Supervisor: Send + Sync {
     /// Whether the job goes on after a loss. It must be the same on all ranks.
     fn survives(&self) -> bool;
 
-    /// From now on, calls `on_loss` with each lost rank and the reason in words. All ranks must
-    /// get the same losses in the same order, each only once that rank can no longer run.
-    fn watch(&self, on_loss: Box<dyn Fn(Rank, &str) + Send>) -> io::Result<()>;
+    /// From now on, calls `on_loss` for each loss. All ranks must get the same losses in the same
+    /// order, each only once that rank can no longer run.
+    fn watch(&self, on_loss: OnLoss) -> io::Result<()>;
 
     /// Sets how long this rank may be frozen before it counts as lost.
     fn set_timeout(&self, timeout: Option<Duration>);

@@ -57,12 +57,8 @@ impl Weights {
         destinations: Vec<(Rank, f64)>,
         declined: Vec<Rank>,
     ) -> Self {
-        Self(ops::Weights {
-            own,
-            sources: sources.into(),
-            destinations: destinations.into(),
-            declined,
-        })
+        let (sources, destinations) = (sources.into(), destinations.into());
+        Self(ops::Weights { own, sources, destinations, declined })
     }
 
     #[getter]

@@ -8,111 +8,66 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// A rejected argument, with its value.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message explains its fields")]
+#[allow(missing_docs, reason = "each variant's message explains it")]
 pub enum Error {
-    /// There are no ranks, or more than [`MAX_SIZE`].
     #[error("size must be between 1 and {MAX_SIZE}, got {0}")]
     Size(usize),
-
-    /// A rank is not below the size.
     #[error("rank {rank} is out of range for {size} ranks")]
     Rank { rank: usize, size: usize },
-
-    /// The base of an exponential graph is 0 or 1.
     #[error("base must be at least 2, got {0}")]
     Base(usize),
-
-    /// A grid has more or fewer cells than there are ranks.
     #[error("shape ({rows}, {columns}) does not multiply to size {size}")]
     Shape { rows: usize, columns: usize, size: usize },
-
-    /// A weight is NaN or infinite.
     #[error("the weight of edge ({sender}, {receiver}) must be finite, got {weight}")]
     Weight { sender: usize, receiver: usize, weight: f64 },
-
-    /// A schedule was given no graph.
     #[error("a schedule needs at least one round")]
     NoRounds,
-
-    /// The graphs of a schedule differ in size.
     #[error("round {round} has {size} ranks, but round 0 has {expected}")]
     RoundSize { round: usize, size: usize, expected: usize },
-
-    /// A pattern needs more ranks on each machine.
     #[error("local_size must be at least {least}, got {local_size}")]
     LocalSize { local_size: usize, least: usize },
-
-    /// The ranks do not fill a whole number of machines.
     #[error("world_size {world_size} is not a multiple of local_size {local_size}")]
     UnevenMachines { world_size: usize, local_size: usize },
-
-    /// A machine's ranks are not consecutive.
     #[error(
         "each machine must hold consecutive ranks, which gives rank {rank} local rank \
          {expected}, but local_rank is {local_rank}"
     )]
     LocalRank { rank: usize, local_rank: usize, expected: usize },
-
-    /// More than [`MAX_EDGES`] edges would have to be held in memory.
     #[error(
         "a graph of {size} ranks and {edges} edges is too large to list; the limit is {MAX_EDGES} edges"
     )]
     TooManyEdges { size: usize, edges: usize },
-
-    /// A dense matrix has more than [`MAX_MATRIX_SIZE`] rows, or could not be allocated.
     #[error(
         "no room for a dense {0} x {0} matrix (the limit is {MAX_MATRIX_SIZE} ranks, memory \
          permitting); `weights` gives one rank's row"
     )]
     MatrixTooLarge(usize),
-
-    /// An eigenvalue has no closed form, and [`MAX_STEPS`] iterations did not find it.
     #[error(
         "this graph of {0} ranks mixes so slowly that {MAX_STEPS} iterations did not settle its \
          eigenvalues"
     )]
     SlowSpectrum(usize),
-
-    /// The weights are so large that a period's product is not finite.
     #[error("the weights are so large that the spectral gap overflows")]
     Overflow,
-
-    /// The named argument is 0.
     #[error("{0} must be at least 1, got 0")]
     Zero(&'static str),
-
-    /// A hypercube has no such size.
     #[error("a hypercube's size must be a power of two, got {0}; base_k takes any size")]
     NotPowerOfTwo(usize),
-
-    /// A torus or hyper-cuboid has no ranks, or more than [`MAX_SIZE`].
     #[error("the sides must be at least 1 and multiply to at most {MAX_SIZE}, got {0:?}")]
     Sides(Vec<usize>),
-
-    /// A weight rule met an edge that has no opposite.
     #[error(
         "a weight rule needs an undirected graph, but rank {sender} sends to rank {receiver} and \
          does not receive from it"
     )]
     OneWay { sender: usize, receiver: usize },
-
-    /// The best constant is undefined.
     #[error("best-constant weights need a connected graph, but this one has {0} parts")]
     Disconnected(usize),
-
-    /// A tolerance is not a share.
     #[error("tolerance must be above 0 and below 1, got {0}")]
     Tolerance(f64),
-
-    /// A simulation has more or fewer values than ranks.
     #[error("x must have a row for each of the {size} ranks, but it has {rows}")]
     Rows { rows: usize, size: usize },
-
-    /// A simulation's result could not be allocated.
     #[error("no room for the distances of {0} rounds")]
     TooManyRounds(usize),
-
-    /// A [`Watch`](crate::Watch) ended the computation.
     #[error("the computation was stopped")]
     Stopped,
 }

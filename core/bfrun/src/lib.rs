@@ -6,7 +6,7 @@ use std::io;
 use std::time::Duration;
 
 use bluefog_control::{Call, Member, Notice, notify};
-use bluefog_core::{Cause, Kind, Rank, Report, Supervisor};
+use bluefog_core::{Cause, Kind, OnLoss, Report, Supervisor};
 
 struct Bfrun(Member);
 
@@ -47,7 +47,7 @@ impl Supervisor for Bfrun {
         self.0.survives
     }
 
-    fn watch(&self, on_loss: Box<dyn Fn(Rank, &str) + Send>) -> io::Result<()> {
+    fn watch(&self, on_loss: OnLoss) -> io::Result<()> {
         self.0.listen(move |loss| on_loss(loss.rank, &loss.reason))
     }
 

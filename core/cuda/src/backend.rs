@@ -4,14 +4,14 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use bluefog_engine::{DeviceBackend, Fault, Operation};
-use bluefog_membership::{Rank, View};
+use bluefog_engine::{DeviceBackend, Fault, Operation, RankContext};
+use bluefog_membership::View;
 use bluefog_tensor::{Device, Stream};
 use parking_lot::Mutex;
 
 use crate::call::CudaCall;
 use crate::connect::connect;
-use crate::connection::{Connection, GpuSettings, Stage};
+use crate::connection::{Connection, GpuSettings, Stage, VIEW_SHIFT};
 use crate::driver::Context;
 use crate::fallback::FallbackReason;
 use crate::launch_queue::LaunchQueue;
@@ -21,8 +21,6 @@ use crate::worker::Worker;
 
 /// The GPUs of one rank.
 pub struct Cuda {
-    rank: Rank,
-    size: usize,
     connection: Arc<Connection>,
     launches: Arc<Mutex<LaunchQueue>>,
     open: Mutex<Vec<Arc<Gpu>>>,
@@ -31,21 +29,16 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// For `rank` in a job of `size`. `wake` must wake whichever thread drives the engine.
-    pub fn new(rank: Rank, size: usize, wake: impl Fn() + Send + Sync + 'static) -> Self {
+    /// `wake` must wake whichever thread drives the engine.
+    pub fn new(context: Arc<RankContext>, wake: impl Fn() + Send + Sync + 'static) -> Self {
         let (launches, open, first_access) = Default::default();
-        let connection = Arc::new(Connection::new(rank, wake));
-        Self { rank, size, connection, launches, open, first_access }
+        let connection = Arc::new(Connection::new(context, wake));
+        Self { connection, launches, open, first_access }
     }
 
     /// Applies to operations that start from now on.
     pub fn set_settings(&self, settings: GpuSettings) {
         *self.connection.settings() = settings;
-    }
-
-    /// Whether the job goes on after a loss.
-    pub fn set_survival(&self, survives: bool) {
-        self.connection.set_survival(survives);
     }
 
     /// Whether the ranks have decided against NCCL.
@@ -85,8 +78,9 @@ impl Cuda {
         let access = |&(device, stream): &(Device, Stream)| (device, self.access(device, stream));
         let accesses = operation.streams().iter().map(access).collect();
         let (connection, launches) = (self.connection.clone(), self.launches.clone());
-        let call = CudaCall::new(accesses, self.fallback(operation), connection, launches);
-        let access = call.nccl_access().filter(|_| self.size > 1).cloned();
+        let (fallback, attempt, id) = (self.fallback(operation), self.attempt(), OnceLock::new());
+        let call = CudaCall { accesses, fallback, attempt, connection, launches, id };
+        let access = call.nccl_access().filter(|_| self.connection.context.size > 1).cloned();
         operation.attach(Box::new(call));
         let access = access?;
         self.connection.library();
@@ -112,7 +106,7 @@ impl Cuda {
         let current = gpu.context.enter().map_err(blame)?;
         if current.is_capturing(stream).map_err(blame)? {
             let reason = "a CUDA graph cannot capture this call; make it outside the graph".into();
-            return Err(Fault::Rejected { rank: self.rank, reason });
+            return Err(Fault::Rejected { rank: self.connection.context.rank, reason });
         }
         let ready = gpu.pool.mark(&current, stream).map_err(blame)?;
         Ok(Access::new(gpu, ready))
@@ -141,7 +135,7 @@ impl DeviceBackend for Cuda {
     }
 
     fn on_peer_failure(&self, attempt: u64, fault: &Fault) {
-        self.connection.on_peer_failure(attempt, fault);
+        self.connection.end(attempt, fault);
     }
 
     /// NCCL would wait for ever for that peer.
@@ -152,6 +146,6 @@ impl DeviceBackend for Cuda {
     }
 
     fn on_view(&self, view: &View, fault: &Fault) {
-        self.connection.enter_view(view.number(), fault);
+        self.connection.end((view.number() << VIEW_SHIFT) - 1, fault);
     }
 }

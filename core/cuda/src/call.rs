@@ -20,29 +20,19 @@ use crate::work::{Access, GpuContext, Work};
 type Accesses = SmallVec<[(Device, Result<Arc<Access>, Fault>); 1]>;
 
 pub(crate) struct CudaCall {
-    accesses: Accesses,
+    pub accesses: Accesses,
     /// Why the whole call keeps off NCCL, if it does.
-    fallback: Option<FallbackReason>,
+    pub fallback: Option<FallbackReason>,
     /// The communicator at its start. If that fails, even before the call's first transfer, so does
     /// the call.
-    attempt: u64,
-    connection: Arc<Connection>,
-    launches: Arc<Mutex<LaunchQueue>>,
+    pub attempt: u64,
+    pub connection: Arc<Connection>,
+    pub launches: Arc<Mutex<LaunchQueue>>,
     /// The engine's id for the call, under which the launch queue knows it too.
-    id: OnceLock<u64>,
+    pub id: OnceLock<u64>,
 }
 
 impl CudaCall {
-    pub fn new(
-        accesses: Accesses,
-        fallback: Option<FallbackReason>,
-        connection: Arc<Connection>,
-        launches: Arc<Mutex<LaunchQueue>>,
-    ) -> Self {
-        let (attempt, id) = (connection.attempt(), OnceLock::new());
-        Self { accesses, fallback, attempt, connection, launches, id }
-    }
-
     fn opened(&self) -> impl Iterator<Item = &Arc<Access>> {
         self.accesses.iter().flat_map(|(_, access)| access)
     }

@@ -120,11 +120,8 @@ impl CommunicatorState {
             Ok(false) => Poll::Pending,
             ended => {
                 self.is_calling = false;
-                Poll::Ready(
-                    ended
-                        .map(drop)
-                        .map_err(|reason| self.connection.explain_error(attempt, reason)),
-                )
+                let explain = |reason| self.connection.explain_error(attempt, reason);
+                Poll::Ready(ended.map(drop).map_err(explain))
             }
         }
     }

@@ -45,10 +45,8 @@ fn objection(all: &[(Rank, Facts)], own_trouble: &str) -> Option<(Rank, String)>
     }
     if let Some(&(rank, other)) = all.iter().find(|(_, facts)| facts.version != first.version) {
         let [ours, theirs] = [first, other].map(|facts| dotted(facts.version as i32));
-        return Some((
-            leader,
-            format!("rank {leader} has NCCL {ours}, but rank {rank} has {theirs}"),
-        ));
+        let reason = format!("rank {leader} has NCCL {ours}, but rank {rank} has {theirs}");
+        return Some((leader, reason));
     }
     let mut users = HashMap::new();
     all.iter().find_map(|&(rank, facts)| {
@@ -76,7 +74,7 @@ async fn build(call: &Call, access: &Arc<Access>, attempt: u64) -> Result<Stage,
     let group = Group::of(call, members.clone());
     let library = connection.library();
     let version = library.as_ref().map_or(0, |nccl| nccl.version.into());
-    let own = Facts { host: host(), gpu: access.gpu.names(), version };
+    let own = Facts { host: host(), gpu: access.gpu.context.names, version };
     let all: Vec<_> =
         members.iter().copied().zip(gather(call, &group, own, group.len).await?).collect();
     let nccl = match (objection(&all, library.as_ref().err().map_or("", |text| text)), library) {

@@ -10,9 +10,9 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use bluefog_engine::Fault;
 use bluefog_engine::wire::shortened;
-use bluefog_membership::{Rank, ViewNumber};
+use bluefog_engine::{Fault, RankContext};
+use bluefog_membership::ViewNumber;
 use bluefog_tensor::Device;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -24,7 +24,7 @@ use crate::nccl::Nccl;
 const GATHERING: Duration = Duration::from_secs(5);
 /// How long NCCL's own error waits for the news of a death that would explain it.
 const LOSS_NOTICE_WAIT: Duration = Duration::from_secs(2);
-const VIEW_SHIFT: u32 = 32;
+pub(crate) const VIEW_SHIFT: u32 = 32;
 
 /// How CUDA tensors travel.
 #[derive(Clone, Debug, Default)]
@@ -56,7 +56,6 @@ pub(crate) enum Stage {
 
 #[derive(Default)]
 struct State {
-    survives: bool,
     attempt: u64,
     stage: Stage,
     device: Device,
@@ -71,12 +70,13 @@ struct State {
 }
 
 pub(crate) struct Connection {
-    pub rank: Rank,
+    pub context: Arc<RankContext>,
     state: Mutex<State>,
     has_unannounced: AtomicBool,
     settings: Mutex<GpuSettings>,
     library: OnceLock<Result<Arc<Nccl>>>,
-    wake: Box<dyn Fn() + Send + Sync>,
+    /// Wakes whichever thread drives the engine.
+    pub wake: Box<dyn Fn() + Send + Sync>,
 }
 
 impl State {
@@ -101,14 +101,9 @@ impl State {
 }
 
 impl Connection {
-    /// `wake` wakes whoever drives the engine.
-    pub fn new(rank: Rank, wake: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn new(context: Arc<RankContext>, wake: impl Fn() + Send + Sync + 'static) -> Self {
         let (state, has_unannounced, settings, library) = Default::default();
-        Self { rank, state, has_unannounced, settings, library, wake: Box::new(wake) }
-    }
-
-    pub fn wake(&self) {
-        (self.wake)();
+        Self { context, state, has_unannounced, settings, library, wake: Box::new(wake) }
     }
 
     pub fn settings(&self) -> MutexGuard<'_, GpuSettings> {
@@ -117,7 +112,7 @@ impl Connection {
 
     /// This rank's fault, for a reason that the driver or NCCL gave.
     pub fn fault(&self, reason: String) -> Fault {
-        Fault::Device { rank: self.rank, reason: shortened(reason) }
+        Fault::Device { rank: self.context.rank, reason: shortened(reason) }
     }
 
     /// NCCL, which is loaded on first use.
@@ -192,28 +187,19 @@ impl Connection {
         let mut state = self.state.lock();
         if state.end(attempt, fault) {
             if matches!(fault, Fault::Device { .. }) {
-                tracing::error!("rank {} aborts NCCL: {fault}", self.rank);
+                tracing::error!("rank {} aborts NCCL: {fault}", self.context.rank);
             }
             state.unannounced.push((attempt, fault.clone()));
             self.has_unannounced.store(true, Ordering::SeqCst);
-            self.wake();
+            (self.wake)();
         }
-    }
-
-    pub fn set_survival(&self, survives: bool) {
-        self.state.lock().survives = survives;
-    }
-
-    /// All ranks hear of each new view, so none has to be told.
-    pub fn enter_view(&self, view: ViewNumber, fault: &Fault) {
-        self.state.lock().end((view << VIEW_SHIFT) - 1, fault);
     }
 
     /// The fault for an error of NCCL. That may be the first sign of a death, which the job would
     /// survive, so this waits a while for the attempt to end otherwise.
     pub fn explain_error(&self, attempt: u64, reason: String) -> Fault {
         let start = Instant::now();
-        while self.state.lock().survives && start.elapsed() < LOSS_NOTICE_WAIT {
+        while self.context.membership().survives && start.elapsed() < LOSS_NOTICE_WAIT {
             if let Err(fault) = self.check(attempt) {
                 return fault;
             }
@@ -222,8 +208,8 @@ impl Connection {
         self.fault(reason)
     }
 
-    /// Another rank has ended the attempt.
-    pub fn on_peer_failure(&self, attempt: u64, fault: &Fault) {
+    /// Ends an attempt of whose end the other ranks hear anyway.
+    pub fn end(&self, attempt: u64, fault: &Fault) {
         self.state.lock().end(attempt, fault);
     }
 
@@ -242,7 +228,7 @@ impl Connection {
         let mut state = self.state.lock();
         if !state.logged.contains(&fallback) {
             state.logged.push(fallback);
-            fallback.log(self.rank);
+            fallback.log(self.context.rank);
         }
     }
 

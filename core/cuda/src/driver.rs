@@ -52,7 +52,7 @@ fn likely_cause(code: u32) -> &'static str {
     match code {
         2 => {
             "memory is full; leave room for a copy of what is in flight from each neighbour, \
- or call torch.cuda.empty_cache()"
+             or call torch.cuda.empty_cache()"
         }
         3 | 4 => "the process is a forked child, or is exiting",
         34 => "LD_LIBRARY_PATH leads to a CUDA toolkit's stub of libcuda",
@@ -72,7 +72,8 @@ fn likely_cause(code: u32) -> &'static str {
 pub(crate) struct Context {
     raw: usize,
     handle: sys::CUdevice,
-    /// Its UUID and its PCI address. MIG instances of one GPU share only the second.
+    /// Its UUID and its PCI address. Ranks of one host with either in common share a GPU: MIG
+    /// instances have only the address in common.
     pub names: [[u8; 16]; 2],
 }
 
@@ -235,10 +236,10 @@ impl Current {
     }
 
     /// This loads the function too, where the driver would otherwise put that off.
-    pub fn function(&self, module: &Module, name: &CStr) -> Result<Function> {
-        let mut raw = null_mut();
-        // SAFETY: the module lives, and the pointer is to a local.
-        unsafe { driver!(cuModuleGetFunction(&mut raw, module.0.raw as _, name.as_ptr())) }
+    pub fn function(&self, module: &Module, name: &str) -> Result<Function> {
+        let (mut raw, name) = (null_mut(), format!("{name}\0"));
+        // SAFETY: the module lives, the pointer is to a local, and the name ends in a zero.
+        unsafe { driver!(cuModuleGetFunction(&mut raw, module.0.raw as _, name.as_ptr().cast())) }
             .map_err(explain)?;
         Ok(Function(raw as usize))
     }
@@ -300,23 +301,10 @@ impl Current {
     ) -> Result<()> {
         let mut address = argument.run_at(0).0;
         let mut arguments = [(&raw mut address).cast::<c_void>()];
-        let (function, stream, list) =
-            (function.0 as _, stream.as_ptr().cast(), arguments.as_mut_ptr());
+        let (code, on, list) = (function.0 as _, stream.as_ptr().cast(), arguments.as_mut_ptr());
         // SAFETY: the driver copies the arguments before it returns; the rest is the caller's.
         unsafe {
-            driver!(cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                list,
-                null_mut()
-            ))
+            driver!(cuLaunchKernel(code, blocks, 1, 1, threads, 1, 1, 0, on, list, null_mut()))
         }
         .map_err(explain)
     }

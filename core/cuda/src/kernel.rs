@@ -1,22 +1,11 @@
 //! The weighted sum on a GPU: the kernels of `mix.cu`, and the plans that they follow.
 
-use std::ffi::CStr;
-
 use bluefog_tensor::{DType, Region, factored};
 
 use crate::driver::{Current, Function, Module, Result};
 
 const PTX: &str = include_str!("mix.ptx");
-const NAMES: [&CStr; 8] = [
-    c"mix_f16",
-    c"mix_bf16",
-    c"mix_f32",
-    c"mix_f64",
-    c"mix_u8",
-    c"mix_u16",
-    c"mix_u32",
-    c"mix_u64",
-];
+const NAMES: &str = "mix_f16 mix_bf16 mix_f32 mix_f64 mix_u8 mix_u16 mix_u32 mix_u64";
 /// These two are as in `mix.cu`.
 const THREADS: u32 = 256;
 const TILE: usize = 16384;
@@ -30,7 +19,7 @@ pub(crate) struct Kernels {
 impl Kernels {
     pub fn load(current: &Current) -> Result<Self> {
         let module = current.load(PTX)?;
-        let functions = NAMES.iter().map(|name| current.function(&module, name));
+        let functions = NAMES.split(' ').map(|name| current.function(&module, name));
         Ok(Self { functions: functions.collect::<Result<_>>()?, _module: module })
     }
 

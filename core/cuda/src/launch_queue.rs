@@ -48,15 +48,8 @@ impl LaunchQueue {
 
     pub fn enter(&mut self, id: u64, history: u64, access: Arc<Access>, waker: Waker) {
         let (has_offers, is_overdue, owed_since) = Default::default();
-        self.queue.push_back(Entry {
-            id,
-            history,
-            access,
-            waker,
-            has_offers,
-            is_overdue,
-            owed_since,
-        });
+        let entry = Entry { id, history, access, waker, has_offers, is_overdue, owed_since };
+        self.queue.push_back(entry);
     }
 
     fn position(&self, id: u64) -> Option<usize> {

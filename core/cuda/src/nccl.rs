@@ -218,12 +218,8 @@ impl Communicator {
         rank: Rank,
         members: &[Rank],
     ) -> Result<Self> {
-        let mut comm = Self {
-            nccl,
-            raw: null_mut(),
-            members: members.into(),
-            last_call: "ncclCommInitRankConfig",
-        };
+        let last_call = "ncclCommInitRankConfig";
+        let mut comm = Self { nccl, raw: null_mut(), members: members.into(), last_call };
         let (size, own) = (members.len() as c_int, comm.number_of(rank));
         let (init, mut config) = (comm.nccl.functions.ncclCommInitRankConfig, NONBLOCKING);
         // SAFETY: the pointers are to locals, which NCCL has done with when it returns.

@@ -293,7 +293,7 @@ impl CudaPayloads {
             Some((buffers.target.as_ref()?.share(), edge.weight()?))
         };
         let mut terms: Vec<_> = edges.iter().zip(&self.buffers).filter_map(term).collect();
-        let rank = self.gpu.access.gpu.connection.rank;
+        let rank = self.gpu.access.gpu.connection.context.rank;
         let position =
             edges.iter().filter(|edge| edge.peer < rank).filter_map(Edge::weight).count();
         terms.insert(position, (own, own_weight));

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use bluefog_tensor::{Alias, Device, FreeList, Region, Stream, capacity_for};
 use parking_lot::Mutex;
+use scopeguard::{ScopeGuard, guard};
 
 use crate::driver::{Allocation, Current, Event, Result, Space};
 
@@ -22,38 +23,8 @@ pub(crate) struct DevicePool {
     events: Mutex<Vec<Event>>,
 }
 
-struct Block {
-    allocation: Option<Allocation>,
-    space: Space,
-    capacity: usize,
-    pool: Arc<DevicePool>,
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if let Some(allocation) = self.allocation.take() {
-            self.pool.free_lists[self.space as usize].lock().put(allocation, self.capacity);
-        }
-    }
-}
-
 /// A point in a stream. Its event is not recorded again while anyone may still wait for it.
-pub(crate) struct Marker {
-    event: Option<Event>,
-    pool: Arc<DevicePool>,
-}
-
-impl Marker {
-    pub fn event(&self) -> &Event {
-        self.event.as_ref().expect("it is taken only when dropped")
-    }
-}
-
-impl Drop for Marker {
-    fn drop(&mut self) {
-        self.pool.events.lock().extend(self.event.take());
-    }
-}
+pub(crate) type Marker = ScopeGuard<Event, Box<dyn FnOnce(Event) + Send + Sync>>;
 
 impl DevicePool {
     pub fn new(device: Device) -> Arc<Self> {
@@ -64,24 +35,23 @@ impl DevicePool {
     pub fn mark(self: &Arc<Self>, current: &Current, stream: Stream) -> Result<Arc<Marker>> {
         let idle = self.events.lock().pop();
         let event = idle.map_or_else(|| current.new_event(), Ok)?;
-        let marker = Marker { event: Some(event), pool: self.clone() };
-        current.record(marker.event(), stream)?;
-        Ok(Arc::new(marker))
+        let pool = self.clone();
+        let marker: Marker = guard(event, Box::new(move |event| pool.events.lock().push(event)));
+        current.record(&marker, stream).map(|()| Arc::new(marker))
     }
 
     /// `len` bytes with arbitrary contents, if an idle block fits.
     pub fn reuse(self: &Arc<Self>, space: Space, len: usize) -> Option<Region> {
         let least = capacity_for(len)?;
         let most = if least < LARGE { least } else { usize::MAX };
-        let (allocation, capacity) =
-            self.free_lists[space as usize].lock().take_smallest(least..=most)?;
+        let (allocation, capacity) = self.free_lists[space as usize].lock().take(least..=most)?;
         Some(self.lend(allocation, space, capacity).slice(0..len))
     }
 
     /// The same from the driver, which may wait for all that runs on the device.
     pub fn grow(self: &Arc<Self>, current: &Current, space: Space, len: usize) -> Result<Region> {
         let capacity = capacity_for(len).unwrap_or(len);
-        let outgrown = self.free_lists[space as usize].lock().take_smallest(LARGE..capacity);
+        let outgrown = self.free_lists[space as usize].lock().take(LARGE..capacity);
         drop(outgrown);
         let allocation = current.allocate(space, capacity).or_else(|_| {
             self.free(Duration::ZERO);
@@ -103,11 +73,10 @@ impl DevicePool {
     }
 
     fn lend(self: &Arc<Self>, allocation: Allocation, space: Space, capacity: usize) -> Region {
-        let span = (allocation.address(), capacity);
-        let block = Block { allocation: Some(allocation), space, capacity, pool: self.clone() };
-        // SAFETY: the block owns the bytes, and comes back only when the region has been dropped.
-        unsafe {
-            Region::from_raw_on((space == Space::Device).then_some(self.device), [span], block)
-        }
+        let (span, pool) = ((allocation.address(), capacity), self.clone());
+        let give_back = move |it| pool.free_lists[space as usize].lock().put(capacity, it);
+        let device = (space == Space::Device).then_some(self.device);
+        // SAFETY: the allocation owns the bytes, and comes back only when the region has been dropped.
+        unsafe { Region::from_raw_on(device, [span], guard(allocation, give_back)) }
     }
 }

@@ -86,13 +86,6 @@ pub(crate) struct Gpu {
     pub submissions: Sender<Submission>,
 }
 
-impl Gpu {
-    /// Ranks of one host that have either in common share a GPU.
-    pub fn names(&self) -> [[u8; 16]; 2] {
-        self.context.names
-    }
-}
-
 /// One operation's use of one GPU.
 pub(crate) struct Access {
     pub gpu: Arc<Gpu>,
@@ -173,7 +166,7 @@ impl Access {
 
     /// Makes later work on `stream` wait for the fence. Returns false if that cannot be done.
     pub fn make_wait(&self, stream: Stream) -> bool {
-        let wait = |marker: &Arc<Marker>| self.gpu.context.enter()?.wait(stream, marker.event());
+        let wait = |marker: &Arc<Marker>| self.gpu.context.enter()?.wait(stream, marker);
         self.fence.get().is_some_and(|marker| wait(marker).is_ok())
     }
 }

@@ -123,7 +123,7 @@ impl Worker {
                 has_news |= self.reap(queue) | self.issue(queue);
             }
             if has_news {
-                self.connection.wake();
+                (self.connection.wake)();
                 last_news = Instant::now();
             }
         }
@@ -133,7 +133,7 @@ impl Worker {
     fn reap(&mut self, queue: usize) -> bool {
         let mut has_news = false;
         while let Some(running) = self.queues[queue].running.pop_front() {
-            let is_complete = self.current.is_complete(running.end.event());
+            let is_complete = self.current.is_complete(&running.end);
             if is_complete == Ok(false) {
                 self.queues[queue].running.push_front(running);
                 break;
@@ -220,8 +220,7 @@ impl Worker {
     ) -> Issued {
         let connection = self.connection.clone();
         let blame = |reason| connection.fault(reason);
-        let wait_for_input =
-            |current: &Current| current.wait(stream, submission.access.ready.event());
+        let wait_for_input = |current: &Current| current.wait(stream, &submission.access.ready);
         match &submission.work {
             &Work::Allocate(space, len) => self.allocate(space, len, regions).map_err(blame),
             Work::Copy { target, source } => {

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::wire::{Key, Step};
 
-/// For each peer, from one `take` to the next.
+/// For each peer, between two readings.
 const KEPT: usize = 4;
 
 /// The runtime's clock. It only dates things for statistics; no decision depends on it.
@@ -30,8 +30,9 @@ pub struct ClockSample {
     pub agreed: Instant,
 }
 
+/// The samples that have been kept, by peer.
 #[derive(Default)]
-pub(crate) struct ClockSamples(BTreeMap<Rank, Vec<ClockSample>>);
+pub struct ClockSamples(pub BTreeMap<Rank, Vec<ClockSample>>);
 
 impl ClockSamples {
     pub(crate) fn add(&mut self, peer: Rank, key: Key, step: Step, opened: Instant, clock: Clock) {
@@ -42,9 +43,5 @@ impl ClockSamples {
             kept.truncate(KEPT - 1);
             kept.insert(position, ClockSample { id, opened, agreed: clock() });
         }
-    }
-
-    pub fn take(&mut self) -> BTreeMap<Rank, Vec<ClockSample>> {
-        std::mem::take(&mut self.0)
     }
 }

@@ -10,7 +10,7 @@ use crate::diagnosis::{BREADTH, Diagnosis, Findings};
 use crate::link::Frame;
 use crate::task::Task;
 use crate::tasks::Tasks;
-use crate::wire::{Activity, Body, Key, Message, Probe};
+use crate::wire::{Activity, Body, Key, Message, Probe, ProbeReply};
 
 /// The call in which the program waits.
 #[derive(Clone, Copy)]
@@ -49,10 +49,8 @@ impl DeadlockDetector {
         let (activity, obstacle) = match (holder, blocked) {
             (Some((&id, task)), _) => {
                 // A header from a later view waits only for news that is on its way.
-                (
-                    Activity::InCall(awaited(task)),
-                    Some(id).filter(|_| step.snapshot == task.transfer.step.snapshot),
-                )
+                let is_same_view = step.snapshot == task.transfer.step.snapshot;
+                (Activity::InCall(awaited(task)), is_same_view.then_some(id))
             }
             (None, _) if !is_unreached => (Activity::InCall(Vec::new()), None),
             (None, Some((&id, task))) => {
@@ -63,11 +61,8 @@ impl DeadlockDetector {
         };
         let is_telling = frame.from == probe.origin || !matches!(activity, Activity::InCall(_));
         if is_telling && probe.origin != rank && probe.origin < tasks.context.size {
-            let reply = Body::ProbeReply {
-                serial: probe.serial,
-                calls: tasks.state.outbox.meter.stats.calls,
-                activity,
-            };
+            let calls = tasks.state.outbox.meter.stats.calls;
+            let reply = Body::ProbeReply(ProbeReply { serial: probe.serial, calls, activity });
             tasks.state.outbox.send(probe.origin, Message::about(Key::of_epoch(0), reply));
         }
         let Some(id) = obstacle.filter(|_| is_unreached) else { return };
@@ -90,13 +85,8 @@ fn forward(tasks: &mut Tasks, id: u64, probe: Probe) {
     }
 }
 
-pub(crate) fn on_probe_reply(
-    tasks: &mut Tasks,
-    rank: Rank,
-    serial: u64,
-    calls: u64,
-    activity: Activity,
-) {
+pub(crate) fn on_probe_reply(tasks: &mut Tasks, rank: Rank, reply: ProbeReply) {
+    let ProbeReply { serial, calls, activity } = reply;
     let mut all = tasks.running.values_mut().filter_map(|task| task.findings.as_mut());
     if let Some(findings) = all.find(|findings| findings.serial == serial) {
         let is_new = findings.replies.insert(rank, activity).is_none();

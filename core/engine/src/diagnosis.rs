@@ -50,7 +50,6 @@ impl Diagnosis {
         findings: Option<&Findings>,
     ) -> Self {
         peers.dedup();
-
         let is_deadlock =
             !peers.is_empty() && findings.is_some_and(|findings| findings.is_circular);
         let chains = peers.iter().take(BREADTH).map(|&peer| match findings {

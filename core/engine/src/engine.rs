@@ -1,6 +1,5 @@
 //! The engine's interface to its owner, and the loop that hands messages to its parts.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,16 +8,15 @@ use bluefog_membership::{Rank, View};
 use crate::abort::{Aborts, generation_of};
 use crate::backend::DeviceBackend;
 use crate::call::RankContext;
-use crate::clock_samples::{ClockSample, ClockSamples};
 use crate::deadlock::{Blocked, DeadlockDetector, diagnose, on_probe_reply};
 use crate::device::DeviceCall;
 use crate::diagnosis::Diagnosis;
 use crate::error::Fault;
 use crate::handle::Handle;
 use crate::link::{Frame, Link};
-use crate::meter::{Meter, Stats};
+use crate::meter::Meter;
 use crate::operation::{Counting, Operation};
-use crate::signature::{Form, Kind};
+use crate::signature::Kind;
 use crate::stamp::{ANY_THREAD, pack};
 use crate::state::EngineState;
 use crate::task::Task;
@@ -140,9 +138,7 @@ impl Engine {
             Body::CallQuery => tasks.state.answer_call_query(from, key),
             Body::CallQueryReply(fault) => tasks.on_call_query_reply(from, key, fault),
             Body::Probe(probe) => self.detector.on_probe(tasks, &frame, probe),
-            Body::ProbeReply { serial, calls, activity } => {
-                on_probe_reply(tasks, from, serial, calls, activity)
-            }
+            Body::ProbeReply(reply) => on_probe_reply(tasks, from, reply),
             _ => {
                 if !tasks.deliver(frame) {
                     self.connect_devices_if_awaited();
@@ -230,8 +226,13 @@ impl Engine {
 
     /// Starts counting calls afresh. Operations in flight go on; peers that wait for any other
     /// call of an earlier epoch are told that this rank has ended.
-    pub fn begin_epoch(&mut self, epoch: u64) {
-        self.tasks.begin_epoch(epoch);
+    pub fn next_epoch(&mut self) {
+        self.tasks.begin_epoch(self.epoch().saturating_add(1));
+    }
+
+    /// The same, for good: this rank's program will make no more calls.
+    pub fn retire(&mut self) {
+        self.tasks.begin_epoch(LAST_EPOCH);
     }
 
     /// Fails every rank's calls until that rank resumes. Windows are still served.
@@ -302,10 +303,8 @@ impl Engine {
 
     /// Whether some sender has ample credit. If none has, every sleep adds to a round trip.
     pub fn has_much_coming(&self) -> bool {
-        self.tasks
-            .running
-            .values()
-            .any(|task| task.transfer.has_much_coming(&self.tasks.state.outbox))
+        let outbox = &self.tasks.state.outbox;
+        self.tasks.running.values().any(|task| task.transfer.has_much_coming(outbox))
     }
 }
 
@@ -327,13 +326,9 @@ impl Engine {
         diagnose(&self.tasks, handle.id)
     }
 
-    fn meter(&mut self) -> &mut Meter {
+    /// The counters, which the owner also tells when the program waits.
+    pub fn meter(&mut self) -> &mut Meter {
         &mut self.tasks.state.outbox.meter
-    }
-
-    /// A thread is about to run this operation to its end, so the program stops computing.
-    pub fn note_blocking_call(&mut self, operation: &Operation) {
-        self.meter().hold_for(operation.signature.form.as_ref().map_or(0, Form::bytes));
     }
 
     /// Notes what holds up the call that the program waits for.
@@ -343,26 +338,6 @@ impl Engine {
         let is_parked = || task.transfer.awaited().next().is_none() && task.device().is_none();
         let is_waiting = late().next().is_some() || is_parked();
         self.tasks.state.outbox.meter.note_hold_up(is_waiting, late, now);
-    }
-
-    /// The last waiting thread has gone back to the program.
-    pub fn note_computing(&mut self) {
-        self.meter().release();
-    }
-
-    /// The counters as of now.
-    pub fn stats(&mut self) -> Stats {
-        self.meter().read()
-    }
-
-    /// Starts or stops keeping [`ClockSample`]s.
-    pub fn keep_clock_samples(&mut self, is_wanted: bool) {
-        self.meter().clock_samples = is_wanted.then(ClockSamples::default);
-    }
-
-    /// The samples since the last call of this, by peer.
-    pub fn take_clock_samples(&mut self) -> BTreeMap<Rank, Vec<ClockSample>> {
-        self.meter().clock_samples.as_mut().map(ClockSamples::take).unwrap_or_default()
     }
 
     /// How many calls and messages the engine holds.

@@ -12,15 +12,12 @@ use crate::signature::Signature;
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Fault {
-    /// Two ranks made different calls.
     #[error("rank {} called {}, but rank {} called {}", .0[0].0, .0[0].1, .0[1].0, .0[1].1)]
     Calls(Box<[(Rank, Signature); 2]>),
-    /// Only the sender lists an edge.
     #[error(
         "rank {sender} sends to rank {receiver}, but rank {receiver} does not receive from rank {sender} in this call"
     )]
     NotReceived { sender: Rank, receiver: Rank },
-    /// Only the receiver lists an edge.
     #[error(
         "rank {receiver} receives from rank {sender}, but rank {sender} does not send to rank {receiver} in this call"
     )]
@@ -28,10 +25,8 @@ pub enum Fault {
     /// Two ranks cut the same tensor differently.
     #[error("rank {sender} sends {sent} bytes, but rank {receiver} expects {expected}")]
     Length { sender: Rank, sent: usize, receiver: Rank, expected: usize },
-    /// A rank's own arguments were bad.
     #[error("rank {rank} rejected its arguments to this call: {reason}")]
     Rejected { rank: Rank, reason: String },
-    /// A request came for a window that is gone.
     #[error("rank {rank} no longer has this window")]
     NoWindow { rank: Rank },
     /// A rank stopped waiting, as after Ctrl-C.
@@ -40,10 +35,8 @@ pub enum Fault {
     /// A rank's program failed, and aborted the calls of all.
     #[error("rank {rank} has failed: {reason}")]
     Aborted { rank: Rank, reason: String },
-    /// A rank shut down or ended.
     #[error("rank {rank} has shut down or ended without making this call")]
     Ended { rank: Rank },
-    /// The link to a rank failed.
     #[error("the link to rank {rank} failed: {reason}")]
     Link { rank: Rank, reason: String },
     /// A GPU's driver, or the library that connects GPUs, failed.
@@ -55,7 +48,6 @@ pub enum Fault {
     /// A wait has lasted too long, or could never end. `rank` is the one to look at.
     #[error("{reason}")]
     Stall { rank: Option<Rank>, reason: String },
-    /// The call cannot do without a rank.
     #[error("this call needs rank {rank}, which has joined or been lost")]
     Needed { rank: Rank },
     /// A rank has called `join`. Operations go on without it, as after the next three.

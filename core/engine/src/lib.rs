@@ -49,7 +49,7 @@ pub mod wire;
 
 pub use backend::DeviceBackend;
 pub use call::{Call, Outcome, RankContext};
-pub use clock_samples::{Clock, ClockSample};
+pub use clock_samples::{Clock, ClockSample, ClockSamples};
 pub use device::{DeviceCall, DeviceFuture, DevicePayloads, Peers};
 pub use diagnosis::Diagnosis;
 pub use edge::{Edge, Incoming, Outgoing};
@@ -58,7 +58,7 @@ pub use error::{Cause, Error, Fault};
 pub use exchange::{Sink, Sum};
 pub use handle::Handle;
 pub use link::{Broken, Frame, Limits, Link};
-pub use meter::{PeerStats, Stats};
+pub use meter::{Meter, PeerStats, Stats};
 pub use operation::Operation;
 pub use ops::group::Group;
 pub use ops::header_allgather::{Entries, header_allgather};

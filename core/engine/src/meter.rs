@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use bluefog_membership::Rank;
 
 use crate::clock_samples::{Clock, ClockSamples};
+use crate::signature::Signature;
 
 /// Sending and summing this many bytes takes about a microsecond.
 const SMALL: usize = 4 << 10;
@@ -49,20 +50,21 @@ enum Phase {
     Waiting,
 }
 
-pub(crate) struct Meter {
-    pub clock: Clock,
-    pub stats: Stats,
+/// Keeps a rank's [`Stats`].
+pub struct Meter {
+    pub(crate) clock: Clock,
+    pub(crate) stats: Stats,
     phase: Phase,
     /// The peers that share the blame for this phase.
     late: Vec<Rank>,
     /// Up to when time has been counted.
     counted: Instant,
-    /// Only while a timeline wants them.
+    /// Samples are kept only while this is `Some`, as it is for a timeline.
     pub clock_samples: Option<ClockSamples>,
 }
 
 impl Meter {
-    pub fn new(clock: Clock) -> Self {
+    pub(crate) fn new(clock: Clock) -> Self {
         let (stats, phase, late, clock_samples) = Default::default();
         Self { clock, stats, phase, late, counted: clock(), clock_samples }
     }
@@ -71,9 +73,9 @@ impl Meter {
         self.stats.peers.entry(peer).or_default()
     }
 
-    /// A thread is about to wait for a call on a tensor of this many bytes.
-    pub fn hold_for(&mut self, bytes: usize) {
-        if bytes > SMALL {
+    /// A thread is about to wait for a call with this signature, so the program stops computing.
+    pub fn hold_for(&mut self, signature: &Signature) {
+        if signature.form.as_ref().is_some_and(|form| form.bytes() > SMALL) {
             self.enter(Phase::Transferring, (self.clock)());
         }
     }
@@ -106,7 +108,7 @@ impl Meter {
 
     /// Notes what holds up the call that the program waits for: the `late` peers, or with
     /// `is_waiting` false only the transfer of its data.
-    pub fn note_hold_up<Late: Iterator<Item = Rank>>(
+    pub(crate) fn note_hold_up<Late: Iterator<Item = Rank>>(
         &mut self,
         is_waiting: bool,
         late: impl Fn() -> Late,
@@ -119,6 +121,7 @@ impl Meter {
         }
     }
 
+    /// The counters as of now.
     pub fn read(&mut self) -> Stats {
         self.count_until((self.clock)());
         self.stats.clone()

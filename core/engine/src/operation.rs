@@ -37,7 +37,8 @@ pub(crate) enum Counting {
 
 /// A call that has not been started. The constructors are in [`crate::ops`].
 pub struct Operation {
-    pub(crate) signature: Signature,
+    /// What the peers' calls must agree with.
+    pub signature: Signature,
     pub(crate) name: Option<Box<str>>,
     pub(crate) counting: Counting,
     /// The ranks that it receives from, and those that it sends to.

@@ -156,10 +156,7 @@ impl Outbox {
     }
 
     fn tidy(&mut self, peer: Rank) {
-        if self
-            .queues
-            .get(&peer)
-            .is_some_and(|queue| queue.messages.is_empty() && queue.streams.is_empty())
+        if self.queues.get(&peer).is_some_and(|it| it.messages.is_empty() && it.streams.is_empty())
         {
             self.queues.remove(&peer);
         }

@@ -7,7 +7,8 @@ use bluefog_tensor::{DType, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
 /// An operation, with the arguments that all its ranks must share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Kind {
     NeighborAllreduce,
@@ -15,10 +16,16 @@ pub enum Kind {
     NeighborAllgather,
     NeighborSwap,
     PairGossip,
-    Allreduce { average: bool, local: bool },
+    Allreduce {
+        average: bool,
+        local: bool,
+    },
     Allgather,
-    Broadcast { root: Rank },
+    Broadcast {
+        root: Rank,
+    },
     Barrier,
+    #[strum(serialize = "join")]
     Drain,
     Copy,
     WinCreate,
@@ -37,27 +44,7 @@ impl Kind {
 
     /// The name under which users call it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::NeighborAllreduce => "neighbor_allreduce",
-            Self::HierarchicalNeighborAllreduce => "hierarchical_neighbor_allreduce",
-            Self::NeighborAllgather => "neighbor_allgather",
-            Self::NeighborSwap => "neighbor_swap",
-            Self::PairGossip => "pair_gossip",
-            Self::Allreduce { .. } => "allreduce",
-            Self::Allgather => "allgather",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Barrier => "barrier",
-            Self::Drain => "join",
-            Self::Copy => "copy",
-            Self::WinCreate => "win_create",
-            Self::WinFree => "win_free",
-            Self::WinPut => "win_put",
-            Self::WinAccumulate => "win_accumulate",
-            Self::WinGet => "win_get",
-            Self::WinUpdate => "win_update",
-            Self::WinRead => "win_read",
-            Self::WinMutex => "win_mutex",
-        }
+        self.into()
     }
 }
 
@@ -94,11 +81,8 @@ impl Form {
     }
 
     pub(crate) fn of(tensor: &Tensor) -> Self {
-        Self {
-            dtype: tensor.dtype(),
-            shape: Shape::from_slice(tensor.shape()),
-            layout: tensor.layout(),
-        }
+        let shape = Shape::from_slice(tensor.shape());
+        Self { dtype: tensor.dtype(), shape, layout: tensor.layout() }
     }
 }
 

@@ -27,7 +27,6 @@ pub(crate) struct EngineState {
     pub outbox: Outbox,
     pub inflows: Inflows,
     pub log: CallLog,
-
     /// The task that holds each key in use.
     pub holders: FxHashMap<Key, u64>,
     /// Messages for calls, or steps of calls, that this rank has not reached.
@@ -37,16 +36,8 @@ pub(crate) struct EngineState {
 
 impl EngineState {
     pub fn new(rank: Rank, link: Box<dyn Link>, clock: Clock) -> Self {
-        Self {
-            rank,
-            outbox: Outbox::new(link, clock),
-            inflows: Inflows::default(),
-            log: CallLog::default(),
-
-            holders: FxHashMap::default(),
-            early: FxHashMap::default(),
-            drain: None,
-        }
+        let (inflows, log, holders, early, drain) = Default::default();
+        Self { rank, outbox: Outbox::new(link, clock), inflows, log, holders, early, drain }
     }
 
     pub fn is_draining(&self) -> bool {

@@ -59,22 +59,10 @@ impl Task {
         context: Arc<RankContext>,
         state: &mut EngineState,
     ) -> (Self, Handle) {
-        let tag = if operation.kind() == Kind::Drain {
-            DRAIN_TAG
-        } else {
-            tag(operation.name.as_deref())
-        };
-        let counting = operation.counting;
-        let mut task = Self {
-            id,
-            operation,
-            tag,
-            keys: SmallVec::new(),
-            next: Step::default(),
-            transfer: Transfer::default(),
-            findings: None,
-            probes: FxHashMap::default(),
-        };
+        let (is_drain, counting) = (operation.kind() == Kind::Drain, operation.counting);
+        let tag = if is_drain { DRAIN_TAG } else { tag(operation.name.as_deref()) };
+        let (keys, next, transfer, findings, probes) = Default::default();
+        let mut task = Self { id, operation, tag, keys, next, transfer, findings, probes };
         let mut history = 0;
         match counting {
             Counting::PerRank => {
@@ -121,10 +109,8 @@ impl Task {
     ) -> T {
         let (signature, EngineState { rank, outbox, .. }) = (&self.operation.signature, state);
         let stamp = self.operation.header_stamp();
-        action(
-            &mut self.transfer,
-            &mut TransferContext { rank: *rank, id: self.id, signature, stamp, outbox },
-        )
+        let context = &mut TransferContext { rank: *rank, id: self.id, signature, stamp, outbox };
+        action(&mut self.transfer, context)
     }
 
     pub fn is_abortable(&self) -> bool {
@@ -175,30 +161,23 @@ impl Task {
         }
         if self.operation.scope.is_some() {
             let snapshot = self.operation.call.participants().snapshot();
-            self.next = if snapshot == self.next.snapshot {
-                self.next
-            } else {
-                Step { snapshot, number: 0 }
-            };
+            if snapshot != self.next.snapshot {
+                self.next = Step { snapshot, number: 0 };
+            }
         }
         self.next.number = self.next.number.max(exchange.phase * STEPS_PER_PHASE);
         self.operation.stamp = exchange.stamp.unwrap_or(self.operation.stamp);
         // A collective forgives only the edges to other machines, which do not share its view.
         let snapshot =
             if exchange.tolerates_absence { Snapshot::default() } else { self.next.snapshot };
-        self.transfer = Transfer::new(
-            state.rank,
-            Step { snapshot, ..self.next },
-            exchange,
-            device,
-            |sender, receiver| {
-                let tag = match self.operation.counting {
-                    Counting::PerEdge => edge_tag(self.tag, sender, receiver),
-                    _ => self.tag,
-                };
-                hold_key(&mut self.keys, state, self.id, tag)
-            },
-        );
+        let (rank, step) = (state.rank, Step { snapshot, ..self.next });
+        self.transfer = Transfer::new(rank, step, exchange, device, |sender, receiver| {
+            let tag = match self.operation.counting {
+                Counting::PerEdge => edge_tag(self.tag, sender, receiver),
+                _ => self.tag,
+            };
+            hold_key(&mut self.keys, state, self.id, tag)
+        });
         self.next.number += 1;
         self.transfer.admit(&mut state.inflows, &state.outbox);
         self.with_transfer(state, Transfer::open);
@@ -236,7 +215,7 @@ impl Task {
                 transfer.handle(cx, index, frame.message.body, frame.payload)
             });
         } else if let Body::Header(header) = &frame.message.body
-            && let Err(fault) = self.validate_stray(state, &frame, header)
+            && let Err(fault) = self.validate_stray(state.rank, frame.from, header)
         {
             if is_current {
                 self.transfer.note_stray(fault.clone());
@@ -245,14 +224,9 @@ impl Task {
         }
     }
 
-    fn validate_stray(
-        &self,
-        state: &EngineState,
-        frame: &Frame,
-        header: &Header,
-    ) -> Result<(), Fault> {
+    fn validate_stray(&self, rank: Rank, peer: Rank, header: &Header) -> Result<(), Fault> {
         let ours = (&self.operation.signature, self.operation.header_stamp());
-        validate_stray(state.rank, ours, frame.from, header)
+        validate_stray(rank, ours, peer, header)
     }
 
     /// The sender has heard of other absences than this rank had at its last snapshot.
@@ -261,7 +235,7 @@ impl Task {
             if let Body::Header(header) = &frame.message.body { Some(header) } else { None };
         match header.filter(|header| header.expects_reply()) {
             Some(header) if !header.signature.agrees_with(&self.operation.signature) => {
-                if let Err(fault) = self.validate_stray(state, &frame, header) {
+                if let Err(fault) = self.validate_stray(state.rank, frame.from, header) {
                     state.reject(&frame, fault);
                 }
             }

@@ -114,11 +114,8 @@ impl Transfer {
         self.opened = cx.outbox.meter.clock_samples.is_some().then(cx.outbox.meter.clock);
         for edge in &mut self.edges {
             let limits = cx.outbox.limits(edge.peer);
-            let message = Message {
-                key: edge.key,
-                step: self.step,
-                body: Body::Header(edge.header(cx.signature, cx.stamp)),
-            };
+            let body = Body::Header(edge.header(cx.signature, cx.stamp));
+            let message = Message { key: edge.key, step: self.step, body };
             match &mut edge.outgoing {
                 Some(out)
                     if out.data.len() <= limits.inline.min(out.readable)
@@ -132,11 +129,8 @@ impl Transfer {
     }
 
     fn terms(&self) -> impl Iterator<Item = (Rank, f64, Option<&Bytes>)> {
-        self.edges.iter().filter_map(|edge| {
-            let incoming = edge.incoming.as_ref()?;
-            let Sink::Term(weight) = incoming.sink else { return None };
-            Some((edge.peer, weight, incoming.chunks.front()))
-        })
+        let terms = self.edges.iter().filter_map(|edge| Some((edge, edge.incoming.as_ref()?)));
+        terms.filter_map(|(edge, it)| Some((edge.peer, edge.weight()?, it.chunks.front())))
     }
 
     /// The peers that the exchange still needs, each with the key of its edge. While some have not
@@ -178,9 +172,7 @@ impl Transfer {
         let edge = &mut self.edges[index];
         let result = match body {
             Body::Header(header) => Self::accept(edge, cx, &header).map(|()| {
-                self.device
-                    .iter_mut()
-                    .for_each(|device| device.on_header(index, edge, &header.via));
+                self.device.iter_mut().for_each(|it| it.on_header(index, edge, &header.via));
                 let Meter { clock, clock_samples, .. } = &mut cx.outbox.meter;
                 if let Some((opened, all)) = self.opened.zip(clock_samples.as_mut()) {
                     all.add(edge.peer, edge.key, self.step, opened, *clock);
@@ -228,12 +220,8 @@ impl Transfer {
         };
         let (start, end) = (incoming.received, incoming.received + chunk.len());
         if end > incoming.len {
-            return Err(Fault::Length {
-                sender: edge.peer,
-                sent: end,
-                receiver: rank,
-                expected: incoming.len,
-            });
+            let (sender, expected) = (edge.peer, incoming.len);
+            return Err(Fault::Length { sender, sent: end, receiver: rank, expected });
         }
         incoming.received = end;
         match &incoming.sink {
@@ -299,10 +287,8 @@ impl Transfer {
         self.device.iter_mut().for_each(|device| device.withdraw(&self.edges, fault));
         for edge in self.edges.iter_mut().filter(|edge| !edge.is_done()) {
             edge.close();
-            outbox.send(
-                edge.peer,
-                Message { key: edge.key, step: self.step, body: Body::Reject(fault.clone()) },
-            );
+            let body = Body::Reject(fault.clone());
+            outbox.send(edge.peer, Message { key: edge.key, step: self.step, body });
         }
     }
 

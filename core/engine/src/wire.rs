@@ -185,6 +185,15 @@ pub enum Activity {
     Waiting(String, Vec<Rank>),
 }
 
+/// Goes to the origin of the probe with that serial number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeReply {
+    pub serial: u64,
+    /// How many calls the sender has ever made.
+    pub calls: u64,
+    pub activity: Activity,
+}
+
 /// What a message says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
@@ -218,13 +227,7 @@ pub enum Body {
     CallQueryReply(Fault),
     /// Asks why the header with this key and step has not been answered.
     Probe(Probe),
-    /// Goes to the origin of the probe with that serial number. `calls` is how many calls the
-    /// sender has ever made.
-    ProbeReply {
-        serial: u64,
-        calls: u64,
-        activity: Activity,
-    },
+    ProbeReply(ProbeReply),
 }
 
 /// All of a message but its payload.

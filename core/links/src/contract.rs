@@ -97,12 +97,8 @@ fn a_flood_from_many_loses_nothing(end: &mut End<'_>) {
 
 /// Panics unless `link` keeps the rules. Each rank of the job calls this with its own end.
 pub fn check(link: &mut dyn Link, rank: Rank) {
-    let end = &mut End {
-        link,
-        rank,
-        inbox: Vec::new(),
-        deadline: Instant::now() + Duration::from_secs(120),
-    };
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let end = &mut End { link, rank, inbox: Vec::new(), deadline };
     every_size_arrives_whole_and_in_order(end);
     held_payloads_block_nothing_and_never_change(end);
     a_flood_from_many_loses_nothing(end);

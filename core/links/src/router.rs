@@ -21,7 +21,7 @@ pub struct Links {
 
 impl From<ShmLink> for Links {
     fn from(link: ShmLink) -> Self {
-        Self { doorbells: link.doorbells(), link: Box::new(link) }
+        Self { doorbells: link.doorbells.clone(), link: Box::new(link) }
     }
 }
 
@@ -35,7 +35,7 @@ pub fn route<Far: Link + 'static, E>(
     Ok(match near {
         Some(near) if (0..size).all(|peer| near.reaches(peer)) => near.into(),
         Some(near) => Links {
-            doorbells: near.doorbells(),
+            doorbells: near.doorbells.clone(),
             link: Box::new(Router { near, far: far()?, far_first: false }),
         },
         None => Links { link: Box::new(far()?), doorbells: Arc::new(Doorbells::default()) },

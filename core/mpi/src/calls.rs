@@ -46,15 +46,8 @@ pub(crate) fn probe(comm: &SimpleCommunicator) -> Option<Arrival> {
     // SAFETY: the pointers are to locals, which MPI initialises when it finds a message.
     unsafe {
         let (source, comm) = (ffi::RSMPI_ANY_SOURCE, comm.as_raw());
-        check(ffi::MPI_Improbe(
-            source,
-            TAG,
-            comm,
-            &mut found,
-            handle.as_mut_ptr(),
-            status.as_mut_ptr(),
-        ))
-        .ok()?;
+        let out = (handle.as_mut_ptr(), status.as_mut_ptr());
+        check(ffi::MPI_Improbe(source, TAG, comm, &mut found, out.0, out.1)).ok()?;
         (found != 0).then(|| {
             ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len);
             let source = status.assume_init().MPI_SOURCE as Rank;
@@ -87,18 +80,10 @@ impl Transfer {
     }
 
     pub fn send(comm: &SimpleCommunicator, peer: Rank, buffer: Vec<u8>) -> Result<Self, String> {
-        let (len, peer) = (buffer.len(), peer as c_int);
+        let (len, peer, comm) = (buffer.len(), peer as c_int, comm.as_raw());
         // SAFETY: the buffer lives, unmoved, until the request has finished.
         Self::start(buffer, len, |bytes, request| unsafe {
-            ffi::MPI_Isend(
-                bytes.cast(),
-                len as c_int,
-                ffi::RSMPI_UINT8_T,
-                peer,
-                TAG,
-                comm.as_raw(),
-                request,
-            )
+            ffi::MPI_Isend(bytes.cast(), len as c_int, ffi::RSMPI_UINT8_T, peer, TAG, comm, request)
         })
     }
 

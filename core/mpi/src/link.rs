@@ -13,8 +13,7 @@ use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
 use rustc_hash::FxHashMap;
 
-use crate::calls;
-use crate::calls::{CHUNK, Transfer};
+use crate::calls::{self, CHUNK, Transfer};
 use crate::flow::Flow;
 use crate::session::{Channel, MpiError, Session};
 

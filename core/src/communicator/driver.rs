@@ -25,38 +25,28 @@ pub(crate) struct Driver {
     pub cuda: Arc<Cuda>,
     /// How many threads have an [`EngineGuard`]. The progress thread stands back while any has.
     callers: AtomicUsize,
-    stopping: AtomicBool,
+    pub stopping: AtomicBool,
     contention: Contention,
 }
 
 impl Driver {
     pub fn new(rank: Rank, size: usize, Links { link, doorbells }: Links) -> Self {
         let ringing = doorbells.clone();
-        let cuda = Arc::new(Cuda::new(rank, size, move || (*ringing).as_ref().ring_both()));
         let context = RankContext::new(rank, size, Pool::default(), Instant::now);
-        Self {
-            engine: Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone()))),
-            cuda,
-            doorbells,
-            context,
-            callers: AtomicUsize::new(0),
-            stopping: AtomicBool::new(false),
-            contention: Contention::default(),
-        }
+        let cuda = Arc::new(Cuda::new(context.clone(), move || (*ringing).as_ref().ring_both()));
+        let engine = Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone())));
+        let (callers, stopping, contention) = Default::default();
+        Self { engine, cuda, doorbells, context, callers, stopping, contention }
     }
 
     fn doorbells(&self) -> &Doorbells {
         (*self.doorbells).as_ref()
     }
 
-    fn wake_all(&self) {
-        self.doorbells().ring_both();
-    }
-
     /// Acts on the engine, and leaves the consequences to whoever drives it.
     pub fn update<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engine.lock());
-        self.wake_all();
+        self.doorbells().ring_both();
         result
     }
 
@@ -91,11 +81,6 @@ impl Driver {
         if let Some(gpu) = handle.device().filter(|gpu| gpu.is_working()) {
             self.drive_at_most(LEFTOVER_WORK, |_| !gpu.is_working());
         }
-    }
-
-    /// On return the progress thread has made its last pass.
-    pub fn stop(&self) {
-        self.update(|_| self.stopping.store(true, Ordering::SeqCst));
     }
 
     /// The progress thread.
@@ -218,7 +203,7 @@ impl Drop for EngineGuard<'_> {
         let is_serving = self.serves_requests || self.engine.is_serving();
         let mut is_quiet = !is_serving || self.wind_down();
         if self.driver.callers.fetch_sub(1, Ordering::SeqCst) == 1 {
-            self.engine.note_computing();
+            self.engine.meter().release();
         }
         if is_serving {
             // A request that came before the arming has woken no one.
@@ -226,7 +211,7 @@ impl Drop for EngineGuard<'_> {
             is_quiet = is_quiet && self.wind_down();
         }
         if !is_quiet || needs_driving(&self.engine) {
-            self.driver.wake_all();
+            self.driver.doorbells().ring_both();
         }
     }
 }

@@ -9,12 +9,13 @@ mod waiting;
 mod watchdog;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use bluefog_cuda::GpuSettings;
 use bluefog_engine::wire::Abort;
-use bluefog_engine::{DeviceCall, Engine, Handle, LAST_EPOCH, Operation, Stats};
+use bluefog_engine::{DeviceCall, Engine, Handle, Operation, Stats};
 use bluefog_links::{Links, ShmLink};
 use bluefog_membership::{Rank, View};
 use bluefog_tensor::Pool;
@@ -42,11 +43,7 @@ impl Communicator {
     /// All the ranks of a job inside this process, linked by shared memory: one for each thread.
     pub fn local(size: usize) -> Result<Vec<Self>, SetupError> {
         let links = ShmLink::all(size).map_err(SetupError::during("share memory"))?;
-        links
-            .into_iter()
-            .enumerate()
-            .map(|(rank, link)| Self::new(rank, size, link.into()))
-            .collect()
+        (0..).zip(links).map(|(rank, link)| Self::new(rank, size, link.into())).collect()
     }
 
     pub(crate) fn new(rank: Rank, size: usize, links: Links) -> Result<Self, SetupError> {
@@ -88,7 +85,6 @@ impl Communicator {
 
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub fn set_survival(&self, survives: bool) {
-        self.driver.cuda.set_survival(survives);
         self.driver.update(|engine| engine.set_survival(survives));
     }
 
@@ -110,7 +106,7 @@ impl Communicator {
 
     /// What this rank has sent and received so far, and where its time has gone.
     pub fn stats(&self) -> Stats {
-        self.driver.inspect(Engine::stats)
+        self.driver.inspect(|engine| engine.meter().read())
     }
 
     /// Applies to operations that start from now on.
@@ -121,11 +117,6 @@ impl Communicator {
     /// Whether the ranks have decided against NCCL.
     pub fn has_refused_nccl(&self) -> bool {
         self.driver.cuda.has_refused_nccl()
-    }
-
-    /// Whether the operation would try NCCL. Each of its edges may still go through the host.
-    pub fn would_use_nccl(&self, operation: &Operation) -> bool {
-        self.driver.cuda.would_use_nccl(operation)
     }
 
     /// Readies the GPUs of an operation that is about to start.
@@ -170,7 +161,7 @@ impl Communicator {
     /// Leaves the current epoch, without waiting. Peers that wait for a further call of that epoch
     /// get an error, and later calls match those of peers that have done the same.
     pub fn next_epoch(&self) {
-        self.driver.update(|engine| engine.begin_epoch(engine.epoch().saturating_add(1)));
+        self.driver.update(Engine::next_epoch);
     }
 
     /// Fails every rank's calls, those in flight and those to come, until that rank
@@ -194,18 +185,9 @@ impl Communicator {
         })
     }
 
-    /// Tells whoever asks that this rank will make no more calls.
-    pub fn retire(&self) {
-        self.driver.update(|engine| {
-            if engine.epoch() != LAST_EPOCH {
-                engine.begin_epoch(LAST_EPOCH);
-            }
-        });
-    }
-
-    /// Stops the progress thread. Operations then advance only while they are waited for.
+    /// On return the progress thread has made its last pass. Only waiting then advances operations.
     pub fn stop(&self) {
-        self.driver.stop();
+        self.driver.update(|_| self.driver.stopping.store(true, Ordering::SeqCst));
     }
 }
 

@@ -39,7 +39,7 @@ impl Communicator {
     ) -> Result<Result<Outcome, Error>, W::Interruption> {
         self.prepare_gpus(&mut operation);
         let mut guard = self.driver.lock_for_caller();
-        guard.engine().note_blocking_call(&operation);
+        guard.engine().meter().hold_for(&operation.signature);
         let handle = guard.engine().start(operation);
         let waited = self.watch(&mut guard, &handle, Handle::is_done, waiter);
         if waited.is_err() {
@@ -117,9 +117,9 @@ impl Communicator {
         }
     }
 
-    /// Retires, and goes on answering until every rank has done this too. Call it once.
+    /// Makes no more calls, and answers peers until every rank has done this too. Call it once.
     pub fn finish(&self) -> Result<(), Error> {
-        self.retire();
+        self.driver.update(Engine::retire);
         self.run(ops::barrier())?;
         // What is still unsent after this was for a rank that has gone.
         self.driver.drive_at_most(LINGER, |engine| !engine.is_sending());

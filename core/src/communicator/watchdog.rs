@@ -48,7 +48,7 @@ pub(super) struct Watchdog {
     next_report: Duration,
     /// How long it had waited at the last probe.
     probed: Duration,
-    has_found_deadlock: bool,
+    was_deadlock: bool,
     view: ViewNumber,
     /// At the last report.
     total_calls: Option<u64>,
@@ -56,18 +56,9 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     pub fn new(limit: Duration, view: ViewNumber) -> Self {
-        let (waited, probed, has_found_deadlock, total_calls) = Default::default();
+        let (waited, probed, was_deadlock, total_calls) = Default::default();
         let (last_look, next_report) = (Instant::now(), FIRST_REPORT.min(limit / 2));
-        Self {
-            limit,
-            last_look,
-            waited,
-            next_report,
-            probed,
-            has_found_deadlock,
-            view,
-            total_calls,
-        }
+        Self { limit, last_look, waited, next_report, probed, was_deadlock, view, total_calls }
     }
 
     /// Returns a line to log, if one is due.
@@ -88,34 +79,27 @@ impl Watchdog {
             return None;
         }
         let diagnosis = engine.diagnose(handle)?;
+        let (call, awaited) = (&diagnosis.call, &diagnosis.awaited);
         // One more tick lets the replies come that explain a deadlock.
-        let had_found = std::mem::replace(&mut self.has_found_deadlock, diagnosis.is_deadlock);
+        let had_found = std::mem::replace(&mut self.was_deadlock, diagnosis.is_deadlock);
         let how = match self.next_report {
             _ if had_found && diagnosis.is_deadlock => "is in a deadlock, as it waits".into(),
             time if self.waited < time => return None,
             // Others may work for as long as they like.
             _ if engine.waits_for_workers() && self.total_calls != Some(diagnosis.total_calls) => {
-                *self = Self {
-                    total_calls: Some(diagnosis.total_calls),
-                    ..Self::new(self.limit, view)
-                };
+                *self = Self::new(self.limit, view);
+                self.total_calls = Some(diagnosis.total_calls);
                 return None;
             }
             // And one may go on by itself, as when it evaluates the final model.
             time if engine.epoch() == LAST_EPOCH => {
                 self.next_report = time.saturating_mul(2);
-                return Some(format!(
-                    "has ended, and has waited {time:?} for {}",
-                    diagnosis.awaited
-                ));
+                return Some(format!("has ended, and has waited {time:?} for {awaited}"));
             }
             time if time >= self.limit => format!("has reached BLUEFOG_TIMEOUT, waiting {time:?}"),
             time => {
                 self.next_report = time.saturating_mul(2).min(self.limit);
-                return Some(format!(
-                    "has waited {time:?} in {} for {}",
-                    diagnosis.call, diagnosis.awaited
-                ));
+                return Some(format!("has waited {time:?} in {call} for {awaited}"));
             }
         };
         engine.give_up(handle, diagnosis.into_fault(&how));

@@ -179,14 +179,12 @@ impl Timeline {
 
     /// Returns whether it was following a communicator.
     fn sample(&self, occasion: Occasion) -> bool {
-        let mut place = self.sampler.lock();
-        let Some(sampler) = place.as_mut() else { return false };
+        let mut following = self.sampler.lock();
+        let Some(sampler) = following.as_mut() else { return false };
         if let Some((time, counters)) = sampler.sample(occasion) {
             self.add(time, Event::Note("bluefog_counters", counters));
         }
-        if let Some(sampler) = place.take_if(|_| matches!(occasion, Occasion::End)) {
-            sampler.detach();
-        }
+        following.take_if(|_| occasion == Occasion::End);
         true
     }
 

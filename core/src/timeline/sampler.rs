@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use bluefog_engine::{Engine, PeerStats, Stats};
+use bluefog_engine::{PeerStats, Stats};
 use serde_json::{Value, json};
 
 use crate::communicator::{Communicator, Driver};
@@ -14,7 +14,7 @@ const PERIOD: Duration = Duration::from_millis(100);
 const IDLE_FRACTION: u32 = 16;
 
 /// Why a sample is asked for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Occasion {
     Tick,
     Flush,
@@ -32,24 +32,22 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn new(communicator: &Communicator) -> Self {
-        communicator.driver.inspect(|engine| engine.keep_clock_samples(true));
+        communicator.driver.inspect(|it| it.meter().clock_samples = Some(Default::default()));
         let (driver, now) = (Arc::downgrade(&communicator.driver), Instant::now());
         Self { driver, stats: communicator.stats(), last_look: now, last_news: now }
     }
 
-    /// This is not left to `drop`, which may run inside the engine.
-    pub fn detach(self) {
-        self.driver.upgrade().inspect(|it| it.inspect(|engine| engine.keep_clock_samples(false)));
-    }
-
     /// The time and the arguments of a sample, if one is due.
     pub fn sample(&mut self, occasion: Occasion) -> Option<(Instant, Value)> {
-        let is_tick = matches!(occasion, Occasion::Tick);
+        let is_tick = occasion == Occasion::Tick;
         if is_tick && self.last_look.elapsed() < PERIOD {
             return None;
         }
-        let read = |engine: &mut Engine| (engine.stats(), engine.take_clock_samples());
-        let (new, clock_samples) = self.driver.upgrade()?.inspect(read);
+        let (new, clock_samples) = self.driver.upgrade()?.inspect(|engine| {
+            let (meter, next) =
+                (engine.meter(), (occasion != Occasion::End).then(Default::default));
+            (meter.read(), std::mem::replace(&mut meter.clock_samples, next).unwrap_or_default().0)
+        });
         let (old, now) = (&self.stats, Instant::now());
         self.last_look = now;
         if new != (Stats { computing: new.computing, ..old.clone() }) || !clock_samples.is_empty() {

@@ -3,9 +3,11 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum DType {
     Float16,
@@ -23,7 +25,8 @@ pub enum DType {
     UInt32,
     UInt64,
     Bool,
-    /// A type that can be moved but not added. The label is the start of its name, and the tag a hash of it.
+    /// It can be moved but not added. The label is the start of its name, and the tag a hash of it.
+    #[strum(disabled)]
     Opaque {
         size: u32,
         tag: u32,
@@ -31,43 +34,23 @@ pub enum DType {
     },
 }
 
-/// Each type with the name that numpy and torch give it, and its size in bytes.
-const NAMED: [(DType, &str, usize); 15] = [
-    (DType::Float32, "float32", 4),
-    (DType::Float64, "float64", 8),
-    (DType::Float16, "float16", 2),
-    (DType::BFloat16, "bfloat16", 2),
-    (DType::Complex64, "complex64", 8),
-    (DType::Complex128, "complex128", 16),
-    (DType::Int8, "int8", 1),
-    (DType::Int16, "int16", 2),
-    (DType::Int32, "int32", 4),
-    (DType::Int64, "int64", 8),
-    (DType::UInt8, "uint8", 1),
-    (DType::UInt16, "uint16", 2),
-    (DType::UInt32, "uint32", 4),
-    (DType::UInt64, "uint64", 8),
-    (DType::Bool, "bool", 1),
-];
-
 impl DType {
     /// The type that numpy and torch call `name`. An unknown name gives an opaque type.
     pub fn named(name: &str, size: u32) -> Self {
         let tag = xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32;
         let label = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
-        let known = NAMED.iter().find(|entry| entry.1 == name);
-        known.map_or(Self::Opaque { size, tag, label }, |entry| entry.0)
-    }
-
-    fn entry(self) -> Option<&'static (Self, &'static str, usize)> {
-        NAMED.iter().find(|entry| entry.0 == self)
+        name.parse().unwrap_or(Self::Opaque { size, tag, label })
     }
 
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
+            Self::Int8 | Self::UInt8 | Self::Bool => 1,
+            Self::Float16 | Self::BFloat16 | Self::Int16 | Self::UInt16 => 2,
+            Self::Float32 | Self::Int32 | Self::UInt32 => 4,
+            Self::Float64 | Self::Complex64 | Self::Int64 | Self::UInt64 => 8,
+            Self::Complex128 => 16,
             Self::Opaque { size, .. } => size as usize,
-            _ => self.entry().map_or(0, |entry| entry.2),
         }
     }
 
@@ -98,7 +81,7 @@ impl fmt::Display for DType {
             Self::Opaque { label, .. } => {
                 f.write_str(String::from_utf8_lossy(label).trim_end_matches('\0'))
             }
-            _ => f.write_str(self.entry().map_or("", |entry| entry.1)),
+            _ => f.write_str(self.into()),
         }
     }
 }

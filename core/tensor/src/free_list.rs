@@ -22,18 +22,13 @@ impl<T> Default for FreeList<T> {
 
 impl<T> FreeList<T> {
     /// Adds a block, which counts as idle from now.
-    pub fn put(&mut self, block: T, capacity: usize) {
+    pub fn put(&mut self, capacity: usize, block: T) {
         self.bytes += capacity;
         self.idle.push_back((block, capacity, Instant::now()));
     }
 
-    /// The block of that capacity that was used last.
-    pub fn take(&mut self, capacity: usize) -> Option<T> {
-        self.remove(self.idle.iter().rposition(|entry| entry.1 == capacity)?)
-    }
-
-    /// The smallest block whose capacity is in the range, with that capacity.
-    pub fn take_smallest(&mut self, capacities: impl RangeBounds<usize>) -> Option<(T, usize)> {
+    /// The smallest block whose capacity is in the range, and that capacity. Of equals, the newest.
+    pub fn take(&mut self, capacities: impl RangeBounds<usize>) -> Option<(T, usize)> {
         let fitting =
             self.idle.iter().enumerate().rev().filter(|(_, it)| capacities.contains(&it.1));
         let (index, capacity) = fitting.map(|(index, it)| (index, it.1)).min_by_key(|it| it.1)?;

@@ -29,57 +29,33 @@ impl Pool {
         if len < Self::THRESHOLD {
             return Ok(Region::from_vec(vec![0u128; len.div_ceil(16)]).slice(0..len));
         }
-        let mut block = self.take(len)?;
-        let span = (block.as_mut_ptr(), len);
+        let (mut map, pool) = (self.take(len)?, self.clone());
+        let span = (map.as_mut_ptr(), len);
+        // Giving back never waits: in a forked child the lock's holder may be gone.
+        let block = scopeguard::guard(map, move |map| {
+            _ = pool.0.try_lock().map(|mut free_list| free_list.put(map.len(), map));
+        });
         // SAFETY: the block is the owner, and moving it does not move its bytes.
         Ok(unsafe { Region::from_raw([span], block) })
     }
 
-    fn take(&self, len: usize) -> io::Result<Block> {
+    fn take(&self, len: usize) -> io::Result<MmapMut> {
         let capacity = capacity_for(len).ok_or(io::ErrorKind::OutOfMemory)?;
         let mut free_list = self.0.lock();
-        let map = match free_list.take(capacity) {
-            Some(map) => map,
-            None => {
-                while free_list.bytes > Self::SPARE {
-                    free_list.expired(Instant::now(), Duration::ZERO);
-                }
-                let map = MmapMut::map_anon(capacity)?;
-                // Only advice: small pages work too.
-                let _ = map.advise(Advice::HugePage);
-                map
-            }
-        };
-        Ok(Block { map: Some(map), pool: self.clone() })
+        if let Some((map, _)) = free_list.take(capacity..=capacity) {
+            return Ok(map);
+        }
+        while free_list.bytes > Self::SPARE {
+            free_list.expired(Instant::now(), Duration::ZERO);
+        }
+        // Only advice: small pages work too.
+        MmapMut::map_anon(capacity).inspect(|map| _ = map.advise(Advice::HugePage))
     }
 
     /// Gives back the blocks that nobody has wanted for a while.
     pub fn trim(&self, now: Instant) {
         let mut free_list = self.0.lock();
         while free_list.expired(now, KEEP).is_some() {}
-    }
-}
-
-/// Memory from a [`Pool`].
-struct Block {
-    map: Option<MmapMut>,
-
-    pool: Pool,
-}
-
-impl Block {
-    fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.map.as_mut().map_or(std::ptr::null_mut(), |map| map.as_mut_ptr())
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        // Never waits: in a forked child the lock's holder may be gone.
-        if let (Some(map), Some(mut free_list)) = (self.map.take(), self.pool.0.try_lock()) {
-            let capacity = map.len();
-            free_list.put(map, capacity);
-        }
     }
 }
 
@@ -90,19 +66,19 @@ mod tests {
     #[test]
     fn a_block_is_reused_only_once_dropped() {
         let pool = Pool::default();
-        let mut first = pool.take(1_000_000).unwrap();
-        let address = first.as_mut_ptr();
-        let mut second = pool.take(1_000_000).unwrap();
-        assert_ne!(second.as_mut_ptr(), address);
+        let first = pool.allocate(1_000_000).unwrap();
+        let address = first.run_at(0).0;
+        let second = pool.allocate(1_000_000).unwrap();
+        assert_ne!(second.run_at(0).0, address);
         drop(first);
-        assert_eq!(pool.take(999_000).unwrap().as_mut_ptr(), address);
+        assert_eq!(pool.allocate(999_000).unwrap().run_at(0).0, address);
     }
 
     #[test]
     fn idle_memory_is_bounded_and_given_back() {
         let pool = Pool::default();
         for megabytes in 1..200 {
-            drop(pool.take(megabytes << 20).unwrap());
+            drop(pool.allocate(megabytes << 20).unwrap());
         }
         assert!(pool.0.lock().bytes <= 2 * Pool::SPARE);
         pool.trim(Instant::now() + 2 * KEEP);
@@ -111,7 +87,7 @@ mod tests {
 
     #[test]
     fn an_absurd_length_is_an_error() {
-        assert!(Pool::default().take(usize::MAX - 5).is_err());
-        assert!(Pool::default().take(1 << 60).is_err());
+        assert!(Pool::default().allocate(usize::MAX - 5).is_err());
+        assert!(Pool::default().allocate(1 << 60).is_err());
     }
 }

@@ -1,7 +1,6 @@
 //! A run of bytes that may be scattered over several allocations.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -171,10 +170,9 @@ impl Region {
     /// Appends a copy of the region to `bytes`.
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
-        let room: &mut [MaybeUninit<u8>] = bytes.spare_capacity_mut();
         // SAFETY: there is room for the region, and the copy initialises what is then counted.
         unsafe {
-            self.copy_to(room.as_mut_ptr().cast(), Stores::Cached);
+            self.copy_to(bytes.spare_capacity_mut().as_mut_ptr().cast(), Stores::Cached);
             bytes.set_len(bytes.len() + self.len);
         }
     }

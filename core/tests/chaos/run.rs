@@ -19,8 +19,8 @@ pub const EVENTS: [&str; 9] = [
     "two kills at once",
     "kill of rank 0",
     "kill that ends the job",
-    "join with no call",
-    "join with a call in flight",
+    "drain with no call",
+    "drain with a call in flight",
     "mix cut in mid-transfer",
     "collective that kept a dead rank's part",
     "broadcast without its root",
@@ -46,7 +46,7 @@ struct Run {
     first_view: Arc<View>,
     machines: Arc<Machines>,
     windows: Vec<Window>,
-    /// Each epoch ends in a join.
+    /// Each epoch ends in a drain.
     program: Vec<Vec<Call>>,
     /// For each epoch and rank, how many calls it makes before that.
     stamina: Vec<Vec<usize>>,
@@ -118,7 +118,7 @@ impl Run {
             ahead: (0..size).map(places).collect(),
             started: (0..size).map(|_| VecDeque::new()).collect(),
             machines: Arc::new(Machines::new(&labels)),
-            first_view: sim.view(0),
+            first_view: sim.engines[0].view(),
             killed: Ranks::new(),
             results: HashMap::new(),
             tally: Tally::new(),
@@ -156,18 +156,22 @@ impl Run {
         }
         self.ahead[rank].pop_front();
         let call = self.call(place).clone();
-        let view = if self.survives { self.sim.view(rank) } else { self.first_view.clone() };
+        let view =
+            if self.survives { self.sim.engines[rank].view() } else { self.first_view.clone() };
         let (machines, window) = (&self.machines, self.windows.get(rank));
         let at = Standpoint { rank, size: self.size, view, machines, window };
         let sources = call.weights(&at).sources.iter().map(|edge| edge.0).collect();
         let handle = self.sim.start(rank, call.operation(&at));
         if call.is_blocking_on(rank) {
-            self.sim.block(rank, &handle);
+            self.sim.engines[rank].set_blocked(Some((&handle, true)));
         }
-        let is_join = call.kind == Kind::Drain;
-        self.count("join with no call", is_join && place.1 > 0 && self.stamina[place.0][rank] == 0);
+        let is_drain = call.kind == Kind::Drain;
+        self.count(
+            "drain with no call",
+            is_drain && place.1 > 0 && self.stamina[place.0][rank] == 0,
+        );
         let is_busy = self.started[rank].iter().any(|it| !it.handle.is_done());
-        self.count("join with a call in flight", is_join && is_busy);
+        self.count("drain with a call in flight", is_drain && is_busy);
         self.started[rank].push_back(Started { place, handle, sources });
         true
     }
@@ -279,8 +283,8 @@ impl Run {
     /// A rank that waits asks why. The program has no deadlock, so none may be found.
     fn send_probe(&mut self, rank: Rank) {
         if let Some(Started { handle, .. }) = self.started[rank].back() {
-            assert!(self.sim.diagnose(rank, handle).is_none_or(|it| !it.is_deadlock));
-            self.sim.send_probe(rank, handle);
+            assert!(self.sim.engines[rank].diagnose(handle).is_none_or(|it| !it.is_deadlock));
+            self.sim.act(rank, |engine| engine.send_probe(handle));
         }
     }
 
@@ -303,7 +307,7 @@ impl Run {
     fn check_end(&self) {
         for (rank, started) in self.started.iter().enumerate() {
             if let Some(Started { place, handle, .. }) = started.front() {
-                let diagnosis = self.sim.diagnose(rank, handle);
+                let diagnosis = self.sim.engines[rank].diagnose(handle);
                 panic!("rank {rank} hangs at {place:?}, {:?}: {diagnosis:?}", self.call(*place));
             }
         }

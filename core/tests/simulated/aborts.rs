@@ -10,7 +10,7 @@ fn gossip(sim: &mut Simulation, rank: Rank, size: usize, len: usize, salt: usize
 
 fn assert_all_can_gossip(sim: &mut Simulation, size: usize, len: usize) {
     let resume_and_gossip = |rank| {
-        sim.resume(rank);
+        sim.act(rank, |engine| engine.resume());
         gossip(sim, rank, size, len, 9)
     };
     let handles: Vec<_> = (0..size).map(resume_and_gossip).collect();
@@ -32,10 +32,10 @@ proptest! {
         let (size, mut handles) = (ranks.len(), Vec::new());
         let mut sim = Simulation::new(size, seed);
         for (rank, &(epochs, calls, fails)) in ranks.iter().enumerate() {
-            (0..epochs).for_each(|_| sim.next_epoch(rank));
+            (0..epochs).for_each(|_| sim.act(rank, |engine| engine.next_epoch()));
             handles.extend((0..calls).map(|salt| gossip(&mut sim, rank, size, len, salt)));
             if fails || rank == size - 1 {
-                sim.abort(rank, "typo");
+                sim.act(rank, |engine| engine.abort("typo", ""));
             }
         }
         sim.settle();
@@ -47,9 +47,9 @@ proptest! {
     fn calls_fail_with_the_reason_until_the_rank_resumes(seed: u64) {
         let mut sim = Simulation::new(3, seed);
         let waiting = sim.start(0, ops::barrier());
-        sim.abort(2, "typo");
+        sim.act(2, |engine| engine.abort("typo", ""));
         sim.settle();
-        sim.next_epoch(1);
+        sim.act(1, |engine| engine.next_epoch());
         for handle in [waiting, sim.start(1, ops::barrier()), sim.start(2, ops::barrier())] {
             let expected = Fault::Aborted { rank: 2, reason: "typo".into() };
             prop_assert_eq!(error(&mut sim, handle).fault, expected);
@@ -61,8 +61,8 @@ proptest! {
     fn a_rank_that_sits_out_several_aborts_catches_up(seed: u64) {
         let mut sim = Simulation::new(3, seed);
         for rank in [0, 1, 0] {
-            sim.resume(rank);
-            sim.abort(rank, &"é".repeat(5000));
+            sim.act(rank, |engine| engine.resume());
+            sim.act(rank, |engine| engine.abort(&"é".repeat(5000), ""));
             sim.settle();
         }
         assert_all_can_gossip(&mut sim, 3, 20);

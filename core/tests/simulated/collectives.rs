@@ -46,13 +46,13 @@ proptest! {
     }
 }
 
-fn allreduce_traffic(size: usize, len: usize) -> bluefog_core::simulation::Traffic {
+fn allreduce_traffic(size: usize, len: usize) -> bluefog_links::Traffic {
     let mut sim = Simulation::with_chunk(size, 0, 1 << 16);
     for rank in 0..size {
         sim.start(rank, allreduce(operands(vec![1f32; len], true), true));
     }
     assert_nothing_is_left(&mut sim);
-    sim.traffic()
+    sim.network.traffic()
 }
 
 #[test]

@@ -84,9 +84,9 @@ fn a_peer_that_has_ended_says_so() {
     for seed in 0..20 {
         let mut sim = Simulation::new(2, seed);
         let waiting = sim.start(0, gossip(500, &[1], &[1]));
-        sim.next_epoch(1);
+        sim.act(1, |engine| engine.next_epoch());
         assert_eq!(error(&mut sim, waiting).cause(), Cause::PeerLost(1));
-        sim.next_epoch(0);
+        sim.act(0, |engine| engine.next_epoch());
         assert_the_next_call_works(&mut sim, 2);
     }
 }
@@ -128,7 +128,7 @@ proptest! {
             false => gossip(len, &[(rank + 1) % size], &[(rank + size - 1) % size]),
         };
         let handles: Vec<_> = (0..size).map(|rank| sim.start(rank, call(rank))).collect();
-        sim.abandon(0, &handles[0]);
+        sim.act(0, |engine| engine.abandon(&handles[0]));
         for handle in handles {
             match sim.wait(handle).expect("the job hangs") {
                 Ok(result) => prop_assert_eq!(result.unwrap().to_vec(), Some(vec![1f32; len])),

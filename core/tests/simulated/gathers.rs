@@ -20,7 +20,7 @@ fn graph() -> impl Strategy<Value = (Vec<usize>, Vec<Vec<Rank>>)> {
     })
 }
 
-fn joined(lens: &[usize], ranks: impl IntoIterator<Item = Rank>) -> Vec<f64> {
+fn concatenated(lens: &[usize], ranks: impl IntoIterator<Item = Rank>) -> Vec<f64> {
     ranks.into_iter().flat_map(|rank| sample(rank, lens[rank], 0)).collect()
 }
 
@@ -47,11 +47,11 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(100))]
 
     #[test]
-    fn allgather_joins_any_lengths_in_order_of_rank(lens in lengths(), seed: u64) {
+    fn allgather_concatenates_any_lengths_in_order_of_rank(lens in lengths(), seed: u64) {
         let (size, mut sim) = (lens.len(), Simulation::with_chunk(lens.len(), seed, 1024));
         let handles: Vec<_> = (0..size).map(|rank| sim.start(rank, allgather(sample(rank, lens[rank], 0).into()))).collect();
         for handle in handles {
-            prop_assert_eq!(values::<f64>(&mut sim, handle), joined(&lens, 0..size));
+            prop_assert_eq!(values::<f64>(&mut sim, handle), concatenated(&lens, 0..size));
         }
         assert_nothing_is_left(&mut sim);
     }
@@ -69,12 +69,12 @@ proptest! {
     }
 
     #[test]
-    fn neighbor_allgather_joins_the_sources_in_their_order((lens, sources) in graph(), per_edge: bool, seed: u64) {
+    fn neighbor_allgather_concatenates_the_sources_in_their_order((lens, sources) in graph(), per_edge: bool, seed: u64) {
         let mut sim = Simulation::new(lens.len(), seed);
         // Two rounds are in flight at once.
         let rounds = [(); 2].map(|()| start_neighbours(&mut sim, (&lens, &sources), per_edge, None));
         for (handle, sources) in rounds.into_iter().flatten().zip(sources.iter().cycle()) {
-            prop_assert_eq!(values::<f64>(&mut sim, handle), joined(&lens, sources.iter().copied()));
+            prop_assert_eq!(values::<f64>(&mut sim, handle), concatenated(&lens, sources.iter().copied()));
         }
         assert_nothing_is_left(&mut sim);
     }
@@ -90,7 +90,7 @@ proptest! {
                 prop_assert_eq!(error.cause(), Cause::Mismatch);
                 prop_assert!(matches!(error.fault, Fault::Calls(_)), "{}", error);
             } else if rank != odd {
-                prop_assert_eq!(values::<f64>(&mut sim, handle), joined(&lens, sources[rank].iter().copied()));
+                prop_assert_eq!(values::<f64>(&mut sim, handle), concatenated(&lens, sources[rank].iter().copied()));
             }
         }
         assert_nothing_is_left(&mut sim);

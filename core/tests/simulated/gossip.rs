@@ -171,7 +171,7 @@ fn messages_per_rank_do_not_grow_with_the_job() {
             sim.start(rank, neighbor_allreduce(operands(sample(rank, 100, 0), false), weights));
         }
         assert_nothing_is_left(&mut sim);
-        sim.traffic().messages as f64 / size as f64
+        sim.network.traffic().messages as f64 / size as f64
     };
     assert_eq!(per_rank(8), per_rank(4096));
 }

@@ -3,10 +3,12 @@
 mod aborts;
 mod collectives;
 mod faults;
+mod fuzz;
 mod gathers;
 mod gossip;
 mod machines;
 mod pairs;
+mod poll_interval;
 mod swaps;
 mod waits;
 mod windows;

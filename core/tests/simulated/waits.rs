@@ -11,14 +11,14 @@ fn gossip(peer: Rank, name: &str) -> Operation {
 
 fn wait_in(sim: &mut Simulation, rank: Rank, operation: Operation) -> Handle {
     let handle = sim.start(rank, operation);
-    sim.block(rank, &handle);
+    sim.engines[rank].set_blocked(Some((&handle, true)));
     handle
 }
 
 fn diagnosis(sim: &mut Simulation, rank: Rank, handle: &Handle) -> Diagnosis {
-    sim.send_probe(rank, handle);
+    sim.act(rank, |engine| engine.send_probe(handle));
     sim.settle();
-    sim.diagnose(rank, handle).expect("the call waits")
+    sim.engines[rank].diagnose(handle).expect("the call waits")
 }
 
 #[test]
@@ -55,9 +55,9 @@ fn calls_that_cross_are_no_deadlock_while_a_program_runs_or_once_it_has_made_bot
         assert!(!diagnosis(&mut sim, 0, &first).is_deadlock);
         // The probe may leave before rank 1's header has come.
         sim.start(1, gossip(0, "a"));
-        sim.block(1, &other);
-        sim.send_probe(0, &first);
-        while let Some(found) = sim.diagnose(0, &first) {
+        sim.engines[1].set_blocked(Some((&other, true)));
+        sim.act(0, |engine| engine.send_probe(&first));
+        while let Some(found) = sim.engines[0].diagnose(&first) {
             assert!(!found.is_deadlock && sim.step());
         }
     }

@@ -202,9 +202,9 @@ proptest! {
     fn an_abandoned_call_leaves_the_slot_whole_and_the_mutex_free(len in len(), locks: bool, seed: u64) {
         let mut job = Job::new(2, len, seed);
         let put = job.put(0, 1, 3.0, locks);
-        job.sim.abandon(0, &put);
+        job.sim.act(0, |engine| engine.abandon(&put));
         let lock = job.start(0, |window| window.lock_remote(vec![1], true));
-        job.sim.abandon(0, &lock);
+        job.sim.act(0, |engine| engine.abandon(&lock));
         job.run(0, |window| window.lock_remote(vec![1], false));
         job.run(1, |window| window.lock_own(vec![0]));
         prop_assert!([0.0, 3.0].contains(&job.slot(1, 0)));
@@ -219,11 +219,11 @@ proptest! {
         job.run(0, |window| window.lock_remote(vec![1], true));
         job.run(2, |window| window.lock_own(vec![1]));
         let waiting = [job.start(1, |window| window.lock_own(vec![0])), job.put(1, 2, 3.0, true)];
-        job.sim.abort(culprit, "typo");
+        job.sim.act(culprit, |engine| engine.abort("typo", ""));
         job.sim.settle();
         assert!(waiting.iter().all(Handle::is_done));
         job.run(1, |window| window.unlock_own(vec![0]));
-        (0..3).for_each(|rank| job.sim.resume(rank));
+        (0..3).for_each(|rank| job.sim.act(rank, |engine| _ = engine.resume()));
         job.run(1, |window| window.lock_own(vec![0, 2]));
         job.run(1, |window| window.lock_remote(vec![0, 2], true));
         prop_assert_eq!(job.slot(2, 0), 7.0);
@@ -244,7 +244,7 @@ proptest! {
     #[test]
     fn windows_survive_an_epoch_and_a_closed_one_answers(len in len(), seed: u64) {
         let mut job = Job::new(2, len, seed);
-        job.sim.next_epoch(1);
+        job.sim.act(1, |engine| engine.next_epoch());
         let put = job.put(0, 1, 5.0, false);
         job.succeed(put);
         job.windows[1].close();

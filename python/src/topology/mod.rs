@@ -6,10 +6,6 @@ mod graph;
 mod schedule;
 mod watched;
 
-use pyo3::prelude::*;
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<graph::Graph>()?;
-    module.add_class::<schedule::Schedule>()?;
-    module.add_class::<dynamic::PeerRounds>()
-}
+pub use dynamic::PeerRounds;
+pub use graph::Graph;
+pub use schedule::Schedule;

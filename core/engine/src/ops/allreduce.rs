@@ -52,8 +52,7 @@ pub(super) async fn reduce(
         check_float(call, &operands.input, "pass average=False for the sum")?;
     }
     let weight = if average { 1.0 / group.len as f64 } else { 1.0 };
-    let (dtype, input, output) =
-        (operands.input.dtype(), operands.input.region(), operands.output.region());
+    let (dtype, input, output) = operands.parts();
     let len = input.len();
     if len.saturating_mul(group.len) <= SMALL {
         let entries = header_allgather(call, group, input, |_| len).await?;
@@ -69,18 +68,12 @@ async fn reduce_by_shards(
     operands: &Operands,
     weight: f64,
 ) -> Result<(), Fault> {
-    let (dtype, input, output) =
-        (operands.input.dtype(), operands.input.region(), operands.output.region());
+    let (dtype, input, output) = operands.parts();
     let len = input.len();
     synchronize(call, group).await?;
     let ours = group.shard(group.index, len);
-    let sum = Sum {
-        dtype,
-        own: input.slice(ours.clone()),
-        own_weight: weight,
-        output: output.slice(ours),
-    };
-    let mut exchange = Exchange::summing(sum);
+    let (own, shard) = (input.slice(ours.clone()), output.slice(ours));
+    let mut exchange = Exchange::summing(Sum { dtype, own, own_weight: weight, output: shard });
     for (index, peer) in group.others() {
         exchange.send(peer, input.slice(group.shard(index, len)));
         exchange.add(peer, weight);

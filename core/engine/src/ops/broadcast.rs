@@ -49,22 +49,18 @@ pub(super) async fn spread(
 ) -> Result<(), Fault> {
     let len = input.len();
     if len <= SMALL {
-        let entries =
-            header_allgather(call, group, input, |index| if index == root { len } else { 0 })
-                .await?;
+        let entry_len = |index| if index == root { len } else { 0 };
+        let entries = header_allgather(call, group, input, entry_len).await?;
         return call.copy(output, &entries.entry(root)).await;
     }
     synchronize(call, group).await?;
-    let mut scatter = Exchange::default();
-    if group.index == root {
-        group
-            .others()
-            .for_each(|(index, peer)| scatter.send(peer, input.slice(group.shard(index, len))));
+    let (mut scatter, is_root) = (Exchange::default(), group.index == root);
+    if is_root {
+        group.others().for_each(|(at, peer)| scatter.send(peer, input.slice(group.shard(at, len))));
     } else {
         scatter.receive(group.rank(root), output.slice(group.shard(group.index, len)));
     }
     call.exchange(scatter).await?;
-    let is_root = group.index == root;
     share_shards(call, group, if is_root { input } else { output }, Some(root)).await?;
     if is_root {
         call.copy(output, input).await?;

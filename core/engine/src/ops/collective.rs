@@ -68,11 +68,8 @@ impl Operands {
         }
         let region = call.allocate_like(input, input.len()).await?;
         call.copy(&region, input).await?;
-        let input = self.input.with_region(region);
-        Ok(Some(Box::new(Self {
-            input,
-            output: self.output.with_region(self.output.region().share()),
-        })))
+        let output = self.output.with_region(self.output.region().share());
+        Ok(Some(Box::new(Self { input: self.input.with_region(region), output })))
     }
 }
 

@@ -100,45 +100,23 @@ pub fn neighbor_allgather(
     let edges = [sources[..].into(), destinations[..].into()];
     Operation::new(Signature::new(Kind::NeighborAllgather, Some(&tensor)), |call| async move {
         let unit = |ranks: &[Rank]| ranks.iter().map(|&rank| (rank, 1.0)).collect();
-        let edges = Weights {
-            sources: unit(&sources),
-            destinations: unit(&destinations),
-            ..Weights::default()
-        };
+        let mut edges = Weights::default();
+        (edges.sources, edges.destinations) = (unit(&sources), unit(&destinations));
         edges.checked_own(&call, &Nodes::ranks(&call))?;
         let own = sources.iter().position(|&peer| peer == call.rank());
-        // Sends `data`, and puts each source's where `target` says, or declines it.
-        let round = |data: &Region, target: &dyn Fn(usize) -> Option<Region>| {
-            let mut exchange = Exchange::default();
-            for &peer in destinations.iter().filter(|&&peer| peer != call.rank()) {
-                exchange.send(peer, data.share());
-            }
-            for (index, &peer) in sources.iter().enumerate().filter(|at| Some(at.0) != own) {
-                match target(index) {
-                    Some(target) => exchange.receive(peer, target),
-                    None => exchange.decline(peer),
-                }
-            }
-            exchange.tolerating_absence()
-        };
         let (count, counts) = (row_count(&tensor), call.allocate(sources.len() * COUNT)?);
         let count_of = |index| counts.slice(index * COUNT..(index + 1) * COUNT);
         counts.zero();
         own.into_iter().for_each(|index| count_of(index).copy_from(&count));
-        let first = round(&count, &|index| Some(count_of(index)));
-        let layout = match call.exchange(first).await {
+        let layout = match edges.copy_round(&call, &count, |index| Some(count_of(index))).await {
             Ok(_) => lay_out(&call, &tensor, &counts.to_vec()).await,
             Err(fault) => Err(fault),
         };
         // A rank that has failed still serves its other destinations.
-        let second = round(tensor.region(), &|index| {
+        let target = |index: usize| {
             layout.as_ref().ok().map(|(output, parts)| output.region().slice(parts[index].clone()))
-        });
-        let dropped = match call.exchange(second).await {
-            // The loss has ended the GPUs' connection, and with it all edges.
-            Err(Fault::Absent { .. }) => Ok(sources.clone()),
-            dropped => dropped,
         };
+        let dropped = edges.copy_round(&call, tensor.region(), target).await;
         let ((output, parts), dropped) = (layout?, dropped?);
         if let Some(index) = own {
             call.copy(&output.region().slice(parts[index].clone()), tensor.region()).await?;
@@ -146,8 +124,8 @@ pub fn neighbor_allgather(
         if dropped.is_empty() {
             return Ok(Some(output));
         }
-        let others = sources.iter().enumerate().filter(|at| Some(at.0) != own);
-        others.filter(|at| dropped.contains(at.1)).for_each(|at| count_of(at.0).zero());
+        let gone = sources.iter().enumerate().filter(|at| dropped.contains(at.1));
+        gone.for_each(|at| count_of(at.0).zero());
         compacted(&call, &output, &parts, &counts.to_vec()).await.map(Some)
     })
     .on_edges(edges)

@@ -3,13 +3,13 @@
 //! One round. A rank sends its tensor once to each destination, and talks to no one else.
 
 use bluefog_membership::Rank;
-use bluefog_tensor::Alias;
+use bluefog_tensor::{Alias, Region};
 use smallvec::{SmallVec, smallvec};
 
 use super::operands::{FLOAT_HINT, Operands, check_float};
 use crate::call::Call;
 use crate::error::Fault;
-use crate::exchange::{Exchange, Sum};
+use crate::exchange::{Dropped, Exchange, Sum};
 use crate::operation::Operation;
 use crate::signature::Kind;
 
@@ -109,6 +109,31 @@ impl Weights {
         }
         exchange
     }
+
+    /// Runs the round without summing: it sends `data`, and copies the source with each index to its
+    /// `target`, or declines it if there is none. Gives the sources that have dropped out.
+    pub(super) async fn copy_round(
+        &self,
+        call: &Call,
+        data: &Region,
+        target: impl Fn(usize) -> Option<Region>,
+    ) -> Result<Dropped, Fault> {
+        let ([sources, destinations], is_peer) = (self.ends(), |rank: &Rank| *rank != call.rank());
+        let mut exchange = Exchange::default().tolerating_absence();
+        destinations.into_iter().filter(is_peer).for_each(|peer| exchange.send(peer, data.share()));
+        self.declined.iter().copied().filter(is_peer).for_each(|peer| exchange.decline(peer));
+        for (index, &peer) in sources.iter().enumerate().filter(|it| is_peer(it.1)) {
+            match target(index) {
+                Some(target) => exchange.receive(peer, target),
+                None => exchange.decline(peer),
+            }
+        }
+        match call.exchange(exchange).await {
+            // The loss has ended the GPUs' connection, and with it all edges.
+            Err(Fault::Absent { .. }) => Ok(sources.into_iter().filter(is_peer).collect()),
+            dropped => dropped,
+        }
+    }
 }
 
 /// Mixes this rank's tensor with its neighbours'. After a mismatch, a tensor that was to be mixed
@@ -130,12 +155,8 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         let Operands { input, output } = operands;
         check_float(&call, &input, FLOAT_HINT)?;
         let (own_weight, rank) = (weights.checked_own(&call, &Nodes::ranks(&call))?, call.rank());
-        let sum = Sum {
-            dtype: input.dtype(),
-            own: input.region().share(),
-            own_weight,
-            output: output.region().share(),
-        };
+        let (dtype, own) = (input.dtype(), input.region().share());
+        let sum = Sum { dtype, own, own_weight, output: output.region().share() };
         let exchange = weights.exchange(sum, |peer| (peer != rank).then_some(peer));
         match call.exchange(exchange.last()).await {
             // The loss has ended the GPUs' connection, and with it all edges.

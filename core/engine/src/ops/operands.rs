@@ -1,6 +1,6 @@
 //! The tensors of an operation, and the checks of them that several operations share.
 
-use bluefog_tensor::{Alias, Tensor};
+use bluefog_tensor::{Alias, DType, Region, Tensor};
 
 use crate::call::Call;
 use crate::error::Fault;
@@ -21,6 +21,10 @@ impl Operands {
     /// The input is only read. `None` unless the output has the same dtype, length and device.
     pub fn new(input: Tensor, output: Tensor) -> Option<Self> {
         output.is_like(&input).then_some(Self { input, output })
+    }
+
+    pub(super) fn parts(&self) -> (DType, &Region, &Region) {
+        (self.input.dtype(), self.input.region(), self.output.region())
     }
 
     pub(super) fn signature(&self, kind: Kind) -> Signature {

@@ -5,8 +5,6 @@
 use bluefog_tensor::{Alias, Tensor};
 
 use super::neighbor::{Nodes, Weights};
-use crate::error::Fault;
-use crate::exchange::Exchange;
 use crate::operation::Operation;
 use crate::signature::{Kind, Signature};
 
@@ -19,27 +17,10 @@ pub fn neighbor_swap(tensor: Tensor, outputs: Vec<Tensor>, edges: Weights) -> Op
         if outputs.len() != edges.sources.len() || !outputs.iter().all(|it| it.is_like(&tensor)) {
             return Err(call.reject("each source needs an output like the input"));
         }
-        let rank = call.rank();
-        let sources = || edges.sources.iter().map(|edge| edge.0).zip(&outputs);
-        let mut exchange = Exchange::default().tolerating_absence();
-        for &(peer, _) in edges.destinations.iter().filter(|edge| edge.0 != rank) {
-            exchange.send(peer, tensor.region().share());
-        }
-        for (peer, output) in sources().filter(|source| source.0 != rank) {
-            exchange.receive(peer, output.region().share());
-        }
-        edges
-            .declined
-            .iter()
-            .filter(|&&peer| peer != rank)
-            .for_each(|&peer| exchange.decline(peer));
-        let dropped = match call.exchange(exchange).await {
-            // The loss has ended the GPUs' connection, and with it all edges.
-            Err(Fault::Absent { .. }) => sources().map(|source| source.0).collect(),
-            dropped => dropped?,
-        };
-        for (peer, output) in sources() {
-            if peer == rank || dropped.contains(&peer) {
+        let target = |index: usize| Some(outputs[index].region().share());
+        let dropped = edges.copy_round(&call, tensor.region(), target).await?;
+        for (&(peer, _), output) in edges.sources.iter().zip(&outputs) {
+            if peer == call.rank() || dropped.contains(&peer) {
                 call.copy(output.region(), tensor.region()).await?;
             }
         }

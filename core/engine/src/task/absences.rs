@@ -27,10 +27,7 @@ impl Task {
     }
 
     fn leaves_out_draining(&self, state: &EngineState, rank: Rank) -> bool {
-        self.operation
-            .scope
-            .as_ref()
-            .is_some_and(|scope| scope.leaves_out_draining(state.rank, rank))
+        self.operation.scope.iter().any(|scope| scope.leaves_out_draining(state.rank, rank))
     }
 
     pub fn is_of_epoch(&self, epoch: u64) -> bool {

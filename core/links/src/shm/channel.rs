@@ -66,10 +66,8 @@ impl Channel {
     fn record(&self, position: usize) -> (&AtomicU64, *mut u8) {
         let start = self.ring.0.get().cast::<u8>().wrapping_add(position % RING);
         // SAFETY: positions are multiples of `LINE`, so the word is aligned and inside the ring.
-        (
-            unsafe { AtomicU64::from_ptr(start.cast()) },
-            start.wrapping_add(size_of::<RecordHeader>()),
-        )
+        let word = unsafe { AtomicU64::from_ptr(start.cast()) };
+        (word, start.wrapping_add(size_of::<RecordHeader>()))
     }
 }
 
@@ -96,12 +94,8 @@ impl Sender {
         scratch: &mut Vec<u8>,
     ) -> bool {
         let large = payload.filter(|payload| payload.len() > INLINE);
-        let slot =
-            match large {
-                Some(_) => (self.filled ^ self.channel.returned.load(Ordering::Acquire))
-                    .trailing_ones() as usize,
-                None => 0,
-            };
+        let in_use = || self.filled ^ self.channel.returned.load(Ordering::Acquire);
+        let slot = large.map_or(0, |_| in_use().trailing_ones() as usize);
         if slot == SLOTS {
             return false;
         }

@@ -30,7 +30,7 @@ pub struct ShmLink {
     index: usize,
     inbox: Mapped<InboxHeader>,
     /// A second mapping of the same header, for the threads that sleep.
-    doorbells: SharedDoorbells,
+    pub(crate) doorbells: SharedDoorbells,
     senders: FxHashMap<Rank, Sender>,
     receivers: Vec<(Rank, Receiver)>,
     /// The part of `InboxHeader::opened` that has been acted on, and its number of bits.
@@ -88,12 +88,7 @@ impl ShmLink {
     /// The links of all `size` ranks of a job, in this process.
     pub fn all(size: usize) -> io::Result<Vec<Self>> {
         let segment = Segment::create(size)?;
-        (0..size).map(|rank| Self::new(segment.try_clone()?, (0..size).collect(), rank)).collect()
-    }
-
-    /// The doorbells that this rank's peers ring.
-    pub(crate) fn doorbells(&self) -> SharedDoorbells {
-        self.doorbells.clone()
+        (0..size).map(|rank| Self::new(segment.clone(), (0..size).collect(), rank)).collect()
     }
 
     pub(crate) fn reaches(&self, peer: Rank) -> bool {
@@ -116,12 +111,8 @@ impl ShmLink {
                 self.sender_count += 1;
                 let from = word * 64 + bit;
                 let peer = self.ranks[from];
-                let open = || {
-                    Ok(Receiver::new(
-                        self.segment.channel(from, self.index)?,
-                        self.segment.inbox(from)?,
-                    ))
-                };
+                let (segment, to) = (&self.segment, self.index);
+                let open = || Ok(Receiver::new(segment.channel(from, to)?, segment.inbox(from)?));
                 let receiver = open().map_err(|error| unmappable(peer, error))?;
                 self.receivers.push((peer, receiver));
             }

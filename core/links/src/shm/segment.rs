@@ -8,6 +8,7 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -18,8 +19,9 @@ use super::mapped::{InboxHeader, MAX_RANKS, Mapped, Shareable};
 /// How other processes find a segment: its creator's process id, descriptor and inode.
 pub(crate) type Address = [u64; 3];
 
+#[derive(Clone)]
 pub(crate) struct Segment {
-    file: File,
+    file: Arc<File>,
     ranks: usize,
 }
 
@@ -34,14 +36,8 @@ impl Segment {
             return Err(io::Error::other(format!("more than {MAX_RANKS} ranks on one host")));
         }
         let file = File::from(memfd_create("bluefog", MemfdFlags::CLOEXEC)?);
-        file.set_len(
-            (ranks * stride::<InboxHeader>() + ranks * ranks * stride::<Channel>()) as u64,
-        )?;
-        Ok(Self { file, ranks })
-    }
-
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { file: self.file.try_clone()?, ranks: self.ranks })
+        file.set_len((ranks * (stride::<InboxHeader>() + ranks * stride::<Channel>())) as u64)?;
+        Ok(Self { file: file.into(), ranks })
     }
 
     pub fn address(&self) -> io::Result<Address> {
@@ -55,7 +51,7 @@ impl Segment {
         if !is_ours || std::fs::metadata(&path)?.ino() != inode {
             return Err(io::Error::other("the ranks of this host do not see the same /proc"));
         }
-        Ok(Self { file: OpenOptions::new().read(true).write(true).open(path)?, ranks })
+        Ok(Self { file: OpenOptions::new().read(true).write(true).open(path)?.into(), ranks })
     }
 
     pub fn inbox(&self, rank: usize) -> io::Result<Mapped<InboxHeader>> {
@@ -63,14 +59,13 @@ impl Segment {
     }
 
     pub fn channel(&self, from: usize, to: usize) -> io::Result<Mapped<Channel>> {
-        self.map(
-            self.ranks * stride::<InboxHeader>() + (to * self.ranks + from) * stride::<Channel>(),
-        )
+        let inboxes = self.ranks * stride::<InboxHeader>();
+        self.map(inboxes + (to * self.ranks + from) * stride::<Channel>())
     }
 
     fn map<T: Shareable>(&self, offset: usize) -> io::Result<Mapped<T>> {
         let map =
-            MmapOptions::new().offset(offset as u64).len(stride::<T>()).map_raw(&self.file)?;
+            MmapOptions::new().offset(offset as u64).len(stride::<T>()).map_raw(&*self.file)?;
         // A forked worker must not be able to touch the links.
         map.advise(Advice::DontFork)?;
         Ok(Mapped::new(map))

@@ -25,13 +25,10 @@ pub enum Operand<'a> {
 }
 
 impl Operand<'_> {
-    fn run_at(&self, offset: usize) -> (*const u8, usize) {
+    fn run_at(&self, offset: usize) -> (*mut u8, usize) {
         match self {
-            Self::Bytes(bytes) => (bytes[offset..].as_ptr(), bytes.len() - offset),
-            Self::Region(region) => {
-                let (address, len) = region.run_at(offset);
-                (address, len)
-            }
+            Self::Bytes(bytes) => (bytes[offset..].as_ptr().cast_mut(), bytes.len() - offset),
+            Self::Region(region) => region.run_at(offset),
         }
     }
 }
@@ -63,7 +60,7 @@ pub fn mix(dtype: DType, terms: &[(Operand<'_>, f64)], output: &Region, stores: 
         for ((operand, _), weight) in terms.iter().zip(weights.clone()) {
             let (address, run) = operand.run_at(offset);
             len = len.min(run);
-            sources.push((address, weight));
+            sources.push((address.cast_const(), weight));
         }
         assert!(len > 0, "an operand is shorter than the output");
         // SAFETY: `len` bytes are valid at every address, as each was cut to its run.

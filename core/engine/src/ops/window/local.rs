@@ -28,7 +28,7 @@ impl Window {
     /// Mixes into `output`, or else into the registered tensor. Sums run in order of rank.
     /// Unless it resets, the weight of an absent source goes to the tensor.
     pub fn update(&self, update: Update, output: Option<Tensor>) -> Operation {
-        let Update { own, mut sources, resets, locks, push_sum } = update;
+        let Update { mut own, mut sources, resets, locks, push_sum } = update;
         sources.sort_unstable_by_key(|edge| edge.0);
         self.call(Kind::WinUpdate, move |call, window| async move {
             output.iter().try_for_each(|output| window.check_form(&call, output))?;
@@ -36,17 +36,16 @@ impl Window {
             let used =
                 sources.iter().map(|&(rank, weight)| Ok((window.slot_of(&call, rank)?, weight)));
             let mut used = used.collect::<Result<Vec<_>, _>>()?;
-            let mut own = own;
             // A slot that is zeroed holds a share, which stays good when its giver has gone.
             for (index, weight) in used.iter_mut().filter(|_| !resets) {
-                let slot = &window.state.lock().slots[*index];
+                let slot = &window.slot(*index);
                 if slot.is_vacant() || call.is_absent(slot.source) {
                     own += std::mem::take(weight);
                 }
             }
             let mut mutexes = Vec::new();
             for &(index, _) in &used {
-                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                let locking = window.slot(index).lock(End::Owner, locks);
                 mutexes.extend(locking.await);
             }
             let result =
@@ -65,14 +64,10 @@ impl Window {
                     PushSum::Divided => (1.0, f64::INFINITY),
                     _ => (own, 1.0),
                 };
-                let mut terms: Vec<_> = used
-                    .iter()
-                    .map(|&(index, weight)| slots[index].term(weight / divisor))
-                    .collect();
-                terms.insert(
-                    sources.partition_point(|edge| edge.0 < call.rank()),
-                    term(&tensor, own),
-                );
+                let mut terms =
+                    Vec::from_iter(used.iter().map(|it| slots[it.0].term(it.1 / divisor)));
+                let position = sources.partition_point(|edge| edge.0 < call.rank());
+                terms.insert(position, term(&tensor, own));
                 sum_into(window.dtype(), terms, &sum);
                 *published = tensor;
                 if push_sum != PushSum::Off && output.is_none() {
@@ -102,7 +97,7 @@ impl Window {
             let copy = call.host_side(output.region()).await?;
             let index = window.slot_of(&call, source)?;
             {
-                let slot = &mut window.state.lock().slots[index];
+                let slot = &mut window.slot(index);
                 sum_into(window.dtype(), [slot.term(1.0)], &copy);
                 report(slot.facts((call.context().clock)()));
                 if resets {
@@ -120,9 +115,9 @@ impl Window {
         self.call(Kind::WinMutex, move |call, window| async move {
             for source in sources {
                 let index = window.slot_of(&call, source)?;
-                let locking = window.state.lock().slots[index].lock(End::Owner, true);
+                let locking = window.slot(index).lock(End::Owner, true);
                 let guard = locking.await;
-                window.state.lock().slots[index].keep(End::Owner, guard);
+                window.slot(index).keep(End::Owner, guard);
             }
             Ok(None)
         })
@@ -135,7 +130,7 @@ impl Window {
         let operation = Operation::new(window.signature(Kind::WinMutex), |call| async move {
             for source in sources {
                 let index = window.slot_of(&call, source)?;
-                window.state.lock().slots[index].unlock(End::Owner);
+                window.slot(index).unlock(End::Owner);
             }
             Ok(None)
         });

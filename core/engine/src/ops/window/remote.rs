@@ -43,51 +43,43 @@ impl Window {
     /// Absent ones are left out, and if it gives away shares, it keeps theirs.
     pub fn write(&self, tensor: Tensor, write: Write) -> Operation {
         let Write { adds, mut destinations, mut own, locks, push_sum } = write;
-        self.call(
-            if adds { Kind::WinAccumulate } else { Kind::WinPut },
-            move |call, window| async move {
-                window.check_form(&call, &tensor)?;
-                window.check_weights(&call, own, "destination", &destinations)?;
-                let gives_shares = adds && own != 1.0 && tensor.dtype().is_float();
-                let absent = destinations.extract_if(.., |edge| call.is_absent(edge.0));
-                let mut unsent: f64 = absent.map(|edge| edge.1).sum();
-                let (p, mut step) =
-                    (window.state.lock().p, Exchange::default().tolerating_absence());
-                for &(peer, weight) in &destinations {
-                    let (scale, p) = match push_sum {
-                        PushSum::Off => (weight, None),
-                        PushSum::On => (weight, Some(weight * p)),
-                        PushSum::Divided => (weight * p, Some(weight * p)),
-                    };
-                    step.request(
-                        peer,
-                        window.request(&call, Verb::Write { adds, scale, p, locks })?,
-                    );
-                    step.send(peer, tensor.region().share());
-                }
-                let dropped = call.exchange(step).await?;
-                unsent += destinations
-                    .extract_if(.., |it| dropped.contains(&it.0))
-                    .map(|it| it.1)
-                    .sum::<f64>();
-                if gives_shares {
-                    own += unsent;
-                }
-                acknowledged(&call, Exchange::default(), destinations.iter().map(|edge| edge.0))
-                    .await?;
-                if own != 1.0 && push_sum != PushSum::Divided {
-                    let term = (own != 0.0).then(|| (tensor.region().share(), own));
-                    call.mix(tensor.dtype(), term.into_iter(), tensor.region()).await?;
-                }
-                let published = window.fetch(&call).await?;
-                let mut state = window.state.lock();
-                state.published = published;
-                if push_sum != PushSum::Off {
-                    state.p *= own;
-                }
-                Ok(None)
-            },
-        )
+        let kind = if adds { Kind::WinAccumulate } else { Kind::WinPut };
+        self.call(kind, move |call, window| async move {
+            window.check_form(&call, &tensor)?;
+            window.check_weights(&call, own, "destination", &destinations)?;
+            let gives_shares = adds && own != 1.0 && tensor.dtype().is_float();
+            let absent = destinations.extract_if(.., |edge| call.is_absent(edge.0));
+            let mut unsent: f64 = absent.map(|edge| edge.1).sum();
+            let (p, mut step) = (window.state.lock().p, Exchange::default().tolerating_absence());
+            for &(peer, weight) in &destinations {
+                let (scale, p) = match push_sum {
+                    PushSum::Off => (weight, None),
+                    PushSum::On => (weight, Some(weight * p)),
+                    PushSum::Divided => (weight * p, Some(weight * p)),
+                };
+                step.request(peer, window.request(&call, Verb::Write { adds, scale, p, locks })?);
+                step.send(peer, tensor.region().share());
+            }
+            let dropped = call.exchange(step).await?;
+            let gone = destinations.extract_if(.., |edge| dropped.contains(&edge.0));
+            unsent += gone.map(|edge| edge.1).sum::<f64>();
+            if gives_shares {
+                own += unsent;
+            }
+            acknowledged(&call, Exchange::default(), destinations.iter().map(|edge| edge.0))
+                .await?;
+            if own != 1.0 && push_sum != PushSum::Divided {
+                let term = (own != 0.0).then(|| (tensor.region().share(), own));
+                call.mix(tensor.dtype(), term.into_iter(), tensor.region()).await?;
+            }
+            let published = window.fetch(&call).await?;
+            let mut state = window.state.lock();
+            state.published = published;
+            if push_sum != PushSum::Off {
+                state.p *= own;
+            }
+            Ok(None)
+        })
     }
 
     /// Fills the slot of each source with a multiple of its registered tensor, one after another.
@@ -98,7 +90,7 @@ impl Window {
             let indices = indices.collect::<Result<Vec<_>, _>>()?;
             let request = window.request(&call, Verb::Get { with_p })?;
             for (index, (peer, weight)) in indices.into_iter().zip(sources) {
-                let locking = window.state.lock().slots[index].lock(End::Owner, locks);
+                let locking = window.slot(index).lock(End::Owner, locks);
                 let _mutex = locking.await;
                 let (staged, buffer) = window.fetched.acquire(&call, window.len).await?;
                 let mut step = Exchange::of(|step| step.request(peer, request));
@@ -113,14 +105,7 @@ impl Window {
                     continue;
                 }
                 let p = with_p.then(|| weight * p.to_vec::<f64>()[0]);
-                window.state.lock().slots[index].commit(
-                    &call,
-                    window.dtype(),
-                    staged,
-                    false,
-                    weight,
-                    p,
-                );
+                window.slot(index).commit(&call, window.dtype(), staged, false, weight, p);
             }
             Ok(None)
         })

@@ -47,25 +47,18 @@ impl WindowState {
         match request.verb {
             Verb::Get { with_p } => return self.give(call, client, with_p).await,
             Verb::Write { adds, scale, p, locks } => {
-                let locking = self.state.lock().slots[index()?].lock(End::Neighbour, locks);
+                let locking = self.slot(index()?).lock(End::Neighbour, locks);
                 let _mutex = locking.await;
                 let (staged, buffer) = self.arriving.acquire(call, self.len).await?;
                 call.exchange(Exchange::of(|step| step.receive(client, buffer))).await?;
-                self.state.lock().slots[index()?].commit(
-                    call,
-                    self.dtype(),
-                    staged,
-                    adds,
-                    scale,
-                    p,
-                );
+                self.slot(index()?).commit(call, self.dtype(), staged, adds, scale, p);
             }
             Verb::Lock => {
-                let locking = self.state.lock().slots[index()?].lock(End::Neighbour, true);
+                let locking = self.slot(index()?).lock(End::Neighbour, true);
                 let guard = locking.await;
-                self.state.lock().slots[index()?].keep(End::Neighbour, guard);
+                self.slot(index()?).keep(End::Neighbour, guard);
             }
-            Verb::Unlock => self.state.lock().slots[index()?].unlock(End::Neighbour),
+            Verb::Unlock => self.slot(index()?).unlock(End::Neighbour),
         }
         // The acknowledgement: the client offers nothing, and declining that takes no wait.
         call.exchange(Exchange::of(|step| step.decline(client))).await.map(drop)

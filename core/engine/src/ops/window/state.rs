@@ -4,7 +4,7 @@ use std::sync::{OnceLock, Weak};
 
 use bluefog_membership::{Rank, View, ViewNumber};
 use bluefog_tensor::{Alias, DType, Region, Tensor};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Mutex as AsyncMutex;
 
 use super::slot::{Slot, Staging};
@@ -47,6 +47,10 @@ fn view_number(call: &Call) -> ViewNumber {
 impl WindowState {
     pub fn dtype(&self) -> DType {
         self.form.dtype
+    }
+
+    pub fn slot(&self, index: usize) -> MappedMutexGuard<'_, Slot> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.slots[index])
     }
 
     pub fn tensor(&self) -> Region {
@@ -95,13 +99,9 @@ impl WindowState {
     }
 
     pub fn check_form(&self, call: &Call, tensor: &Tensor) -> Result<(), Fault> {
-        match Form::of(tensor) {
-            form if form == self.form => Ok(()),
-            form => {
-                Err(call
-                    .reject(format!("the tensor is {form}, but the window holds {}", self.form)))
-            }
-        }
+        let (form, held) = (Form::of(tensor), &self.form);
+        let reason = || format!("the tensor is {form}, but the window holds {held}");
+        if form == *held { Ok(()) } else { Err(call.reject(reason())) }
     }
 
     /// `role` is "source" or "destination".

@@ -1,8 +1,10 @@
 //! When an engine may sleep through a transfer.
 
+use bluefog_core::Operation;
+use bluefog_core::ops::neighbor_allreduce;
+use bluefog_engine::Limits;
+
 use super::*;
-use crate::Tensor;
-use crate::ops::{Operands, Weights, neighbor_allreduce};
 
 const LIMITS: Limits = Limits { inline: 32, chunk: 64, window: 32 * 64 };
 

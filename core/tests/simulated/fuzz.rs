@@ -4,12 +4,12 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use bluefog_core::ops::{self, Window};
+use bluefog_core::{Fault, Kind, Signature};
+use bluefog_engine::wire::*;
 use proptest::prelude::*;
 
-use super::Simulation;
-use crate::ops::{self, Operands, Weights, Window};
-use crate::{Abort, Fault, Kind, Signature, Tensor};
-use bluefog_engine::wire::*;
+use super::*;
 
 thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
 
@@ -48,6 +48,7 @@ fn samples() -> Vec<Vec<u8>> {
     };
     let verb = Verb::Write { adds: true, scale: 1.0, p: Some(0.5), locks: true };
     let fault = Fault::Rejected { rank: 1, reason: "why".into() };
+    let activity = Activity::Waiting("barrier".into(), vec![0, 1]);
     let bodies = [
         (Body::Header(header(Kind::NeighborAllreduce, 160)), 32),
         (Body::Header(header(Kind::Allgather, 8)), 8),
@@ -63,14 +64,7 @@ fn samples() -> Vec<Vec<u8>> {
         (Body::CallQuery, 0),
         (Body::CallQueryReply(Fault::Draining { rank: 1 }), 0),
         (Body::Probe(Probe { origin: 1, serial: 1 }), 0),
-        (
-            Body::ProbeReply {
-                serial: 1,
-                calls: 9,
-                activity: Activity::Waiting("barrier".into(), vec![0, 1]),
-            },
-            0,
-        ),
+        (Body::ProbeReply(ProbeReply { serial: 1, calls: 9, activity }), 0),
     ];
     let encoded = |(body, payload)| {
         let mut bytes = Vec::new();
@@ -130,10 +124,10 @@ proptest! {
         let handle = sim.start(0, if gathers { ops::allgather(tensor()) } else { gossip });
         LARGEST.set(0);
         messages.into_iter().for_each(|bytes| sim.network.forge(1, 0, bytes));
-        sim.send_probe(0, &handle);
+        sim.act(0, |engine| engine.send_probe(&handle));
         sim.settle();
-        sim.diagnose(0, &handle);
-        sim.abandon(0, &handle);
+        sim.engines[0].diagnose(&handle);
+        sim.act(0, |engine| engine.abandon(&handle));
         prop_assert!(handle.is_done());
         prop_assert!(LARGEST.get() <= 1 << 20, "{} bytes", LARGEST.get());
     }
