@@ -1,11 +1,9 @@
 //! Start-up: finding the other ranks, and choosing a link to each.
 
 use bluefog_links::{ShmLink, route};
-use bluefog_membership::Rank;
 use bluefog_mpi::{MpiLink, Ranks, Session};
 
-use crate::communicator::Communicator;
-use crate::error::SetupError;
+use crate::{Communicator, Rank, SetupError};
 
 /// Which links to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

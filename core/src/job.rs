@@ -4,17 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use bluefog_engine::{Cause, Error, Fault, Handle, Operation, Outcome};
-use bluefog_membership::{Rank, View};
 use bluefog_mpi::Session;
 use parking_lot::Mutex;
 
-use crate::communicator::{Communicator, Waiter};
 use crate::connect::{Transport, connect};
-use crate::error::SetupError;
 use crate::exit::at_exit;
-use crate::supervisor::{Report, Supervisor};
-use crate::timeline::{Span, Timeline};
+use crate::{
+    Cause, Communicator, Error, Fault, Handle, Operation, Outcome, Rank, Report, SetupError, Span,
+    Supervisor, Timeline, View, Waiter,
+};
 
 /// This process's part in a job.
 ///

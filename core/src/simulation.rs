@@ -3,10 +3,9 @@
 
 use std::time::Instant;
 
+use crate::{Pool, Rank};
 use bluefog_engine::{Engine, Error, Handle, Limits, Operation, Outcome, RankContext};
 use bluefog_links::Network;
-use bluefog_membership::Rank;
-use bluefog_tensor::Pool;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 

@@ -3,8 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use bluefog_engine::{Cause, Kind};
-use bluefog_membership::Rank;
+use crate::{Cause, Kind, Rank};
 
 /// Takes a lost rank, and the reason in words.
 pub type OnLoss = Box<dyn Fn(Rank, &str) + Send>;

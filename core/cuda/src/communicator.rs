@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use bluefog_engine::Fault;
-use bluefog_membership::Rank;
+use bluefog_engine::{Fault, Rank};
 use bluefog_tensor::Stream;
 
 use crate::connection::Connection;

@@ -9,9 +9,8 @@ use std::sync::Arc;
 use bluefog_engine::ops::Operands;
 use bluefog_engine::wire::Key;
 use bluefog_engine::{
-    Call, Fault, Group, Kind, Operation, Signature, header_allgather, into_tensors,
+    Call, Fault, Group, Kind, Operation, Rank, Signature, header_allgather, into_tensors,
 };
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Region};
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_64;

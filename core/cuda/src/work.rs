@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
-use bluefog_engine::Fault;
-use bluefog_membership::Rank;
+use bluefog_engine::{Fault, Rank};
 use bluefog_tensor::{Alias, Device, Region, Stream};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;

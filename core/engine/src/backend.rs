@@ -3,8 +3,7 @@
 
 use bluefog_membership::View;
 
-use crate::error::Fault;
-use crate::operation::Operation;
+use crate::{Fault, Operation};
 
 /// One rank's GPUs. The ranks connect them in numbered *attempts*: a failure on any rank ends the
 /// attempt on all, and the next call on a GPU begins another.

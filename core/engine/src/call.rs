@@ -12,12 +12,9 @@ use bluefog_tensor::{Device, Pool, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use crate::clock_samples::Clock;
-use crate::device::{DeviceCall, DevicePayloads};
-use crate::error::{Error, Fault};
 use crate::exchange::{Dropped, Exchange};
-use crate::signature::Signature;
 use crate::wire::{Key, Request, shortened};
+use crate::{Clock, DeviceCall, DevicePayloads, Error, Fault, Signature};
 
 /// What an operation gives back.
 pub type Outcome = Option<Tensor>;

@@ -6,10 +6,9 @@ use bluefog_membership::{Rank, Scope, Snapshot};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::error::Fault;
-use crate::signature::Signature;
 use crate::validate::validate_stray;
 use crate::wire::{Header, Key, Step};
+use crate::{Fault, Signature};
 
 /// How many ended calls are remembered. A header for an older one gets a less precise rejection.
 const REMEMBERED: usize = 256;

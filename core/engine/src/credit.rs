@@ -7,10 +7,9 @@
 
 use std::sync::{Arc, Weak};
 
-use bluefog_membership::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::link::Limits;
+use crate::{Limits, Rank};
 
 /// The transfers that came just before, newest first. Each that is still there halves a window.
 type EarlierTransfers = [Weak<()>; 5];

@@ -4,13 +4,11 @@
 //! computes, which ends the trail, or is itself held up by a call, along whose headers the probe
 //! goes on. One that comes back to its origin has found a deadlock (Chandy, Misra and Haas, 1983).
 
-use bluefog_membership::Rank;
-
 use crate::diagnosis::{BREADTH, Diagnosis, Findings};
-use crate::link::Frame;
 use crate::task::Task;
 use crate::tasks::Tasks;
 use crate::wire::{Activity, Body, Key, Message, Probe, ProbeReply};
+use crate::{Frame, Rank};
 
 /// The call in which the program waits.
 #[derive(Clone, Copy)]

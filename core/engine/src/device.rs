@@ -7,15 +7,11 @@ use std::any::Any;
 use std::pin::Pin;
 use std::task::{Poll, Waker};
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{DType, Device, Region, Stream};
 
-use crate::edge::Edge;
-use crate::error::Fault;
-use crate::exchange::Sum;
-use crate::meter::PeerStats;
 use crate::outbox::Outbox;
 use crate::wire::{Body, Message, Step, Via};
+use crate::{Edge, Fault, PeerStats, Rank, Sum};
 
 /// Moves and sums the payloads of one exchange whose regions are on a GPU.
 ///

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bluefog_membership::Rank;
-
-use crate::error::Fault;
 use crate::wire::{Activity, Step, shortened};
+use crate::{Fault, Rank};
 
 /// The most ranks that a message names side by side.
 pub(crate) const BREADTH: usize = 4;

@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
-use bluefog_membership::Rank;
 use bluefog_tensor::Region;
 use bytes::{Buf, Bytes};
 
 use crate::credit::Credit;
 use crate::exchange::{Action, Sink};
 use crate::outbox::Outbox;
-use crate::signature::Signature;
 use crate::wire::{Header, Key, Offer, Via, Want};
+use crate::{Rank, Signature};
 
 /// The sending half of an edge.
 pub struct Outgoing {

@@ -6,22 +6,16 @@ use std::time::{Duration, Instant};
 use bluefog_membership::{Rank, View};
 
 use crate::abort::{Aborts, generation_of};
-use crate::backend::DeviceBackend;
-use crate::call::RankContext;
 use crate::deadlock::{Blocked, DeadlockDetector, diagnose, on_probe_reply};
-use crate::device::DeviceCall;
-use crate::diagnosis::Diagnosis;
-use crate::error::Fault;
-use crate::handle::Handle;
-use crate::link::{Frame, Link};
-use crate::meter::Meter;
 use crate::operation::{Counting, Operation};
-use crate::signature::Kind;
 use crate::stamp::{ANY_THREAD, pack};
 use crate::state::EngineState;
 use crate::task::Task;
 use crate::tasks::{BATCH, Tasks};
 use crate::wire::{Abort, Body, Key, MAX_IN_FLIGHT, Message, shortened};
+use crate::{
+    DeviceBackend, DeviceCall, Diagnosis, Fault, Frame, Handle, Kind, Link, Meter, RankContext,
+};
 
 /// The epoch of a rank that will make no more calls.
 pub const LAST_EPOCH: u64 = u64::MAX;

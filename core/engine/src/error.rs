@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use bluefog_membership::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::signature::Signature;
+use crate::{Rank, Signature};
 
 /// What went wrong. It reads the same at every rank, and travels to the peers that it affects.
 /// The communicator stays usable after each, though a peer that has ended or is cut off stays so.

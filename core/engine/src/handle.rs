@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use crate::call::{CallState, Outcome, Shared};
-use crate::device::DeviceCall;
-use crate::error::Error;
+use crate::{DeviceCall, Error};
 
 /// An operation in flight. Dropping the handle lets the operation finish on its own.
 pub struct Handle {

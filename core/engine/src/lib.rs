@@ -48,6 +48,7 @@ mod validate;
 pub mod wire;
 
 pub use backend::DeviceBackend;
+pub use bluefog_membership::Rank;
 pub use call::{Call, Outcome, RankContext};
 pub use clock_samples::{Clock, ClockSample, ClockSamples};
 pub use device::{DeviceCall, DeviceFuture, DevicePayloads, Peers};

@@ -2,8 +2,7 @@
 
 use bluefog_tensor::{Alias, DType, Operand, Region, Stores, Terms, mix};
 
-use crate::call::Call;
-use crate::error::Fault;
+use crate::{Call, Fault};
 
 impl Call {
     /// Host memory with arbitrary contents.

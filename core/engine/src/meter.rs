@@ -6,10 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::Rank;
-
-use crate::clock_samples::{Clock, ClockSamples};
-use crate::signature::Signature;
+use crate::{Clock, ClockSamples, Rank, Signature};
 
 /// Sending and summing this many bytes takes about a microsecond.
 const SMALL: usize = 4 << 10;

@@ -12,13 +12,9 @@ use bluefog_tensor::{Device, Stream};
 use smallvec::SmallVec;
 
 use crate::call::{Call, CallState, Coroutine, Outcome, RankContext, Start};
-use crate::device::{DeviceCall, DevicePayloads};
-use crate::error::{Error, Fault};
 use crate::exchange::{Dropped, Exchange};
-use crate::handle::Handle;
-use crate::signature::{Kind, Signature};
-use crate::stamp;
 use crate::wire::{Key, MAX_DIMENSIONS, MAX_NAME, Request};
+use crate::{DeviceCall, DevicePayloads, Error, Fault, Handle, Kind, Signature, stamp};
 
 /// Whose calls an operation is counted among.
 #[derive(Clone, Copy, PartialEq, Eq)]

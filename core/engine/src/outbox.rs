@@ -2,15 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use bluefog_membership::Rank;
 use bluefog_tensor::Region;
 use rustc_hash::FxHashMap;
 
-use crate::clock_samples::Clock;
-use crate::error::Fault;
-use crate::link::{Broken, Frame, Limits, Link};
-use crate::meter::Meter;
 use crate::wire::{Key, Message};
+use crate::{Broken, Clock, Fault, Frame, Limits, Link, Meter, Rank};
 
 #[derive(Default)]
 struct Queue {

@@ -1,9 +1,7 @@
 //! A header's *stamp* says where its call comes from. The upper half labels the calling thread, and
 //! the lower half is the number of the view that the call was made in.
 
-use bluefog_membership::Rank;
-
-use crate::error::Fault;
+use crate::{Fault, Rank};
 
 /// The label of a thread whose calls match those of every thread.
 pub(crate) const ANY_THREAD: u32 = 0;

@@ -1,17 +1,14 @@
 //! What the tasks of one engine share, and what becomes of a message that none of them takes.
 
-use bluefog_membership::Rank;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::call_log::CallLog;
-use crate::clock_samples::Clock;
 use crate::credit::Inflows;
-use crate::error::Fault;
-use crate::link::{Frame, Link};
 use crate::outbox::Outbox;
 use crate::wire::{Body, Key, Message, Via};
+use crate::{Clock, Fault, Frame, Link, Rank};
 
 /// This rank's own drain, while it lasts.
 #[derive(Clone, Copy)]

@@ -8,20 +8,15 @@ use bluefog_membership::{Rank, Snapshot};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::call::{Outcome, RankContext};
 use crate::call_log::{DRAIN_TAG, Record, edge_tag, tag};
-use crate::device::{DeviceCall, DevicePayloads};
 use crate::diagnosis::Findings;
-use crate::error::Fault;
 use crate::exchange::Exchange;
-use crate::handle::Handle;
-use crate::link::Frame;
 use crate::operation::{Counting, Operation, Resumed};
-use crate::signature::Kind;
 use crate::state::EngineState;
 use crate::transfer::{Transfer, TransferContext};
 use crate::validate::validate_stray;
 use crate::wire::{Body, Header, Key, Message, Step};
+use crate::{DeviceCall, DevicePayloads, Fault, Frame, Handle, Kind, Outcome, RankContext};
 
 /// More than any collective takes.
 const STEPS_PER_PHASE: u32 = 100;

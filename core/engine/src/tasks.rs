@@ -5,15 +5,12 @@
 
 use std::sync::Arc;
 
-use bluefog_membership::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::call::RankContext;
-use crate::error::Fault;
-use crate::link::Frame;
 use crate::state::{Drain, EngineState};
 use crate::task::{Status, Task};
 use crate::wire::{Body, Key, Message};
+use crate::{Fault, Frame, Rank, RankContext};
 
 /// Messages received, and chunks sent to each peer, in one pass. Alternating in small batches
 /// keeps a chunk in cache between being sent and being summed.

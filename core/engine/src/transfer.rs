@@ -2,21 +2,16 @@
 
 use std::time::Instant;
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Operand, Stores, Terms, mix};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::credit::Inflows;
-use crate::device::{DevicePayloads, Peers};
-use crate::edge::Edge;
-use crate::error::Fault;
 use crate::exchange::{Action, Dropped, Exchange, Sink, Sum};
-use crate::meter::Meter;
 use crate::outbox::Outbox;
-use crate::signature::Signature;
 use crate::validate::validate;
 use crate::wire::{Body, Header, Key, Message, Step, Want};
+use crate::{DevicePayloads, Edge, Fault, Meter, Peers, Rank, Signature};
 
 /// With its input and the peers', a result of this size is too large for the last cache.
 const LARGE_RESULT: usize = 8 << 20;

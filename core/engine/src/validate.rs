@@ -1,11 +1,8 @@
 //! The check that both ends of an edge make of their two headers.
 
-use bluefog_membership::Rank;
-
-use crate::error::Fault;
-use crate::signature::Signature;
 use crate::stamp::{check_threads, have_same_view};
 use crate::wire::{Header, Via, Want};
+use crate::{Fault, Rank, Signature};
 
 /// Compares the headers that two ranks sent for the edges between them. Both ends reach the same
 /// verdict, so a mismatch needs no further message.

@@ -4,8 +4,7 @@
 use bluefog_membership::{Rank, Snapshot, ViewNumber};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Fault;
-use crate::signature::Signature;
+use crate::{Fault, Signature};
 
 /// The longest encoding of a message, without its payload. The limits below ensure it.
 pub const MAX_ENCODED: usize = 4096;

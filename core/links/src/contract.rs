@@ -4,8 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bluefog_engine::wire::{Body, Key, Message};
-use bluefog_engine::{Fault, Frame, Link};
-use bluefog_membership::Rank;
+use bluefog_engine::{Fault, Frame, Link, Rank};
 use bluefog_tensor::{Alias, Region};
 
 /// How many ranks the job must have.

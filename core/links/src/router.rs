@@ -4,12 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bluefog_engine::wire::Message;
-use bluefog_engine::{Broken, Frame, Limits, Link};
-use bluefog_membership::Rank;
+use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
 use bluefog_tensor::Region;
 
-use crate::doorbell::{Doorbells, SharedDoorbells};
-use crate::shm::ShmLink;
+use crate::{Doorbells, SharedDoorbells, ShmLink};
 
 /// A rank's way to all its peers.
 pub struct Links {

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bluefog_engine::wire::Message;
-use bluefog_engine::{Broken, Frame, Limits, Link};
-use bluefog_membership::Rank;
+use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
 use bluefog_tensor::Region;
 use bytes::Bytes;
 use parking_lot::Mutex;

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::{Pool, Rank};
 use bluefog_cuda::Cuda;
 use bluefog_engine::{Engine, Handle, RankContext};
 use bluefog_links::{Doorbells, Links, SharedDoorbells};
-use bluefog_membership::Rank;
-use bluefog_tensor::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::{

@@ -13,18 +13,14 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use bluefog_cuda::GpuSettings;
-use bluefog_engine::wire::Abort;
 use bluefog_engine::{DeviceCall, Engine, Handle, Operation, Stats};
 use bluefog_links::{Links, ShmLink};
-use bluefog_membership::{Rank, View};
-use bluefog_tensor::Pool;
 use crossbeam_utils::atomic::AtomicCell;
 
 pub(crate) use self::driver::Driver;
 pub use self::watchdog::Waiter;
-use crate::error::SetupError;
 use crate::fork::ForkDetector;
+use crate::{Abort, GpuSettings, Pool, Rank, SetupError, View};
 
 /// How long an ending rank waits for its last messages to leave.
 const LINGER: Duration = Duration::from_secs(1);

@@ -13,7 +13,6 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant, SystemTime};
 
-use bluefog_membership::Rank;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -21,9 +20,9 @@ use serde_json::json;
 
 use self::event::{Event, Mark};
 use self::sampler::{Occasion, Sampler};
-use crate::communicator::Communicator;
 use crate::exit::at_exit;
 use crate::fork::ForkDetector;
+use crate::{Communicator, Rank};
 
 /// How long an event may wait to be written.
 const DELAY: Duration = Duration::from_millis(25);

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use crate::free_list::{FreeList, capacity_for};
-use crate::region::{Alias, Region};
+use crate::{Alias, FreeList, Region, capacity_for};
 
 /// How long a block may lie unused before it goes back to the system.
 const KEEP: Duration = Duration::from_secs(5);

@@ -7,8 +7,7 @@ use std::{fmt, ptr};
 
 use smallvec::SmallVec;
 
-use crate::device::Device;
-use crate::stores::Stores;
+use crate::{Device, Stores};
 
 /// What lets a GPU load the most bytes at once.
 const ALIGNMENT: usize = 16;

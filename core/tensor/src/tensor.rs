@@ -2,9 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::device::Device;
-use crate::dtype::{DType, Element};
-use crate::region::Region;
+use crate::{DType, Device, Element, Region};
 
 /// The extent of each dimension.
 pub type Shape = SmallVec<[usize; 4]>;

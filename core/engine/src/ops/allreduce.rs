@@ -9,14 +9,10 @@ use bluefog_membership::{Machines, Scope};
 use bluefog_tensor::{Alias, Region};
 
 use super::collective::collective;
-use super::group::Group;
 use super::header_allgather::{SMALL, header_allgather, synchronize};
 use super::operands::{Operands, check_float};
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::{Exchange, Sum};
-use crate::operation::Operation;
-use crate::signature::Kind;
+use crate::{Call, Fault, Group, Kind, Operation};
 
 /// The mean over all ranks that are not absent, or with `average` false the sum. Integers can only
 /// be summed.

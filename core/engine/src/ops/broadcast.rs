@@ -8,14 +8,10 @@ use bluefog_tensor::{Alias, Region};
 
 use super::allreduce::share_shards;
 use super::collective::collective;
-use super::group::Group;
 use super::header_allgather::{SMALL, header_allgather, synchronize};
 use super::operands::Operands;
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::Exchange;
-use crate::operation::Operation;
-use crate::signature::Kind;
+use crate::{Call, Fault, Group, Kind, Operation};
 
 /// The tensor of rank `root`, in any dtype.
 pub fn broadcast(operands: Operands, root: Rank) -> Operation {

@@ -11,13 +11,9 @@
 use bluefog_membership::Scope;
 use bluefog_tensor::Alias;
 
-use super::group::Group;
 use super::header_allgather::synchronize;
 use super::operands::Operands;
-use crate::call::Call;
-use crate::error::Fault;
-use crate::operation::Operation;
-use crate::signature::{Kind, Signature};
+use crate::{Call, Fault, Group, Kind, Operation, Signature};
 
 fn survives(call: &Call) -> bool {
     call.context().membership().survives

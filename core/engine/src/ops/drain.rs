@@ -4,9 +4,7 @@ use bluefog_membership::Scope;
 use bluefog_tensor::{Region, Tensor};
 
 use super::collective::collective;
-use super::header_allgather::header_allgather;
-use crate::operation::Operation;
-use crate::signature::{Kind, Signature};
+use crate::{Kind, Operation, Signature, header_allgather};
 
 /// Leaves this rank out of all further calls until every rank has done the same, and then begins a
 /// new epoch. Its calls in flight end first.

@@ -6,14 +6,10 @@ use bluefog_membership::{Rank, Scope};
 use bluefog_tensor::{Alias, Region, Tensor};
 
 use super::collective::collective;
-use super::group::Group;
 use super::header_allgather::{SMALL, header_allgather};
 use super::neighbor::{Nodes, Weights};
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::Exchange;
-use crate::operation::Operation;
-use crate::signature::{Form, Kind, Signature};
+use crate::{Call, Fault, Form, Group, Kind, Operation, Signature};
 
 const COUNT: usize = size_of::<u64>();
 

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use bluefog_membership::{Rank, Scope};
 
-use crate::call::Call;
-use crate::error::Fault;
+use crate::{Call, Fault};
 
 /// Members are numbered from 0 in order of rank.
 #[derive(Clone)]

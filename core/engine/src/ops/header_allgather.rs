@@ -7,10 +7,8 @@
 
 use bluefog_tensor::{Alias, Region};
 
-use super::group::Group;
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::Exchange;
+use crate::{Call, Fault, Group};
 
 /// A collective whose entries total at most this many bytes sends them along, and needs no more.
 pub(super) const SMALL: usize = 64 << 10;

@@ -13,13 +13,10 @@ use rustc_hash::FxBuildHasher;
 use super::allreduce::reduce;
 use super::broadcast::spread;
 use super::collective::collective;
-use super::group::Group;
 use super::neighbor::{Nodes, Weights};
 use super::operands::{FLOAT_HINT, Operands, check_float};
-use crate::call::Call;
 use crate::exchange::{Exchange, Sum};
-use crate::operation::Operation;
-use crate::signature::Kind;
+use crate::{Call, Group, Kind, Operation};
 
 /// Mixes the machines' means. The weights name machines, and those of a machine's lowest rank count.
 pub fn hierarchical_neighbor_allreduce(

@@ -24,10 +24,7 @@ pub use operands::Operands;
 pub use swap::neighbor_swap;
 pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
-use bluefog_membership::Rank;
-
-use crate::operation::Operation;
-use crate::signature::{Kind, Signature};
+use crate::{Kind, Operation, Rank, Signature};
 
 /// Copies the input to the output, on this rank alone.
 pub fn copy(operands: Operands) -> Operation {

@@ -2,16 +2,12 @@
 //!
 //! One round. A rank sends its tensor once to each destination, and talks to no one else.
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Region};
 use smallvec::{SmallVec, smallvec};
 
 use super::operands::{FLOAT_HINT, Operands, check_float};
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::{Dropped, Exchange, Sum};
-use crate::operation::Operation;
-use crate::signature::Kind;
+use crate::{Call, Fault, Kind, Operation, Rank};
 
 /// One rank's edges in one round. Its result is
 /// `own * x + sum over j of sources[j] * (j's destinations)[this rank] * x_j`.

@@ -2,9 +2,7 @@
 
 use bluefog_tensor::{Alias, DType, Region, Tensor};
 
-use crate::call::Call;
-use crate::error::Fault;
-use crate::signature::{Kind, Signature};
+use crate::{Call, Fault, Kind, Signature};
 
 /// An operation's input, and the tensor that receives its result.
 pub struct Operands {

@@ -5,8 +5,7 @@
 use bluefog_tensor::{Alias, Tensor};
 
 use super::neighbor::{Nodes, Weights};
-use crate::operation::Operation;
-use crate::signature::{Kind, Signature};
+use crate::{Kind, Operation, Signature};
 
 /// Sends `tensor` along `edges`, whose weights play no part, and overwrites each of `outputs` with
 /// the tensor of that source. An absent source, even one that dies midway, gives this rank's own.

@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bluefog_engine::wire::{Body, Message};
-use bluefog_engine::{Broken, Frame, Limits, Link};
-use bluefog_membership::Rank;
+use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
 use bluefog_tensor::Region;
 use rustc_hash::FxHashMap;
 

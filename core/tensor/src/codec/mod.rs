@@ -14,9 +14,7 @@ use rand::rngs::SmallRng;
 
 pub use self::formats::Codec;
 use self::formats::Real;
-use crate::dtype::DType;
-use crate::region::{Alias, Region};
-use crate::tensor::Tensor;
+use crate::{Alias, DType, Region, Tensor};
 
 /// Why a tensor cannot be encoded or decoded.
 #[derive(Debug, PartialEq, thiserror::Error)]

@@ -12,9 +12,7 @@ use smallvec::SmallVec;
 
 use self::kernel::Target;
 pub(crate) use self::lanes::{narrow_bf16, widen_bf16};
-use crate::dtype::DType;
-use crate::region::{Alias, Region};
-use crate::stores::Stores;
+use crate::{Alias, DType, Region, Stores};
 
 /// Where an operand's elements are.
 pub enum Operand<'a> {

@@ -9,11 +9,8 @@ use tokio::sync::Mutex as AsyncMutex;
 
 use super::slot::{Slot, Staging};
 use super::state::{Contents, WindowState};
-use crate::call::{Call, Outcome};
-use crate::error::Fault;
-use crate::operation::Operation;
 use crate::ops::collective::wait_for_all;
-use crate::signature::{Form, Kind};
+use crate::{Call, Fault, Form, Kind, Operation, Outcome};
 
 /// What becomes of the push-sum weight p, which starts as 1 for the tensor and 0 in each slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,13 +1,11 @@
 //! The calls that touch only this rank's part of a window.
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Tensor};
 
 use super::lifecycle::{PushSum, Window};
 use super::slot::{End, SlotFacts, sum_into, term};
 use super::state::Contents;
-use crate::operation::Operation;
-use crate::signature::Kind;
+use crate::{Kind, Operation, Rank};
 
 /// A mix of the registered tensor with slots.
 #[derive(Clone, Debug)]

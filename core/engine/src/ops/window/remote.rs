@@ -1,16 +1,12 @@
 //! The calls that reach into neighbours' windows. `service.rs` has their other half.
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, Region, Tensor};
 
 use super::lifecycle::{PushSum, Window};
 use super::slot::End;
-use crate::call::Call;
-use crate::error::Fault;
 use crate::exchange::Exchange;
-use crate::operation::Operation;
-use crate::signature::Kind;
 use crate::wire::Verb;
+use crate::{Call, Fault, Kind, Operation, Rank};
 
 /// A put or an accumulate.
 #[derive(Clone, Debug)]

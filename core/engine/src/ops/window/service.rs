@@ -8,10 +8,9 @@ use bluefog_tensor::{Alias, Region};
 use super::slot::End;
 use super::state::WindowState;
 use crate::call::{Call, Coroutine, Service};
-use crate::error::Fault;
 use crate::exchange::Exchange;
-use crate::signature::{Kind, Signature};
 use crate::wire::{Request, Verb};
+use crate::{Fault, Kind, Signature};
 
 impl Service for WindowState {
     fn signature_of(&self, request: &Request) -> Signature {

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::Rank;
 use bluefog_tensor::{Alias, DType, Operand, Region, Stores, Terms, mix};
 use tokio::sync::{Mutex as AsyncMutex, MutexGuard, OwnedMutexGuard};
 
-use crate::call::Call;
-use crate::error::Fault;
+use crate::{Call, Fault, Rank};
 
 /// A buffer that transfers queue for. It is allocated on first use.
 #[derive(Default)]

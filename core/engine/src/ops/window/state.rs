@@ -8,11 +8,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Mutex as AsyncMutex;
 
 use super::slot::{Slot, Staging};
-use crate::call::{Call, RankContext};
-use crate::error::Fault;
 use crate::ops::neighbor::{Nodes, check_weight};
-use crate::signature::{Form, Kind, Signature};
 use crate::wire::{Key, Request, Verb};
+use crate::{Call, Fault, Form, Kind, RankContext, Signature};
 
 /// Only operations change this, and each change is whole before the operation next waits.
 pub(super) struct Contents {
