@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections import Counter
 from html.parser import HTMLParser
+from pathlib import Path
 
 import bfrun_harness
 import numpy as np
@@ -112,6 +113,23 @@ def ring(tmp_path_factory):
 @pytest.fixture
 def folder(ring, tmp_path):
     return shutil.copytree(ring, tmp_path / "copy")
+
+
+def test_timelines_of_format_1_open_whole(tmp_path):
+    """Version 0.4.0 wrote these files. Never change them."""
+    folder = shutil.copytree(Path(__file__).parent / "timelines/format_1", tmp_path / "copy")
+    page, events, notices = outputs(folder)
+    assert notices == []
+    assert "3 ranks, 3.07 s, 147 events, 35.6 KiB sent" in page.text
+    assert "rank 0: the others waited 1.29 s for it in all, and it waited 616 ms" in page.text
+    assert len(marks(events)) == 147
+    assert [row[2] for row in page.rows["losses"]] == [
+        "Lost: rank 0 was killed by SIGKILL",
+        "It raised an exception, or exited with an error code.",
+    ]
+    assert page.rows["losses"][0][3].startswith("save model for ")
+    assert all(text in page.text for text in ("2.449e0 at", "The last was not finite"))
+    assert [row[1::3] for row in page.rows["clocks"]] == [["node1", "0 µs"]] * 3
 
 
 def test_the_page_has_the_graph_the_slow_rank_and_the_loss(folder):

@@ -44,12 +44,13 @@ pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
 pub use bluefog_tensor::{
     Codec, CodecError, DType, Device, Element, Pool, Region, Shape, Stream, Tensor,
 };
+pub use bluefog_trace::Ending;
 pub use communicator::{Communicator, Waiter};
 pub use connect::Transport;
 pub use error::SetupError;
 pub use job::Job;
 pub use supervisor::{OnLoss, Report, Supervisor};
-pub use timeline::{Ending, Span, Timeline};
+pub use timeline::{Span, Timeline};
 
 /// The operations: each function builds an [`Operation`] that has not been started.
 pub mod ops {

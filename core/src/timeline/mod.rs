@@ -1,7 +1,6 @@
 //! A trace in Chrome's format, which Perfetto opens. The file is valid JSON between writes, so it
 //! can be read while the job runs, and after the job has been killed.
 
-mod event;
 mod sampler;
 
 use std::fs::File;
@@ -13,12 +12,10 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant, SystemTime};
 
+use bluefog_trace::{CLOSING, Consensus, Ending, Event, FORMAT, Header, Mark, opening};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
-use serde_json::json;
 
-use self::event::{Event, Mark};
 use self::sampler::{Occasion, Sampler};
 use crate::exit::at_exit;
 use crate::fork::ForkDetector;
@@ -26,25 +23,39 @@ use crate::{Communicator, Rank};
 
 /// How long an event may wait to be written.
 const DELAY: Duration = Duration::from_millis(25);
-const CLOSING: &[u8] = b"\n]\n";
-/// The version of the notes for `bfrun report`.
-const FORMAT: u32 = 1;
 
-/// How a rank's record ends, if it gets to say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(tag = "ending", rename_all = "lowercase")]
-pub enum Ending {
-    /// The program has come to its end, or has left the job.
-    Finished,
-    /// It is exiting because of an error.
-    Failed,
+/// A [`Mark`] that shares its names with the other end of its activity.
+struct SharedMark {
+    phase: char,
+    thread: u64,
+    id: u64,
+    /// The activity's name, and that of its tensor.
+    names: Arc<(String, String)>,
+}
+
+/// An event that waits to be written.
+enum Queued {
+    Mark(SharedMark),
+    Other(Box<Event<'static>>),
+}
+
+impl Queued {
+    fn write(&self, out: &mut Vec<u8>, rank: Rank, time: Duration) -> io::Result<()> {
+        match *self {
+            Self::Mark(SharedMark { phase, thread, id, ref names }) => {
+                let (name, tensor) = ((&names.0).into(), (&names.1).into());
+                Event::Mark(Mark { phase, name, tensor, thread, id }).write(out, rank, time)
+            }
+            Self::Other(ref event) => event.write(out, rank, time),
+        }
+    }
 }
 
 #[derive(Default)]
 struct Queue {
-    events: Vec<(Instant, Event)>,
+    events: Vec<(Instant, Queued)>,
     /// Threads are numbered from 1, in order of their first event.
-    threads: FxHashMap<ThreadId, usize>,
+    threads: FxHashMap<ThreadId, u64>,
 }
 
 /// One rank's trace.
@@ -64,7 +75,7 @@ pub struct Timeline {
 /// An activity, which ends when this is dropped, on whichever thread.
 pub struct Span {
     timeline: Arc<Timeline>,
-    end: Option<Mark>,
+    end: Option<SharedMark>,
 }
 
 impl Timeline {
@@ -72,13 +83,9 @@ impl Timeline {
     /// tells this job's files from those that an earlier one has left.
     pub fn create(path: &Path, rank: Rank, size: usize, job: &str) -> io::Result<Arc<Self>> {
         let origin = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now());
-        let title = format!(
-            r#"{{"ph": "M", "name": "process_name", "pid": {rank}, "args": {{"name": "rank {rank}"}}}}"#
-        );
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let header = json!({"format": FORMAT, "size": size, "job": job, "host": host});
-        let (mut file, mut opening) = (File::create(path)?, format!("[\n{title}").into_bytes());
-        Event::Note("bluefog_job", header).write(&mut opening, rank, origin.0)?;
+        let header = Header { format: FORMAT, rank, size, job: job.into(), host };
+        let (mut file, opening) = (File::create(path)?, opening(header, origin.0)?);
         file.write_all(&[&opening, CLOSING].concat())?;
         let timeline = Arc::new(Self {
             rank,
@@ -125,20 +132,23 @@ impl Timeline {
         let (names, id) =
             (Arc::new((name, tensor.into())), self.spans.fetch_add(1, Ordering::Relaxed));
         let Queue { events, threads } = &mut *self.queue.lock();
-        let next = threads.len() + 1;
+        let next = threads.len() as u64 + 1;
         let thread = *threads.entry(thread::current().id()).or_insert(next);
-        let mark = Mark { phase: begin, thread, id, names: names.clone() };
-        events.push((Instant::now(), Event::Mark(mark)));
-        Span { timeline: self.clone(), end: Some(Mark { phase: end, thread, id, names }) }
+        let mark = SharedMark { phase: begin, thread, id, names: names.clone() };
+        events.push((Instant::now(), Queued::Mark(mark)));
+        Span { timeline: self.clone(), end: Some(SharedMark { phase: end, thread, id, names }) }
     }
 
     /// Records how far the ranks' models are apart now.
     pub fn note_consensus_distance(&self, distance: f64) {
-        // JSON makes null of what is not finite.
-        self.add(Instant::now(), Event::Note("bluefog_consensus", json!({"distance": distance})));
+        self.note(Instant::now(), Event::Consensus(Consensus { distance: Some(distance) }));
     }
 
-    fn add(&self, time: Instant, event: Event) {
+    fn note(&self, time: Instant, event: Event<'static>) {
+        self.add(time, Queued::Other(event.into()));
+    }
+
+    fn add(&self, time: Instant, event: Queued) {
         if !self.fork_detector.is_forked() {
             self.queue.lock().events.push((time, event));
         }
@@ -164,7 +174,7 @@ impl Timeline {
             return;
         }
         if self.sample(Occasion::End) || ending == Ending::Failed {
-            self.add(Instant::now(), Event::Note("bluefog_ending", json!(ending)));
+            self.note(Instant::now(), Event::Ending(ending));
         }
         self.write_out();
     }
@@ -181,7 +191,7 @@ impl Timeline {
         let mut following = self.sampler.lock();
         let Some(sampler) = following.as_mut() else { return false };
         if let Some((time, counters)) = sampler.sample(occasion) {
-            self.add(time, Event::Note("bluefog_counters", counters));
+            self.note(time, Event::Counters(counters));
         }
         following.take_if(|_| occasion == Occasion::End);
         true
@@ -219,7 +229,7 @@ impl Drop for Timeline {
 impl Drop for Span {
     fn drop(&mut self) {
         if let Some(mark) = self.end.take() {
-            self.timeline.add(Instant::now(), Event::Mark(mark));
+            self.timeline.add(Instant::now(), Queued::Mark(mark));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bluefog_engine::{PeerStats, Stats};
-use serde_json::{Value, json};
+use bluefog_trace::Counters;
 
 use crate::communicator::{Communicator, Driver};
 
@@ -37,8 +37,8 @@ impl Sampler {
         Self { driver, stats: communicator.stats(), last_look: now, last_news: now }
     }
 
-    /// The time and the arguments of a sample, if one is due.
-    pub fn sample(&mut self, occasion: Occasion) -> Option<(Instant, Value)> {
+    /// The time and the counters of a sample, if one is due.
+    pub fn sample(&mut self, occasion: Occasion) -> Option<(Instant, Counters)> {
         let is_tick = occasion == Occasion::Tick;
         if is_tick && self.last_look.elapsed() < PERIOD {
             return None;
@@ -60,23 +60,23 @@ impl Sampler {
             let old = old.peers.get(rank).copied().unwrap_or_default();
             let PeerStats { sent, received, waited } = *new;
             let gains = (sent - old.sent, received - old.received, micros(waited - old.waited));
-            (*new != old).then(|| json!([rank, gains.0, gains.1, gains.2]))
+            (*new != old).then_some((*rank, gains.0, gains.1, gains.2))
         });
         let clock_samples = clock_samples.iter().flat_map(|(rank, clock_samples)| {
             let ago = move |then: Instant| micros(now - then);
-            clock_samples.iter().map(move |it| json!([rank, it.id, ago(it.opened), ago(it.agreed)]))
+            clock_samples.iter().map(move |it| (*rank, it.id, ago(it.opened), ago(it.agreed)))
         });
-        let arguments = json!({
-            "calls": new.calls - old.calls,
-            "computing": micros(new.computing - old.computing),
-            "transferring": micros(new.transferring - old.transferring),
-            "waiting": micros(new.waiting - old.waiting),
-            "peers": Value::from_iter(peers),
-            "meetings": Value::from_iter(clock_samples),
-            "losses": new.losses[old.losses.len()..],
-        });
+        let counters = Counters {
+            calls: new.calls - old.calls,
+            computing: micros(new.computing - old.computing),
+            transferring: micros(new.transferring - old.transferring),
+            waiting: micros(new.waiting - old.waiting),
+            peers: peers.collect(),
+            clock_samples: clock_samples.collect(),
+            losses: new.losses[old.losses.len()..].to_vec(),
+        };
         self.stats = new;
-        Some((now, arguments))
+        Some((now, counters))
     }
 }
 

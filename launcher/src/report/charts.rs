@@ -4,8 +4,8 @@ use std::f64::consts::TAU;
 
 use maud::{Markup, html};
 
-use super::event::{PHASES, Phases};
 use super::figures::{duration, size};
+use super::record::{PHASES, Phases};
 use super::summary::Edges;
 use crate::control::Rank;
 

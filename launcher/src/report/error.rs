@@ -3,7 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::event::FORMAT;
+use bluefog_trace::FORMAT;
+
 use crate::diagnosis::Explain;
 
 #[derive(Debug, thiserror::Error)]

@@ -7,12 +7,13 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use bluefog_trace::{Event, FORMAT, Header, parse};
+
 use super::ReportError;
-use super::event::{Event, FORMAT, Job, parse};
 use crate::control::Rank;
 use crate::options::MAX_RANKS;
 
-/// A file's first note lies within this many bytes.
+/// A file's header lies within this many bytes.
 const OPENING: u64 = 4096;
 /// With a number, the folder of a restart's timelines.
 const RESTART: &str = "restart";
@@ -20,7 +21,7 @@ const RESTART: &str = "restart";
 /// One rank's timeline.
 pub struct Source {
     pub path: PathBuf,
-    pub job: Job,
+    pub header: Header,
     /// By the rank's own clock.
     pub start: f64,
     /// When it was found. What a running job adds later is left out of both readings.
@@ -36,8 +37,8 @@ impl Source {
             File::open(path)?.take(OPENING).read_to_end(&mut opening)?;
         }
         Ok(opening.split(|&byte| byte == b'\n').find_map(|line| match parse(line) {
-            Ok(Some((start, Event::Job(job)))) => {
-                Some(Self { path: path.into(), job, start, len: metadata.len() })
+            Ok(Some((start, Event::Header(header)))) => {
+                Some(Self { path: path.into(), header, start, len: metadata.len() })
             }
             _ => None,
         }))
@@ -86,11 +87,11 @@ pub fn find(prefix: &OsStr) -> Result<Found, ReportError> {
     for (rank, path) in numbered(prefix)? {
         match Source::open(&path) {
             Err(error) => leave_out(&path, &format!("it cannot be read: {error}")),
-            Ok(Some(Source { job, .. })) if job.format != FORMAT => {
-                return Err(ReportError::Format { path, format: job.format });
+            Ok(Some(Source { header, .. })) if header.format != FORMAT => {
+                return Err(ReportError::Format { path, format: header.format });
             }
             Ok(Some(it))
-                if it.job.rank == rank && (rank + 1..=MAX_RANKS).contains(&it.job.size) =>
+                if it.header.rank == rank && (rank + 1..=MAX_RANKS).contains(&it.header.size) =>
             {
                 sources.push(it);
             }
@@ -101,8 +102,8 @@ pub fn find(prefix: &OsStr) -> Result<Found, ReportError> {
     let Some(latest) = sources.iter().max_by(|a, b| a.start.total_cmp(&b.start)) else {
         return Err(ReportError::NothingFound { prefix: prefix.into(), notices });
     };
-    let (id, size) = (latest.job.id.clone(), latest.job.size);
-    for other in sources.extract_if(.., |it| it.job.id != id || it.job.size != size) {
+    let (id, size) = (latest.header.job.clone(), latest.header.size);
+    for other in sources.extract_if(.., |it| it.header.job != id || it.header.size != size) {
         leave_out(&other.path, "an earlier job wrote it");
     }
     Ok(Found { sources, notices })

@@ -6,7 +6,6 @@
 mod charts;
 mod clocks;
 mod error;
-mod event;
 mod figures;
 mod files;
 mod page;

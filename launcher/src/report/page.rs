@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use bluefog_trace::Ending;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
-use super::event::{Ending, PHASES};
 use super::figures::{duration, size};
-use super::record::{Label, Record};
+use super::record::{Label, PHASES, Record};
 use super::summary::{Edges, Summary};
 use crate::control::Rank;
 
@@ -216,7 +216,7 @@ fn clocks(summary: &Summary) -> Markup {
                 @for (rank, member) in &summary.members {
                     tr {
                         td { (rank) }
-                        td { bdi { (member.source.job.host) } }
+                        td { bdi { (member.source.header.host) } }
                         @for time in [member.source.start, member.record.end] {
                             td { (duration(member.clock.offset(time))) }
                         }

@@ -3,10 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
+use bluefog_trace::{Counters, Ending, Event, Mark};
+
 use super::clocks::{Diary, Meeting};
-use super::event::{Ending, Event, Mark, Phases, Sample};
 use super::files::Source;
 use crate::control::Rank;
+
+/// A value for each of [`PHASES`].
+pub type Phases = [f64; 3];
+/// What a rank can be doing.
+pub const PHASES: [&str; 3] = ["computing", "transferring", "waiting"];
+
+pub fn phases(counters: &Counters) -> Phases {
+    [counters.computing, counters.transferring, counters.waiting]
+}
 
 /// An activity's name, and that of its tensor.
 pub type Label = (String, String);
@@ -58,45 +68,45 @@ pub struct Record {
 impl Record {
     pub fn read(source: &Source) -> io::Result<Self> {
         let mut record = Self { end: source.start, ..Self::default() };
-        record.diary.host.clone_from(&source.job.host);
+        record.diary.host.clone_from(&source.header.host);
         record.damaged_lines = source.read(|time, event| {
             record.end = record.end.max(time);
             match event {
                 Event::Mark(mark) => record.add_mark(time, mark),
-                Event::Sample(sample) => record.add_sample(time, sample),
-                Event::Consensus(distance) => record.consensus.push((time, distance)),
+                Event::Counters(sample) => record.add_sample(time, sample),
+                Event::Consensus(it) => record.consensus.push((time, it.distance)),
                 Event::Ending(ending) => record.ending = Some(ending),
-                Event::Job(_) => {}
+                Event::Header(_) => {}
             }
             Ok(())
         })?;
-        record.peers.retain(|&peer, _| peer < source.job.size);
+        record.peers.retain(|&peer, _| peer < source.header.size);
         Ok(record)
     }
 
     fn add_mark(&mut self, time: f64, mark: Mark) {
         self.events += 1;
         if matches!(mark.phase, 'B' | 'b') {
-            self.unfinished.insert(mark.id, (time, (mark.name.to_string(), mark.tensor())));
+            self.unfinished.insert(mark.id, (time, (mark.name.into(), mark.tensor.into())));
         } else if let Some((start, label)) = self.unfinished.remove(&mark.id) {
             let total = Total { count: 1, time: time - start, longest: time - start };
             self.activities.entry(label).or_default().add(total);
         }
     }
 
-    fn add_sample(&mut self, time: f64, sample: Sample) {
+    fn add_sample(&mut self, time: f64, sample: Counters) {
         self.calls = self.calls.saturating_add(sample.calls);
         // The program may call `init` again after `shutdown`.
         self.ending = None;
-        self.phases.iter_mut().zip(sample.phases()).for_each(|(total, gain)| *total += gain);
-        self.stretches.push((time, sample.phases()));
+        self.phases.iter_mut().zip(phases(&sample)).for_each(|(total, gain)| *total += gain);
+        self.stretches.push((time, phases(&sample)));
         for (rank, sent, received, waited) in sample.peers {
             let peer = self.peers.entry(rank).or_default();
             peer.sent = peer.sent.saturating_add(sent);
             peer.received = peer.received.saturating_add(received);
             peer.waited += waited;
         }
-        for (rank, id, opened, agreed) in sample.meetings {
+        for (rank, id, opened, agreed) in sample.clock_samples {
             let meeting = Meeting { opened: time - opened, agreed: time - agreed };
             self.diary.meetings.entry(rank).or_default().insert(id, meeting);
         }

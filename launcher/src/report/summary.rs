@@ -36,7 +36,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn read(Found { sources, mut notices }: Found) -> Result<Self, ReportError> {
-        let (size, mut members) = (sources[0].job.size, BTreeMap::new());
+        let (size, mut members) = (sources[0].header.size, BTreeMap::new());
         for file in sources {
             let record = Record::read(&file)
                 .map_err(|source| ReportError::Unreadable { path: file.path.clone(), source })?;
@@ -44,7 +44,8 @@ impl Summary {
                 let lines = counted(record.damaged_lines, "damaged line");
                 notices.push(format!("{} is read without {lines}", file.path.display()));
             }
-            members.insert(file.job.rank, Member { source: file, record, clock: Clock::default() });
+            members
+                .insert(file.header.rank, Member { source: file, record, clock: Clock::default() });
         }
         let missing: Vec<_> = (0..size).filter(|rank| !members.contains_key(rank)).collect();
         if !missing.is_empty() {

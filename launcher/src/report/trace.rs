@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 
+use bluefog_trace::{Consensus, Counters, Event, Mark};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::event::{Event, Mark, PHASES, Sample};
+use super::record::{PHASES, phases};
 use super::summary::Summary;
 use crate::control::Rank;
 
@@ -71,14 +72,14 @@ impl<W: Write> Writer<W> {
             'B' | 'E' => Place::Thread { tid },
             _ => Place::Overlapping { tid, id2: LocalId { local: format!("{id:#x}") } },
         };
-        self.put((mark.phase, &mark.name), time, place, mark.arguments)
+        self.put((mark.phase, &mark.name), time, place, json!({"tensor": mark.tensor}))
     }
 
     /// A counter holds until the next, so these stand at the start of the sample's stretch.
-    fn rates(&mut self, time: f64, sample: &Sample) -> io::Result<()> {
-        let length = sample.phases().iter().sum::<f64>().max(1.0);
+    fn rates(&mut self, time: f64, sample: &Counters) -> io::Result<()> {
+        let length = phases(sample).iter().sum::<f64>().max(1.0);
         let percent = |time: f64| Value::from((100.0 * time / length).round());
-        let shares = PHASES.map(String::from).into_iter().zip(sample.phases().map(percent));
+        let shares = PHASES.map(String::from).into_iter().zip(phases(sample).map(percent));
         self.put(('C', "% of time"), time - length, Place::Rank {}, Map::from_iter(shares))?;
         let sent: f64 = sample.peers.iter().map(|it| it.1 as f64).sum();
         self.put(('C', "MB/s"), time - length, Place::Rank {}, json!({"sent": sent / length}))
@@ -90,7 +91,7 @@ pub fn write(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
     let mut writer = Writer { out, separator: "\n", rank: 0 };
     for (&rank, member) in &summary.members {
         writer.rank = rank;
-        let name = json!({"name": format!("rank {rank} on {}", member.source.job.host)});
+        let name = json!({"name": format!("rank {rank} on {}", member.source.header.host)});
         writer.put(('M', "process_name"), 0.0, Place::Rank {}, name)?;
         writer.put(
             ('M', "process_sort_index"),
@@ -102,12 +103,12 @@ pub fn write(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
             let time = summary.since_start(member, time);
             match event {
                 Event::Mark(mark) => writer.mark(time, &mark),
-                Event::Sample(sample) => writer.rates(time, &sample),
-                Event::Consensus(Some(distance)) => {
+                Event::Counters(sample) => writer.rates(time, &sample),
+                Event::Consensus(Consensus { distance: Some(distance) }) => {
                     let arguments = json!({"distance": distance});
                     writer.put(('C', "consensus"), time, Place::Rank {}, arguments)
                 }
-                Event::Consensus(None) | Event::Ending(_) | Event::Job(_) => Ok(()),
+                Event::Consensus(_) | Event::Ending(_) | Event::Header(_) => Ok(()),
             }
         })?;
     }
