@@ -1,66 +1,73 @@
 //! `bfrun`: starts a job's ranks through Open MPI and supervises them.
 //!
-//! One executable plays all of bfrun's parts:
+//! One executable plays three roles. Its first argument selects the agent or the wrapper.
 //!
 //! ```text
-//! bfrun                        decides everything; owns the terminal
-//! ├─ guard                     answers the checks; outlives bfrun to remove processes and files
+//! bfrun                        makes all decisions, and owns the terminal
+//! ├─ host agent                runs the checks; removes processes and files, even if bfrun dies
 //! │  └─ mpirun                 gives the ranks their MPI world, and nothing else
-//! │     └─ keeper (each)       runs one rank, takes orders from bfrun over a control connection
+//! │     └─ rank wrapper        one for each rank: runs it, relays its output, reports its exit
 //! │        └─ the user's command
-//! └─ ssh or srun (each other host)
-//!    └─ guard
+//! └─ ssh or srun               one for each other host
+//!    └─ host agent
 //!       └─ Open MPI's daemon
-//!          └─ keeper (each)
+//!          └─ rank wrapper
 //! ```
 //!
-//! The library inside a rank talks to bfrun through the crate `bluefog-control`.
+//! A launch goes through `command_line`, `hosts`, `plan`, `checks` and `supervise`, in that order.
+//! `losses` decides what happens when a rank fails. `protocol` has the messages between the roles.
 
+mod agent;
 mod checks;
-mod control;
+mod command_line;
 mod diagnosis;
 mod doctor;
-mod error;
-mod guard;
 mod hosts;
-mod keeper;
 mod launch;
+mod losses;
 mod options;
 mod output;
+mod plan;
+mod probe;
 mod process;
+mod protocol;
 mod report;
 mod supervise;
-mod survey;
+mod timeouts;
+mod values;
 mod variables;
 mod words;
+mod wrapper;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use launch::daemon;
-use options::Request;
-use survey::gpu;
+use command_line::Subcommand;
+use diagnosis::Failure;
+use output::print_text;
+use plan::daemon;
+use probe::gpu;
 
 /// Runs `bfrun` with these arguments, which exclude the program's name.
 ///
-/// This takes over the process's signals and starts the current executable again for the guard
-/// and the keepers, so it must be all that a `main` does.
+/// This takes over the process's signals and starts the current executable again for the agents
+/// and wrappers, so it must be all that a `main` does.
 pub fn run(arguments: Vec<OsString>) -> ExitCode {
-    let result = match arguments.split_first() {
-        Some((mode, _)) if mode == guard::MODE => guard::run().map(|()| 0),
-        Some((mode, _)) if mode == keeper::MODE => keeper::run(),
-        Some((mode, words)) if mode == daemon::MODE => daemon::run(words).map(|()| 0),
-        Some((mode, _)) if mode == gpu::MODE => gpu::print().map(|()| 0),
-        _ => options::parse(arguments).and_then(obey),
-    };
-    ExitCode::from(result.unwrap_or_else(|error| error.report()))
+    ExitCode::from(dispatch(arguments).unwrap_or_else(|failure| failure.print()))
 }
 
-fn obey(request: Request) -> error::Result<u8> {
-    match request {
-        Request::Launch(options) => launch::run(&options).map(|()| 0),
-        Request::Doctor(options) => doctor::run(&options),
-        Request::Report(options) => report::run(&options).map(|()| 0),
-        Request::Print(text) => output::print_text(text).map(|()| 0),
+fn dispatch(arguments: Vec<OsString>) -> Result<u8, Failure> {
+    match arguments.first().and_then(|first| first.to_str()) {
+        Some(protocol::AGENT_MODE) => agent::run()?,
+        Some(protocol::WRAPPER_MODE) => return wrapper::run(),
+        Some(daemon::MODE) => daemon::run(&arguments[1..])?,
+        Some(gpu::MODE) => print_text(format!("\n{}\n", serde_json::json!(gpu::query())))?,
+        _ => match command_line::parse(arguments)? {
+            Subcommand::Launch(options) => launch::run(&options)?,
+            Subcommand::Doctor(options) => return doctor::run(&options),
+            Subcommand::Report(options) => report::run(&options)?,
+            Subcommand::Print(text) => print_text(text)?,
+        },
     }
+    Ok(0)
 }

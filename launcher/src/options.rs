@@ -1,6 +1,4 @@
-//! The flags of each command, and the values that they take.
-
-mod parsing;
+//! The flags of each command. Their doc comments are the text of `--help`.
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -8,12 +6,25 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, ValueEnum};
 
-use crate::checks::Network;
-use crate::hosts::parse_user;
-pub use parsing::{Request, parse};
+use crate::diagnosis::{Diagnose, Diagnosis};
+use crate::values::{Network, parse_count, parse_network, parse_user};
 
-/// Open MPI counts a host's ranks in 16 bits.
-pub const MAX_RANKS: usize = 65_535;
+/// A mistake on the command line.
+pub struct UsageError(pub String);
+
+impl UsageError {
+    /// `mode` is a first argument with which only bfrun should start itself.
+    pub fn internal(mode: &str) -> Self {
+        Self(format!("{mode} is for bfrun's own use"))
+    }
+}
+
+impl Diagnose for UsageError {
+    fn diagnose(&self) -> Diagnosis {
+        let hint = "a job starts like `bfrun -np 4 python train.py`; see `bfrun --help`";
+        Diagnosis::new(&self.0).hint(hint).exit_code(2)
+    }
+}
 
 /// Starts N copies of COMMAND as the ranks of one job, and supervises them.
 #[derive(Debug, Parser)]
@@ -116,7 +127,7 @@ pub struct ClusterOptions {
     #[arg(long, value_name = "USER", value_parser = parse_user)]
     pub ssh_user: Option<String>,
     /// The network between hosts, as interface names or subnets. By default, routes decide
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_network)]
     pub network_interface: Vec<Network>,
     /// Have MPI use InfiniBand, through UCX
     #[arg(long)]
@@ -160,14 +171,6 @@ impl ClusterOptions {
 /// Under this name clap takes the list as one value.
 type Words = Vec<String>;
 
-/// A number of ranks or slots.
-pub fn parse_count(text: &str) -> Result<usize, String> {
-    let ranks = text.parse().ok();
-    ranks
-        .filter(|ranks| (1..=MAX_RANKS).contains(ranks))
-        .ok_or_else(|| format!("expected a whole number from 1 to {MAX_RANKS}"))
-}
-
 fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds: u32 = text.parse().map_err(|_| "expected a whole number of seconds")?;
     Ok(Duration::from_secs(seconds.into()))
@@ -186,56 +189,4 @@ fn split_flags(text: &str) -> Result<Words, &'static str> {
         return Err("give hosts and the number of ranks to bfrun itself, which checks them");
     }
     Ok(words)
-}
-
-#[cfg(test)]
-pub mod tests {
-    use super::*;
-
-    pub fn options(line: &str) -> Options {
-        let words = shlex::split(line).unwrap();
-        match parse(words.into_iter().map(Into::into).collect()).unwrap() {
-            Request::Launch(options) => options,
-            _ => panic!("{line} is not a launch"),
-        }
-    }
-
-    #[test]
-    fn the_number_of_ranks_has_four_spellings() {
-        for flag in ["-np 3", "-np=3", "--num-proc 3", "--num-proc=3"] {
-            assert_eq!(options(&format!("{flag} true")).ranks, 3);
-        }
-    }
-
-    #[test]
-    fn flags_after_the_command_belong_to_it() {
-        let options = options("-np 2 python -np 5 -- --verbose '' -v");
-        assert_eq!((options.ranks, options.verbose), (2, false));
-        let expected = ["python", "-np", "5", "--", "--verbose", "", "-v"];
-        assert_eq!(options.command, expected);
-    }
-
-    #[test]
-    fn bluefogs_flags_are_understood_and_can_be_passed_on() {
-        let flags = "-p 2222 -i 'a key' --ssh-user me --network-interface eth0,10.0.0.0/8 \
-            --use-infiniband --prefix /mpi --check-timeout 5";
-        let first = options(&format!("-np 1 {flags} true")).cluster;
-        let passed = first.access_flags().join("' '".as_ref()).into_string().unwrap();
-        let second = options(&format!("-np 1 '{passed}' true")).cluster;
-        assert_eq!(format!("{first:?}"), format!("{second:?}"));
-        assert_eq!(options("-np 1 -hostfile f true").cluster.hostfile, Some("f".into()));
-        assert_eq!(options("-np 1 -H a:2,b --hosts c true").cluster.hosts, ["a:2,b", "c"]);
-    }
-
-    #[test]
-    fn a_double_dash_may_precede_the_command() {
-        assert_eq!(options("-np 2 -- -odd").command, ["-odd"]);
-    }
-
-    #[test]
-    fn a_value_is_neither_a_flag_nor_the_command() {
-        let options = options(r#"--extra-mpi-flags "-p -x 'A=b c'" --prefix here -np 1 true"#);
-        assert_eq!(options.extra_mpi_flags.unwrap(), ["-p", "-x", "A=b c"]);
-        assert_eq!(options.command, ["true"]);
-    }
 }

@@ -1,6 +1,6 @@
 //! The environment variables through which the parts of a job find one another.
 //!
-//! The settings that bfrun chooses for other software are in `launch::environment`.
+//! The settings that bfrun chooses for other software are in `plan::settings`.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -16,8 +16,8 @@ pub const OPS_ON_CPU: &str = "BLUEFOG_OPS_ON_CPU";
 pub const LAUNCHER_ADDRESS: &str = "BLUEFOG_LAUNCHER_ADDRESS";
 /// How often the job has been started again.
 pub const RESTARTS: &str = "BLUEFOG_RESTARTS";
-/// Internal: the prefix of what a guard hands to its keepers. No rank sees such a variable.
-pub const HANDED_OVER: &str = "BLUEFOG_FOR_RANKS_";
+/// Internal: the prefix of the variables that an agent passes to its wrappers.
+pub const FOR_RANKS: &str = "BLUEFOG_FOR_RANKS_";
 
 /// Names and values, in the form that crosses to another host.
 pub type Variables = Vec<(OsString, OsString)>;
@@ -52,10 +52,10 @@ impl Environment {
     }
 }
 
-/// A pattern is a name, or a prefix and `*`.
-pub fn matches(name: &OsStr, patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+/// `patterns` has spaces between its items, each of which is a name, or a prefix and `*`.
+pub fn matches(name: &OsStr, patterns: &str) -> bool {
+    patterns.split(' ').any(|pattern| match pattern.strip_suffix('*') {
         Some(prefix) => name.as_encoded_bytes().starts_with(prefix.as_bytes()),
-        None => name == *pattern,
+        None => name == pattern,
     })
 }

@@ -110,7 +110,7 @@ def test_docker0_leads_nowhere(refusal):
 def test_two_hosts_that_reach_the_launching_host_but_not_each_other(cluster, refusal):
     lost = "10.77.0.3 lladdr 02:00:00:00:00:01 dev ens3"
     with cluster[2].changed(f"ip neigh replace {lost}", f"ip neigh del {lost}"):
-        assert refusal("node1,node2,node3") == (
+        assert refusal("node1,node2,node3", "--check-timeout", "4") == (
             "error: node2 cannot reach node3 on br0 (10.77.0.3)\ncause: connection timed out\n"
             "error: node3 cannot reach node2 on ens3 (10.77.0.2)\ncause: connection timed out\n"
             + FIREWALL_HINT

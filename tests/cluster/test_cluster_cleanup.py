@@ -29,7 +29,8 @@ def test_a_signal_to_bfrun(start, number):
 
 
 def test_ranks_on_every_host_outlast_sigterm_and_save(start):
-    with start(["-H", "node1,node2,node3", *python(3, PREEMPTED)]) as job:
+    env = {"BFRUN_REMINDER_MS": "100"}
+    with start(["-H", "node1,node2,node3", *python(3, PREEMPTED)], env=env) as job:
         job.wait_for(*READY)
         job.bfrun().send_signal(signal.SIGTERM)
         assert b"for ranks 0, 1, 2 to exit" in job.process.stderr.readline()
@@ -43,7 +44,7 @@ def test_ranks_on_every_host_outlast_sigterm_and_save(start):
     [
         (
             2,
-            {"last_word": "__keeper"},
+            {"last_word": "__wrapper"},
             "error: the process that watched rank 1 was killed (on node2)",
         ),
         (2, {"name": "prted"}, "error: mpirun ended the job"),
@@ -69,7 +70,7 @@ def test_a_login_is_killed(start):
 
 
 def test_both_sides_of_a_cut_link_clean_up(cluster, start):
-    with start(JOB) as job:
+    with start(JOB, env={"BFRUN_KEEPALIVE_MS": "1000", "IGNORED": "TERM"}) as job:
         job.wait_for(*READY)
         with cluster.switch.changed(
             "ip link set main-3 nomaster", "ip link set main-3 master main"

@@ -120,8 +120,8 @@ def test_control_listens_on_the_chosen_network_and_needs_the_secret(cluster, sta
     program = """
         Path(f"control{rank}").write_text(os.environ["BLUEFOG_CONTROL"])
         if rank == 1:
-            keeper = [os.readlink(f"/proc/{os.getppid()}/exe"), "__keeper"]
-            subprocess.run(keeper, env=os.environ | {"BLUEFOG_SECRET": "0" * 32})
+            wrapper = [os.readlink(f"/proc/{os.getppid()}/exe"), "__wrapper"]
+            subprocess.run(wrapper, env=os.environ | {"BLUEFOG_SECRET": "0" * 32})
         mark(f"ready{rank}")
         wait_for("go")
     """

@@ -49,8 +49,8 @@ def test_nothing_is_left_while_the_allocation_lasts(start, env, number):
     wrapper = [*salloc("--nodelist=node[2-3] --ntasks=2"), *stay]
     with start(python(2, UNTIDY), wrapper=wrapper, env=env) as job:
         job.wait_for("ready0", "ready1")
-        family = psutil.Process(job.process.pid).children(recursive=True)
-        next(it for it in family if it.name() == "bfrun").send_signal(number)
+        descendants = psutil.Process(job.process.pid).children(recursive=True)
+        next(it for it in descendants if it.name() == "bfrun").send_signal(number)
         job.wait_until_clean(but=("salloc", "sh", "sleep"))
         job.mark("checked")
         assert job.finish()[0] == 0

@@ -21,13 +21,13 @@ def mark(name): Path(name).touch()
 def wait_for(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.01)
 """
-# MPI ranks, each with an orphan in its own session that ignores signals, and a shared segment
-# that only Python's resource tracker will remove.
+# MPI ranks, each with an orphan in its own session, and a shared segment that only Python's
+# resource tracker will remove. With IGNORED=TERM the orphan has to be killed, which takes a second.
 UNTIDY = """
     from multiprocessing import shared_memory
     from mpi4py import MPI
     MPI.COMM_WORLD.barrier()
-    subprocess.run("trap '' INT TERM HUP; sleep 600 &", shell=True, start_new_session=True)
+    subprocess.run("trap '' INT HUP $IGNORED; sleep 600 &", shell=True, start_new_session=True)
     segment = shared_memory.SharedMemory(create=True, size=1)
     Path(f"pid{rank}").write_text(str(os.getpid()))
     mark(f"ready{rank}")
@@ -92,11 +92,12 @@ class Job:
 
     def processes(self):
         """All that this job started, wherever they have moved in the process tree."""
-        return [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("TEST_JOB") == str(self.folder)
-        ]
+        variable, found = b"TEST_JOB=%s\0" % os.fsencode(self.folder), []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):
+                if variable in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(psutil.Process(pid))
+        return found
 
     def leftovers(self):
         return self.processes() + list(self.temporary.iterdir())

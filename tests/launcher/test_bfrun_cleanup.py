@@ -9,7 +9,7 @@ import psutil
 import pytest
 from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, Job, python, run, wait_until
 
-PARTS = ["keeper", "mpirun", "guard", "bfrun"]  # A rank's ancestors, nearest first.
+PARTS = ["wrapper", "mpirun", "agent", "bfrun"]  # A rank's ancestors, nearest first.
 
 
 def rank_process(job, rank):
@@ -36,7 +36,8 @@ def shared_files(job):
     ],
 )
 def test_nothing_is_left_when_bfrun_returns(tmp_path, ending, code, last_line):
-    with Job(tmp_path, python(2, UNTIDY)) as job:
+    env = {"IGNORED": "TERM" * (ending == "failure")}
+    with Job(tmp_path, python(2, UNTIDY), env=env) as job:
         files = shared_files(job)
         if ending.startswith("SIG"):
             job.process.send_signal(getattr(signal, ending))
@@ -51,7 +52,8 @@ def test_nothing_is_left_when_bfrun_returns(tmp_path, ending, code, last_line):
 
 @pytest.mark.parametrize("victim", PARTS)
 def test_nothing_is_left_after_a_part_is_killed(tmp_path, victim):
-    with Job(tmp_path, python(2, UNTIDY)) as job:
+    env = {"IGNORED": "TERM" * (victim == "wrapper")}
+    with Job(tmp_path, python(2, UNTIDY), env=env) as job:
         files = shared_files(job)
         rank_process(job, 1).parents()[PARTS.index(victim)].kill()
         assert job.process.wait(TIMEOUT) != 0
@@ -61,8 +63,10 @@ def test_nothing_is_left_after_a_part_is_killed(tmp_path, victim):
 @pytest.mark.thorough
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_after_a_signal_during_start_up(tmp_path, number):
+    # A rank inside MPI_Init ignores Ctrl-C, and would sit out the grace period.
+    arguments = ["--grace-period", "0", *python(3, "from mpi4py import MPI; time.sleep(600)")]
     for delay in [0, 0.002, 0.01, 0.02, 0.04, 0.08, 0.16]:
-        with Job(tmp_path, python(3, "from mpi4py import MPI; time.sleep(600)")) as job:
+        with Job(tmp_path, arguments) as job:
             time.sleep(delay)
             job.process.send_signal(number)
             assert job.process.wait(TIMEOUT) in (-number, 128 + number)
@@ -75,7 +79,7 @@ def test_ctrl_c_lets_finally_blocks_run(tmp_path):
             mark(f"ready{rank}")
             time.sleep(600)
         finally:
-            time.sleep(0.5 * rank)
+            time.sleep(0.2 * rank)
             print("saved", rank)
     """
     with Job(tmp_path, python(2, program)) as job:

@@ -6,6 +6,7 @@ from bfrun_harness import python, run
 import rust_examples
 
 MPIRUN_HINT = "hint: any message from Open MPI is above; --verbose shows how mpirun is started\n"
+SHORT_WAIT = {"BFRUN_ROOT_CAUSE_MS": "100"}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,18 @@ def test_later_failures_do_not_change_the_code(tmp_path):
 
 
 def test_a_rank_that_succeeds_early_stops_nobody(tmp_path):
-    assert run(tmp_path, python(2, "time.sleep(rank); print(rank)")) == (0, "0\n1\n", "")
+    program = """
+        if rank == 0:
+            Path("pid").write_text(str(os.getppid()))
+            mark("ready")
+        else:
+            wait_for("ready")
+            # Rank 0's wrapper exits once bfrun has taken note.
+            while os.path.exists(f"/proc/{Path('pid').read_text()}"):
+                time.sleep(0.01)
+        print(rank)
+    """
+    assert run(tmp_path, python(2, program)) == (0, "0\n1\n", "")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +136,7 @@ def test_a_follower_is_the_cause_if_nobody_else_fails(tmp_path, notify):
         "cause: it had ended or left the call, so rank 0 exited with code 4\n"
         "hint: a rank that runs out of data before the others should call bf.join()\n"
     )
-    assert run(tmp_path, python(2, program)) == (4, "", message)
+    assert run(tmp_path, python(2, program), env=SHORT_WAIT) == (4, "", message)
 
 
 def test_a_failing_rank_that_blocks_in_finalize_stops_the_job(tmp_path, notify):
@@ -136,7 +148,8 @@ def test_a_failing_rank_that_blocks_in_finalize_stops_the_job(tmp_path, notify):
         sys.exit(3)
     """
     # MPI lets it go once rank 0 has been stopped.
-    assert run(tmp_path, python(2, program)) == (3, "", "error: rank 1 exited with code 3\n")
+    result = run(tmp_path, python(2, program), env=SHORT_WAIT)
+    assert result == (3, "", "error: rank 1 exited with code 3\n")
 
 
 def test_a_notice_outside_a_job_does_nothing(tmp_path, notify):

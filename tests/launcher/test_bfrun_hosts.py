@@ -42,10 +42,10 @@ def test_a_dry_run_shows_ranks_and_commands_and_contacts_no_one(tmp_path):
         "setting: PYTHONUNBUFFERED=1\n"
         "setting: OMPI_MCA_pml=ob1\n"
         "setting: OMPI_MCA_btl='self,vader,tcp'\n"
-        f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __guard\n"
-        f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __guard\n"
+        f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __agent\n"
+        f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __agent\n"
         f"{BFRUN.parent}/mpirun -np 6 --allow-run-as-root --oversubscribe --bind-to none "
-        f"--host 'b:3,localhost:1,ipv6-host-2:2' --with-ft ulfm {BFRUN} __keeper\n"
+        f"--host 'b:3,localhost:1,ipv6-host-2:2' --with-ft ulfm {BFRUN} __wrapper\n"
     )
     arguments = ["--dry-run", "-np", "6", *flags, "python", "train.py"]
     assert run(tmp_path, arguments, env=env) == (0, plan, "")
@@ -106,14 +106,14 @@ def test_slurm_gives_the_hosts_unless_the_user_does(tmp_path):
     ("ssh", "message"),
     [
         (
-            "echo 'bfrun guard, version 0.1.0'; cat >/dev/null",
+            'echo 7; echo \'{"bfrun_version": "0.1.0"}\'; cat >/dev/null',
             f"error: {OTHER} has another version of bluefog-rs\n"
             "cause: it has 0.1.0, and the launching host has VERSION\n" + INSTALL_HINT,
         ),
         (
             "echo Waiting >&2; sleep 600",
             f"error: cannot start bfrun on {OTHER}\n"
-            "cause: ssh gave no answer within 2 s:\n  Waiting\n"
+            "cause: ssh gave no answer within 1 s:\n  Waiting\n"
             "hint: check that the host is up; --check-timeout allows more time\n",
         ),
         (
@@ -127,7 +127,7 @@ def test_slurm_gives_the_hosts_unless_the_user_does(tmp_path):
 def test_a_host_that_does_not_answer_as_it_should(tmp_path, ssh, message):
     message = message.replace("VERSION", run(tmp_path, ["-v"])[1].split()[1])
     env = stand_in_ssh(tmp_path, ssh) if ssh else {"PATH": str(tmp_path)}
-    arguments = ["-np", "1", "-H", OTHER, "--check-timeout", "2", "true"]
+    arguments = ["-np", "1", "-H", OTHER, *["--check-timeout", "1"] * ("within" in message), "true"]
     assert run(tmp_path, arguments, env=env) == (1, "", message)
 
 

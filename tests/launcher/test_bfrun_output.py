@@ -125,7 +125,8 @@ def test_a_full_disk_is_an_error(tmp_path):
 
 @pytest.mark.thorough
 def test_a_reader_that_stalls_does_not_block_a_signal(tmp_path):
-    with Job(tmp_path, ["-np", "2", "yes"], stderr=subprocess.STDOUT) as job:
+    env = {"BFRUN_LAST_OUTPUT_MS": "100"}
+    with Job(tmp_path, ["-np", "2", "yes"], env=env, stderr=subprocess.STDOUT) as job:
         read_until(job.process.stdout.fileno(), b"y\n")
         job.process.send_signal(signal.SIGTERM)
         assert job.process.wait(TIMEOUT) == 143

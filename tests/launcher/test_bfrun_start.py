@@ -66,7 +66,7 @@ def test_dry_run_shows_the_plan_that_verbose_runs(tmp_path):
         "setting: OMPI_MCA_pml=ob1\n"
         "setting: OMPI_MCA_btl='self,vader'\n"
         f"{WHEEL}/bin/mpirun -np 1 --allow-run-as-root --oversubscribe --bind-to none "
-        f"--host localhost:1 {BFRUN} __keeper\n"
+        f"--host localhost:1 {BFRUN} __wrapper\n"
     )
     assert run(tmp_path, ["--dry-run", *arguments], env=env) == (0, plan, "")
     assert not (tmp_path / "a b").exists()

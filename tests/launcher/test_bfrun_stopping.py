@@ -35,7 +35,7 @@ def test_a_signal_spares_the_workers_so_that_ranks_can_save(tmp_path, name, in_s
 
 
 def test_a_slow_save_is_waited_for_and_named(tmp_path):
-    with Job(tmp_path, python(2, PREEMPTED)) as job:
+    with Job(tmp_path, python(2, PREEMPTED), env={"BFRUN_REMINDER_MS": "100"}) as job:
         job.wait_for("ready0", "ready1")
         job.process.send_signal(signal.SIGTERM)
         assert b"for ranks 0, 1 to exit" in job.process.stderr.readline()
@@ -59,11 +59,14 @@ def test_all_ranks_that_raise_finish_their_exit_handlers(tmp_path):
     code = """
         import atexit, bluefog.numpy as bf
         bf.init()
-        atexit.register(lambda: (time.sleep(3), mark(f"saved{rank}")))
+        atexit.register(lambda: (wait_for("stopping"), mark(f"saved{rank}")))
         bf.barrier()
         raise ValueError
     """
-    with Job(tmp_path, python(2, code)) as job:
+    waits = {f"BFRUN_{name}_MS": "100" for name in ("ROOT_CAUSE", "RAISE", "REMINDER")}
+    with Job(tmp_path, python(2, code), env=waits) as job:
+        assert any(b"for ranks 0, 1 to exit" in line for line in job.process.stderr)
+        job.mark("stopping")
         assert (job.finish()[0], saves(tmp_path)) == (1, ["saved0", "saved1"])
 
 

@@ -10,7 +10,7 @@ mod read;
 mod records;
 mod write;
 
-pub use read::{Damaged, parse};
+pub use read::parse;
 pub use records::{
     ClockSample, Consensus, Counters, Ending, Event, FORMAT, Header, Mark, PeerCounters, Rank,
 };

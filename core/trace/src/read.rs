@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
-use serde_json::from_str;
+use serde::de::Error as _;
 use serde_json::value::RawValue;
+use serde_json::{Error, from_str};
 
 use crate::records::{CONSENSUS, COUNTERS, ENDING, Event, HEADER, Header, Mark, Rank};
 
@@ -31,18 +32,9 @@ struct MarkArguments<'a> {
     tensor: Cow<'a, str>,
 }
 
-/// A line that is cut short or garbled.
-#[derive(Debug, PartialEq)]
-pub struct Damaged;
-
-impl From<serde_json::Error> for Damaged {
-    fn from(_: serde_json::Error) -> Self {
-        Self
-    }
-}
-
-/// A line's time and event. `None` for a line that holds no [`Event`], such as a bracket.
-pub fn parse(line: &[u8]) -> Result<Option<(f64, Event<'_>)>, Damaged> {
+/// A line's time and event. `None` for a line that holds no [`Event`], such as a bracket, and
+/// an error for one that is cut short or garbled.
+pub fn parse(line: &[u8]) -> Result<Option<(f64, Event<'_>)>, Error> {
     let line = line.trim_ascii();
     // A running job writes its next event over the closing bracket, so a reader that stops at the
     // file's earlier length may see only that event's `{`.
@@ -53,7 +45,7 @@ pub fn parse(line: &[u8]) -> Result<Option<(f64, Event<'_>)>, Damaged> {
         serde_json::from_slice(line.strip_suffix(b",").unwrap_or(line))?;
     let event = match (ph, &*name) {
         ('B' | 'E' | 'b' | 'e', _) => {
-            let (thread, id) = tid.zip(id2).ok_or(Damaged)?;
+            let (thread, id) = tid.zip(id2).ok_or_else(|| Error::missing_field("id2"))?;
             let MarkArguments { tensor } = from_str(args.get())?;
             Event::Mark(Mark { phase: ph, name, tensor, thread, id: id.local })
         }
@@ -63,7 +55,7 @@ pub fn parse(line: &[u8]) -> Result<Option<(f64, Event<'_>)>, Damaged> {
         ('M', ENDING) => Event::Ending(from_str(args.get())?),
         _ => return Ok(None),
     };
-    Ok(Some((ts.ok_or(Damaged)?, event)))
+    Ok(Some((ts.ok_or_else(|| Error::missing_field("ts"))?, event)))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
-//! A frame is one message as one line of JSON. It is a line because srun passes output on by lines.
+//! How every control message is sent: as one line of JSON, since srun passes output on by lines.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Result, Write};
 use std::{iter, thread};
 
 use crossbeam_channel::{Receiver, unbounded};
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 const LIMIT: u64 = 32 << 20;
 
 /// Writes one message.
-pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+pub fn send(mut to: impl Write, message: &impl Serialize) -> Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     to.write_all(&line)
@@ -20,7 +20,7 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
 
 /// Reads one message. The error is `UnexpectedEof` if the stream has ended, and `InvalidData` if
 /// the line is too long or is not a `T`.
-pub fn receive<T: DeserializeOwned>(from: impl BufRead) -> io::Result<T> {
+pub fn receive<T: DeserializeOwned>(from: impl BufRead) -> Result<T> {
     let (mut from, mut line) = (from.take(LIMIT), Vec::new());
     from.read_until(b'\n', &mut line)?;
     let invalid = |reason| io::Error::new(ErrorKind::InvalidData, reason);
@@ -31,10 +31,17 @@ pub fn receive<T: DeserializeOwned>(from: impl BufRead) -> io::Result<T> {
     }
 }
 
+/// The messages up to the stream's end, with an error for each line that is not a `T`.
+pub fn try_receive_all<T: DeserializeOwned>(from: impl Read) -> impl Iterator<Item = Result<T>> {
+    let mut from = BufReader::new(from);
+    let has_ended = |error: &io::Error| error.kind() != ErrorKind::InvalidData;
+    iter::repeat_with(move || receive(&mut from))
+        .take_while(move |it| !it.as_ref().is_err_and(has_ended))
+}
+
 /// The messages up to the stream's end or its first error.
 pub fn receive_all<T: DeserializeOwned>(from: impl Read) -> impl Iterator<Item = T> {
-    let mut from = BufReader::new(from);
-    iter::from_fn(move || receive(&mut from).ok())
+    try_receive_all(from).map_while(Result::ok)
 }
 
 /// As [`receive_all`], but read by a thread, so that the caller can wait for other things too.

@@ -16,4 +16,4 @@ mod socket;
 pub use member::{CallCounter, Member, notify};
 pub use messages::{Heartbeat, Loss, Notice, Purpose, Rank, Stream};
 pub use progress::{Call, Progress};
-pub use socket::{Client, Connection, Server, random_token};
+pub use socket::{Client, Connection, Server, random_token, set_keepalive};

@@ -1,4 +1,5 @@
-//! A rank's end: it sends bfrun heartbeats and notices, and bfrun tells it which ranks are lost.
+//! A rank's end of the control connection: it sends bfrun heartbeats and notices, and is told which
+//! ranks are lost.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -36,16 +37,14 @@ impl Member {
         let pid = getpid().as_raw_pid();
         let connection = Arc::new(client.connect(Purpose::Member { pid }, None)?);
         let survives = receive_unbuffered(&connection)?;
-        let ((timeouts, changes), beating) = (unbounded(), connection.clone());
+        let ((timeouts, changes), shared) = (unbounded(), connection.clone());
         let calls = CallCounter::default();
         let counter = calls.clone();
         thread::Builder::new().name("bluefog-heartbeat".into()).spawn(move || {
-            while frame::send(&*beating, &Heartbeat { timeout, progress: counter.progress() })
-                .is_ok()
-            {
-                match changes
-                    .recv_timeout(timeout.map_or(INTERVAL, |limit| INTERVAL.min(limit / 8)))
-                {
+            let heartbeat = |timeout| Heartbeat { timeout, progress: *counter.lock() };
+            while frame::send(&*shared, &heartbeat(timeout)).is_ok() {
+                let interval = timeout.map_or(INTERVAL, |limit| INTERVAL.min(limit / 8));
+                match changes.recv_timeout(interval) {
                     Ok(changed) => timeout = changed,
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => thread::sleep(INTERVAL),
@@ -61,9 +60,9 @@ impl Member {
     }
 
     /// Has a thread pass on every loss since `attach`. All ranks hear of them in the same order.
-    pub fn listen(&self, hear: impl Fn(Loss) + Send + 'static) -> io::Result<()> {
+    pub fn listen(&self, on_loss: impl Fn(Loss) + Send + 'static) -> io::Result<()> {
         let connection = self.connection.clone();
-        let listening = move || frame::receive_all(&*connection).for_each(hear);
+        let listening = move || frame::receive_all(&*connection).for_each(on_loss);
         thread::Builder::new().name("bluefog-losses".into()).spawn(listening).map(drop)
     }
 }
@@ -81,11 +80,8 @@ impl CallCounter {
 
     /// Tells bfrun the exact count. Call this as the rank exits, with any status.
     pub fn report(&self) {
-        notify(Notice::Progress(self.progress().unwrap_or_default()));
-    }
-
-    fn progress(&self) -> Option<Progress> {
-        *self.lock()
+        let progress = self.lock().unwrap_or_default();
+        notify(Notice::Progress(progress));
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Progress>> {

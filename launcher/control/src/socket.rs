@@ -28,12 +28,7 @@ const RANK: &str = "OMPI_COMM_WORLD_RANK";
 
 const HELLO_LIMIT: u64 = 1024;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
-/// The kernel answers keepalive probes, so a suspended process stays connected. A host that has
-/// gone silent is disconnected after 30 s.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(5))
-    .with_interval(Duration::from_secs(5))
-    .with_retries(5);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -64,8 +59,8 @@ impl Server {
             Some(address) => SocketAddr::new(address, 0).to_string(),
             None => format!("bfrun-{}", random_token()?),
         };
-        let (listener, place) = socket_for(&address)?;
-        listener.bind(&place)?;
+        let (listener, target) = socket_for(&address)?;
+        listener.bind(&target)?;
         listener.listen(i32::MAX)?;
         let address = listener.local_addr()?.as_socket().map_or(address, |it| it.to_string());
         Ok(Self { listener, address, secret: random_token()?, ranks })
@@ -87,7 +82,7 @@ impl Server {
         }
     }
 
-    /// Reads and checks the client's first message. The client waits until [`Self::welcome`].
+    /// Reads and checks the client's first message. The client waits until [`Self::acknowledge`].
     pub fn identify(&self, connection: &Connection) -> io::Result<(Rank, Purpose)> {
         connection.set_read_timeout(Some(HELLO_TIMEOUT))?;
         let hello: Hello = frame::receive(BufReader::new(connection.take(HELLO_LIMIT)))?;
@@ -100,7 +95,7 @@ impl Server {
     }
 
     /// Ends the handshake, so that the client's `connect` returns.
-    pub fn welcome(connection: &Connection) -> io::Result<()> {
+    pub fn acknowledge(connection: &Connection) -> io::Result<()> {
         frame::send(connection, &())
     }
 }
@@ -125,11 +120,11 @@ impl Client {
         Some(Self { rank: variable(RANK)?.parse().ok()?, ..Self::new(variable)? })
     }
 
-    /// Returns once bfrun has welcomed the connection.
+    /// Returns once bfrun has acknowledged the connection.
     pub fn connect(&self, purpose: Purpose, timeout: Option<Duration>) -> io::Result<Connection> {
-        let (connection, place) = socket_for(&self.address)?;
+        let (connection, target) = socket_for(&self.address)?;
         connection.set_write_timeout(timeout)?; // On Linux, this limits `connect` too.
-        connection.connect(&place)?;
+        connection.connect(&target)?;
         prepare(&connection)?;
         connection.set_read_timeout(timeout)?;
         let hello = Hello { secret: self.secret.clone(), rank: self.rank, purpose };
@@ -145,17 +140,28 @@ pub(crate) fn receive_unbuffered<T: DeserializeOwned>(connection: &Connection) -
 }
 
 fn socket_for(address: &str) -> io::Result<(Socket, SockAddr)> {
-    let place = match address.parse::<SocketAddr>() {
+    let target = match address.parse::<SocketAddr>() {
         Ok(address) => address.into(),
         Err(_) => SockAddr::unix(format!("\0{address}"))?,
     };
-    Ok((Socket::new(place.domain(), Type::STREAM, None)?, place))
+    Ok((Socket::new(target.domain(), Type::STREAM, None)?, target))
+}
+
+/// Has a TCP connection fail once the other host has been silent for six times `interval`. The
+/// kernel answers the probes, so a suspended process stays connected.
+pub fn set_keepalive(connection: &Connection, interval: Duration) -> io::Result<()> {
+    let keepalive = TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(5);
+    if connection.local_addr()?.is_unix() {
+        Ok(())
+    } else {
+        connection.set_tcp_keepalive(&keepalive)
+    }
 }
 
 fn prepare(connection: &Connection) -> io::Result<()> {
     if !connection.local_addr()?.is_unix() {
         connection.set_tcp_nodelay(true)?;
-        return connection.set_tcp_keepalive(&KEEPALIVE);
+        return set_keepalive(connection, KEEPALIVE_INTERVAL);
     }
     // An abstract socket has no permissions, and anyone may take its name once bfrun is gone.
     if socket_peercred(connection)?.uid != geteuid() {
@@ -169,7 +175,7 @@ mod tests {
     use super::*;
 
     /// What a server of two ranks makes of a client that it never answers.
-    fn greet(
+    fn identify(
         network: Option<IpAddr>,
         rank: Rank,
         secret: Option<&str>,
@@ -188,10 +194,10 @@ mod tests {
     #[test]
     fn only_a_rank_of_the_job_with_its_secret_is_identified() {
         for network in [None, Some([127, 0, 0, 1].into())] {
-            assert_eq!(greet(network, 1, None).unwrap(), (1, Purpose::Input));
-            assert!(greet(network, 2, None).is_err());
-            assert!(greet(network, 1, Some("")).is_err());
-            assert!(greet(network, 1, Some(&random_token().unwrap())).is_err());
+            assert_eq!(identify(network, 1, None).unwrap(), (1, Purpose::Input));
+            assert!(identify(network, 2, None).is_err());
+            assert!(identify(network, 1, Some("")).is_err());
+            assert!(identify(network, 1, Some(&random_token().unwrap())).is_err());
         }
     }
 }

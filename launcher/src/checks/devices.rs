@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use super::Problem;
+use super::problem::Problem;
 use crate::hosts::Host;
 use crate::options::Backend;
-use crate::survey::Facts;
-use crate::survey::gpu::Gpus;
+use crate::probe::HostInfo;
+use crate::probe::gpu::Gpus;
 use crate::words::counted;
 
 /// Open MPI asks for no limit at all. The defaults that break jobs are 64 KiB and 8 MiB.
@@ -22,11 +22,11 @@ pub fn must_count(backend: Backend, ranks: usize) -> bool {
 }
 
 /// The refusals under `nccl`, and under `auto` at most one notice, however many hosts fall short.
-pub fn gpus(backend: Backend, hosts: &[(&Host, &Facts)]) -> (Vec<Problem>, Vec<String>) {
+pub fn gpus(backend: Backend, hosts: &[(&Host, &HostInfo)]) -> (Vec<Problem>, Vec<String>) {
     let (mut problems, mut shortages) = (Vec::new(), Vec::new());
-    for (host, facts) in hosts.iter().filter(|_| backend != Backend::Mpi) {
+    for (host, info) in hosts.iter().filter(|_| backend != Backend::Mpi) {
         let (name, ranks) = (&host.name, host.ranks.len());
-        let (gpus, detail) = match &facts.gpus {
+        let (gpus, detail) = match &info.gpus {
             None => continue,
             Some(Gpus::NoDriver) => (0, " (it has no NVIDIA driver)".into()),
             Some(Gpus::Broken { reason }) => (0, format!(" (its driver is broken: {reason})")),
@@ -37,7 +37,7 @@ pub fn gpus(backend: Backend, hosts: &[(&Host, &Facts)]) -> (Vec<Problem>, Vec<S
         match backend {
             _ if ranks <= gpus => {}
             Backend::Nccl => problems.push(Problem::TooFewGpus { host: name.clone(), shortage }),
-            _ if gpus == 0 && !matches!(facts.gpus, Some(Gpus::Broken { .. })) => {}
+            _ if gpus == 0 && !matches!(info.gpus, Some(Gpus::Broken { .. })) => {}
             _ => shortages.push(shortage.split_whitespace().collect::<Vec<_>>().join(" ")),
         }
     }
@@ -51,13 +51,13 @@ pub fn gpus(backend: Backend, hosts: &[(&Host, &Facts)]) -> (Vec<Problem>, Vec<S
     (problems, notice.into_iter().collect())
 }
 
-pub fn infiniband(host: &Host, facts: &Facts) -> Vec<Problem> {
-    let (host, ports) = (&host.name, &facts.infiniband.ports);
+pub fn infiniband(host: &Host, info: &HostInfo) -> Vec<Problem> {
+    let (host, ports) = (&host.name, &info.infiniband.ports);
     let mut problems = Vec::new();
     if !ports.iter().any(|port| port.state == "ACTIVE") {
         problems.push(Problem::NoActivePort { host: host.clone(), ports: ports.clone() });
     }
-    if let Some(limit @ ..LEAST_LOCKED_MEMORY) = facts.infiniband.locked_memory_limit {
+    if let Some(limit @ ..LEAST_LOCKED_MEMORY) = info.infiniband.locked_memory_limit {
         problems.push(Problem::LockedMemory { host: host.clone(), limit });
     }
     problems

@@ -1,26 +1,27 @@
-//! The checks before launch, on all hosts at once. They end with a guard waiting on each host.
+//! The checks before launch, on all hosts at once. They end with an agent waiting on each host.
 
+mod agents;
 mod devices;
 mod network;
 mod problem;
-mod round;
 
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{env, fs};
 
-use crate::guard::{Guard, Request, shell};
+use crate::agent::{Agent, login};
 use crate::hosts::Host;
 use crate::options::{Backend, ClusterOptions};
-use crate::survey::{Facts, Questions};
+use crate::probe::network::Endpoint;
+use crate::probe::{HostInfo, Query};
+use crate::protocol::Request;
 use crate::variables::{self, Environment};
-pub use network::{Link, Network};
+use agents::Agents;
 pub use problem::Problem;
-use round::Rounds;
 
 /// The job that the checks are for.
-pub struct Subject<'a> {
+pub struct Target<'a> {
     pub hosts: &'a [Host],
     pub options: &'a ClusterOptions,
     pub environment: &'a Environment,
@@ -31,54 +32,56 @@ pub struct Subject<'a> {
 }
 
 /// The first three lists have an item for each host. Without problems none is `None`, except that
-/// a job of one host has no links.
+/// a job of one host has no endpoints.
 pub struct Findings {
-    pub guards: Vec<Option<Guard>>,
-    pub facts: Vec<Option<Facts>>,
-    pub links: Vec<Option<Link>>,
+    pub agents: Vec<Option<Agent>>,
+    pub info: Vec<Option<HostInfo>>,
+    pub endpoints: Vec<Option<Endpoint>>,
     pub problems: Vec<Problem>,
     pub notices: Vec<String>,
 }
 
-pub fn run(subject: &Subject) -> Findings {
-    let Subject { hosts, options, environment, .. } = *subject;
+pub fn run(target: &Target) -> Findings {
+    let Target { hosts, options, environment, executable, .. } = *target;
     let is_spread = hosts.len() > 1;
     let directory = working_directory(environment).filter(|_| is_spread);
     let backend = match environment.is_on(variables::OPS_ON_CPU) {
         true => Backend::Mpi,
         false => options.backend,
     };
-    let mut rounds = Rounds::start(subject);
-    let facts: Vec<Option<Facts>> = rounds.ask(|index| {
+    let mut agents = Agents::start(hosts, options.check_timeout, |host| {
+        login::command(host, options, executable)
+    });
+    let info: Vec<Option<HostInfo>> = agents.ask(|index| {
         let host = &hosts[index];
-        let questions = Questions {
+        let query = Query {
             directory: directory.clone(),
-            mpirun: subject.mpirun.filter(|_| is_spread || subject.is_thorough).map(Into::into),
-            gpus: subject.is_thorough || devices::must_count(backend, host.ranks.len()),
-            packages: subject.is_thorough,
+            mpirun: target.mpirun.filter(|_| is_spread || target.is_thorough).map(Into::into),
+            gpus: target.is_thorough || devices::must_count(backend, host.ranks.len()),
+            packages: target.is_thorough,
             limit: options.check_timeout / 2,
         };
-        Some(Request::Survey(shell::forwarded(host, environment), questions))
+        Some(Request::Probe(login::forwarded(host, environment), query))
     });
 
-    let answered = hosts.iter().zip(&facts).filter_map(|(host, it)| Some((host, it.as_ref()?)));
+    let answered = hosts.iter().zip(&info).filter_map(|(host, it)| Some((host, it.as_ref()?)));
     let answered: Vec<_> = answered.collect();
-    rounds.problems.extend(compare(&answered, directory, subject.mpirun));
-    let links = match answered.len() {
+    agents.problems.extend(compare(&answered, directory, target.mpirun));
+    let endpoints = match answered.len() {
         0 | 1 => vec![None; hosts.len()],
-        _ => network::settle(&mut rounds, &facts, options),
+        _ => network::choose(&mut agents, &info, options),
     };
-    let (guards, mut problems) = rounds.finish();
+    let Agents { handles: agents, mut problems, .. } = agents;
     let workers: Vec<_> = answered.into_iter().filter(|(host, _)| !host.ranks.is_empty()).collect();
     if options.use_infiniband {
         problems.extend(workers.iter().flat_map(|(host, it)| devices::infiniband(host, it)));
     }
     let (refusals, notices) = devices::gpus(backend, &workers);
     problems.extend(refusals);
-    Findings { guards, facts, links, problems, notices }
+    Findings { agents, info, endpoints, problems, notices }
 }
 
-/// As the shell spells it, since hosts may agree on a link's name but not on its target.
+/// As the shell spells it, since hosts may agree on a symlink's name but not on its target.
 fn working_directory(environment: &Environment) -> Option<OsString> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
     let is_current = |path: &&OsString| identity(path.as_ref()) == identity(".".as_ref());
@@ -88,19 +91,19 @@ fn working_directory(environment: &Environment) -> Option<OsString> {
 
 /// Every host needs the directory, the launching host's Open MPI, and a name of its own.
 fn compare(
-    answered: &[(&Host, &Facts)],
+    answered: &[(&Host, &HostInfo)],
     directory: Option<OsString>,
     mpirun: Option<&Path>,
 ) -> Vec<Problem> {
     let local = answered.iter().find(|(host, _)| host.is_local());
-    let ours = local.and_then(|(_, facts)| facts.mpi.clone()?.ok());
+    let ours = local.and_then(|(_, info)| info.mpi.clone()?.ok());
     let mut problems = Vec::new();
-    for (index, (host, facts)) in answered.iter().enumerate() {
+    for (index, (host, info)) in answered.iter().enumerate() {
         let name = || host.name.clone();
-        if let (Err(reason), Some(path)) = (facts.directory.clone(), directory.clone()) {
+        if let (Err(reason), Some(path)) = (info.directory.clone(), directory.clone()) {
             problems.push(Problem::NoDirectory { host: name(), path: path.into(), reason });
         }
-        match (facts.mpi.clone(), ours.clone(), mpirun) {
+        match (info.mpi.clone(), ours.clone(), mpirun) {
             (Some(Err(reason)), _, Some(path)) => {
                 problems.push(Problem::NoMpi { host: name(), path: path.into(), reason });
             }
@@ -109,9 +112,9 @@ fn compare(
             }
             _ => {}
         }
-        let twin = answered[..index].iter().find(|(_, other)| other.hostname == facts.hostname);
+        let twin = answered[..index].iter().find(|(_, other)| other.hostname == info.hostname);
         if let Some((first, _)) = twin {
-            let hostname = facts.hostname.clone();
+            let hostname = info.hostname.clone();
             problems.push(Problem::SameName { hosts: [first.name.clone(), name()], hostname });
         }
     }

@@ -7,30 +7,27 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, iter};
 
-use serde::Deserialize;
-
-use crate::checks::{self, Subject};
-use crate::diagnosis::Diagnosis;
-use crate::error::{Context, Error, Result};
+use crate::agent;
+use crate::checks::{self, Problem, Target};
+use crate::diagnosis::{Context, Diagnose, Diagnosis, Failure};
 use crate::hosts::{self, Host};
-use crate::launch::Installation;
 use crate::options::{ClusterOptions, DoctorOptions};
 use crate::output::print_text;
-use crate::survey::software;
+use crate::plan::Installation;
+use crate::probe::software;
 use crate::variables::Environment;
-use crate::{guard, survey};
-use report::{Exchange, HostReport, Report};
+use report::{Exchange, Report};
 
 /// Allowed for each pair of hosts, beyond the time for the job's own checks and start.
 const PAIR_LIMIT: Duration = Duration::from_secs(5);
 
 /// Returns the exit code, which is 1 if a job could not start.
-pub fn run(options: &DoctorOptions) -> Result<u8> {
+pub fn run(options: &DoctorOptions) -> Result<u8, Failure> {
     let (cluster, environment) = (&options.cluster, Environment::current());
     let hosts = hosts::place(cluster, options.ranks, &[], &environment, true)?;
     let executable = env::current_exe().context("find the bfrun executable")?;
     let installation = Installation::find(cluster.prefix.as_deref(), &executable, &environment);
-    let findings = checks::run(&Subject {
+    let findings = checks::run(&Target {
         hosts: &hosts,
         options: cluster,
         environment: &environment,
@@ -38,28 +35,24 @@ pub fn run(options: &DoctorOptions) -> Result<u8> {
         mpirun: installation.as_ref().ok().map(|it| it.mpirun.as_path()),
         is_thorough: true,
     });
-    guard::dismiss(findings.guards.into_iter().flatten());
+    agent::shut_down(findings.agents.into_iter().flatten());
 
-    let mut problems = installation.err().map_or(Vec::new(), |error| vec![Diagnosis::of(&error)]);
-    problems.extend(findings.problems.iter().map(Diagnosis::of));
+    let mut problems = installation.err().map_or(Vec::new(), |failure| failure.0);
+    problems.extend(findings.problems.iter().map(Problem::diagnose));
     let mut exchanges = Vec::new();
     if problems.is_empty() && !options.no_exchange {
         match exchange(&hosts, cluster, &executable, &environment) {
             Ok(measured) => exchanges = measured,
-            Err(reason) => problems.push(Diagnosis::of(&Error::Exchange(reason))),
+            Err(reason) => {
+                problems.push(Diagnosis::new("the doctor's test job failed").cause(reason))
+            }
         }
     }
-    let found = iter::zip(findings.facts, findings.links);
-    let hosts =
-        iter::zip(hosts, found).map(|(host, (facts, link))| HostReport::new(host, facts, link));
-    let report = Report::new(hosts.collect(), exchanges, findings.notices, problems);
-    let text = if options.json {
-        format!("{:#}\n", serde_json::json!(report))
-    } else {
-        report.to_string()
-    };
-    print_text(text)?;
-    Ok((!report.ok).into())
+    let hosts = iter::zip(hosts, findings.info).zip(findings.endpoints);
+    let hosts = hosts.map(|((host, info), endpoint)| (host, info, endpoint)).collect();
+    let report = Report { hosts, exchanges, notices: findings.notices, problems };
+    print_text(if options.json { format!("{:#}\n", report.json()) } else { report.to_string() })?;
+    Ok((!report.problems.is_empty()).into())
 }
 
 /// Starts a job with one rank on each host, or with two if there is only one host.
@@ -68,12 +61,7 @@ fn exchange(
     options: &ClusterOptions,
     executable: &Path,
     environment: &Environment,
-) -> survey::Answer<Vec<Exchange>> {
-    #[derive(Deserialize)]
-    struct Figures {
-        latency_us: f64,
-        megabytes_per_second: f64,
-    }
+) -> Result<Vec<Exchange>, String> {
     let mut workers: Vec<_> = hosts.iter().filter(|host| !host.ranks.is_empty()).collect();
     if let [only] = workers[..] {
         workers.push(only);
@@ -86,11 +74,9 @@ fn exchange(
     }
     job.arg(software::python()).args(["-c", include_str!("exchange.py")]);
     let limit = options.check_timeout * 2 + PAIR_LIMIT * workers.len() as u32;
-    let figures: Vec<Figures> = software::ask(&mut job, environment, limit)?;
-    let pair = |(host, Figures { latency_us, megabytes_per_second }): (&&Host, Figures)| Exchange {
-        hosts: [workers[0].name.clone(), host.name.clone()],
-        latency_us,
-        megabytes_per_second,
-    };
-    Ok(iter::zip(&workers[1..], figures).map(pair).collect())
+    let mut exchanges: Vec<Exchange> = software::ask(&mut job, environment, limit)?;
+    for (exchange, host) in exchanges.iter_mut().zip(&workers[1..]) {
+        exchange.hosts = [workers[0].name.clone(), host.name.clone()];
+    }
+    Ok(exchanges)
 }

@@ -4,8 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use super::list::BadEntry;
-use crate::diagnosis::Explain;
+use crate::diagnosis::{Diagnose, Diagnosis};
 use crate::words::counted;
+
+pub type Result<T> = std::result::Result<T, HostError>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HostError {
@@ -27,39 +29,36 @@ pub enum HostError {
     Pods(usize),
 }
 
-impl Explain for HostError {
-    fn reason(&self) -> Option<String> {
-        Some(match self {
-            Self::List(entry) | Self::Line { entry, .. } => entry.reason.clone(),
-            Self::Unreadable { source, .. } => source.to_string(),
-            Self::Empty(_) => return None,
-            Self::TooFewSlots { slots, .. } => {
-                format!("the hosts offer {}", counted(*slots, "slot"))
+impl Diagnose for HostError {
+    fn diagnose(&self) -> Diagnosis {
+        const HOSTFILE: &str =
+            "a hostfile has one host on each line: `a`, `a:4`, `a 4` or `a slots=4`";
+        let error = Diagnosis::new(self).exit_code(2);
+        match self {
+            Self::List(entry) => {
+                error.cause(&entry.reason).hint("a list looks like `-H a:4,me@b:4,[fd00::3]:2`")
             }
-            Self::Slurm { variable, value } => format!("{variable} is {value:?}"),
-            Self::Copies(_) => "each would start a job of its own on the whole allocation".into(),
-            Self::Pods(_) => "each would start a job of its own, and train alone".into(),
-        })
-    }
-
-    fn hint(&self) -> Option<String> {
-        Some(match self {
-            Self::List(_) => "a list looks like `-H a:4,me@b:4,[fd00::3]:2`".into(),
-            Self::Line { .. } | Self::Unreadable { .. } | Self::Empty(_) => {
-                "a hostfile has one host on each line: `a`, `a:4`, `a 4` or `a slots=4`".into()
+            Self::Line { entry, .. } => error.cause(&entry.reason).hint(HOSTFILE),
+            Self::Unreadable { source, .. } => error.cause(source).hint(HOSTFILE),
+            Self::Empty(_) => error.hint(HOSTFILE),
+            Self::TooFewSlots { slots, .. } => error
+                .cause(format!("the hosts offer {}", counted(*slots, "slot")))
+                .hint(format!("add a host, give one more slots (`a:4`), or pass `-np {slots}`")),
+            Self::Slurm { variable, value } => {
+                error.cause(format!("{variable} is {value:?}")).hint("name the hosts with -H")
             }
-            Self::TooFewSlots { slots, .. } => {
-                format!("add a host, give one more slots (`a:4`), or pass `-np {slots}`")
+            Self::Copies(_) => {
+                error.cause("each would start a job of its own on the whole allocation").hint(
+                    "run bfrun once, without srun; for a separate job in each task, pass \
+                    `-H localhost:N`",
+                )
             }
-            Self::Slurm { .. } => "name the hosts with -H".into(),
-            Self::Copies(_) => "run bfrun once, without srun; for a separate job in each task, \
-                pass `-H localhost:N`"
-                .into(),
             Self::Pods(_) => {
-                "run bfrun once, and name the hosts or pods in -H; for a separate job \
-                in each, pass `-H localhost:N`"
-                    .into()
+                error.cause("each would start a job of its own, and train alone").hint(
+                    "run bfrun once, and name the hosts or pods in -H; for a separate job in each, \
+                pass `-H localhost:N`",
+                )
             }
-        })
+        }
     }
 }

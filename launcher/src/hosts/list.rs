@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use crate::options::parse_count;
+use crate::values::{parse_count, parse_host, parse_user, parse_word};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -30,11 +30,7 @@ pub fn parse_list(text: &str) -> Result<Vec<Entry>, BadEntry> {
 pub fn parse_file(bytes: &[u8]) -> Result<Vec<Entry>, BadEntry> {
     // A byte-order mark selects UTF-16, which PowerShell writes. Comments may be in any encoding.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    // Converting line ends twice gives CR CR LF.
-    let text = text.replace("\r\r\n", "\n").replace("\r\n", "\n");
-    let lines = text.split(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']);
-    // Joined files have a mark at each seam, and DOS ends a file with Ctrl-Z.
-    let lines = lines.map(|line| line.trim_matches(['\u{feff}', '\u{1a}']));
+    let lines = text.lines().flat_map(|line| line.trim_end().split('\r'));
     parse_all(lines.map(|line| line.split('#').next().unwrap_or_default()))
 }
 
@@ -98,39 +94,16 @@ fn split_count(host: &str) -> Parsed<(String, Option<&str>)> {
         };
     }
     let (name, count) = host.split_once(':').map_or((host, None), |(a, b)| (a, Some(b)));
-    Ok((parse_name(name)?, count))
+    Ok((parse_host(name)?, count))
 }
 
 /// In its shortest spelling, so that repeats are found.
 fn parse_ipv6(text: &str) -> Option<String> {
     let (address, zone) = text.split_at(text.find('%').unwrap_or(text.len()));
     if let Some(interface) = zone.strip_prefix('%') {
-        check_word("an interface", interface, "._-").ok()?;
+        parse_word("an interface", interface, "._-").ok()?;
     }
     Some(format!("{}{zone}", address.parse::<Ipv6Addr>().ok()?))
-}
-
-pub fn parse_name(name: &str) -> Parsed<String> {
-    check_word("a host name", name, "._-")?;
-    if name.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err("a number is not a host name".into());
-    }
-    Ok(name.into())
-}
-
-/// Directory services put `@` and `\` in names.
-pub fn parse_user(user: &str) -> Parsed<String> {
-    check_word("a user name", user, "._-@\\").map(|()| user.into())
-}
-
-fn check_word(kind: &str, word: &str, punctuation: &str) -> Parsed<()> {
-    let stray = word.chars().find(|c| !c.is_ascii_alphanumeric() && !punctuation.contains(*c));
-    match stray {
-        _ if word.is_empty() => Err(format!("{kind} is missing")),
-        _ if word.starts_with('-') => Err(format!("{kind} cannot start with '-'")),
-        Some(stray) => Err(format!("{kind} cannot contain {stray:?}")),
-        None => Ok(()),
-    }
 }
 
 fn parse_slots(text: &str) -> Parsed<usize> {

@@ -1,8 +1,8 @@
 //! Which hosts the job has, and which ranks each one runs.
 
 mod error;
-mod here;
 mod list;
+mod local;
 mod slurm;
 
 use std::collections::HashMap;
@@ -10,15 +10,13 @@ use std::fs;
 use std::net::IpAddr;
 use std::ops::Range;
 
-use crate::control::Rank;
-use crate::options::ClusterOptions;
-use crate::variables::Environment;
-pub use error::HostError;
-use here::Here;
-use list::Entry;
-pub use list::parse_user;
+use bluefog_control::Rank;
 
-type Result<T> = std::result::Result<T, HostError>;
+use crate::options::ClusterOptions;
+use crate::probe::system::hostname;
+use crate::variables::Environment;
+use error::{HostError, Result};
+use list::Entry;
 
 /// How bfrun starts a process on a host.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -86,17 +84,17 @@ pub fn place(
     };
     entries.retain(|entry| entry.slots > 0 && !lost.contains(&entry.name));
 
-    let here = Here::new(environment);
+    let is_this_host = local::matcher(environment);
     let mut resolved = vec![Vec::new(); entries.len()];
     let mut gpus = HashMap::new();
-    if may_ask && entries.iter().any(|entry| !here.is(&entry.name, &[])) {
-        resolved = here::resolve(entries.iter().map(|entry| entry.name.clone()));
+    if may_ask && entries.iter().any(|entry| !is_this_host(&entry.name, &[])) {
+        resolved = local::resolve(entries.iter().map(|entry| entry.name.clone()));
         gpus = slurm::gpus(environment, options.check_timeout);
     }
     let mut hosts = Vec::<Host>::new();
     for (Entry { name, user, slots }, resolved) in entries.into_iter().zip(resolved) {
         let is_allocated = allocation.iter().any(|node| node.name == name);
-        let access = match here.is(&name, &resolved) {
+        let access = match is_this_host(&name, &resolved) {
             true => Access::Local,
             false if is_allocated => Access::Srun,
             false => Access::Ssh,
@@ -108,7 +106,7 @@ pub fn place(
         }
     }
     if !hosts.iter().any(Host::is_local) {
-        let (name, access, resolved) = (crate::survey::hostname(), Access::Local, Vec::new());
+        let (name, access, resolved) = (hostname(), Access::Local, Vec::new());
         hosts.push(Host { name, user: None, ranks: 0..0, access, resolved, gres: None });
     }
     number_ranks(&mut hosts);
@@ -132,11 +130,10 @@ fn number_ranks(hosts: &mut [Host]) {
 fn listed(options: &ClusterOptions) -> Result<Option<Vec<Entry>>> {
     let (entries, source) = match options.hostfile.clone() {
         Some(path) => {
-            let bytes = fs::read(&path);
-            let bytes =
-                bytes.map_err(|source| HostError::Unreadable { path: path.clone(), source });
+            let unreadable = |source| HostError::Unreadable { path: path.clone(), source };
+            let bytes = fs::read(&path).map_err(unreadable)?;
             let source = path.display().to_string();
-            (list::parse_file(&bytes?).map_err(|entry| HostError::Line { path, entry })?, source)
+            (list::parse_file(&bytes).map_err(|entry| HostError::Line { path, entry })?, source)
         }
         None if options.hosts.is_empty() => return Ok(None),
         None => (list::parse_list(&options.hosts.join(",")).map_err(HostError::List)?, "-H".into()),

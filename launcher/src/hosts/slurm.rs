@@ -5,10 +5,10 @@ use std::process::Command;
 use std::time::Duration;
 use std::{iter, mem};
 
-use super::list::{Entry, parse_name};
-use super::{HostError, Result};
-use crate::options::parse_count;
+use super::error::{HostError, Result};
+use super::list::Entry;
 use crate::process::output_within;
+use crate::values::{parse_count, parse_host};
 use crate::variables::Environment;
 
 const NODES: &str = "SLURM_JOB_NODELIST";
@@ -89,7 +89,7 @@ fn expand_nodes(mut nodes: &str) -> Option<Vec<String>> {
         names.extend(mem::replace(&mut stems, vec![String::new()]));
         match rest.strip_prefix(',') {
             Some(rest) => nodes = rest,
-            None => return names.iter().map(|name| parse_name(name).ok()).collect(),
+            None => return names.iter().map(|name| parse_host(name).ok()).collect(),
         }
     }
 }

@@ -9,14 +9,22 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::Source;
+use bluefog_control::{Rank, Stream};
 
 /// How long a bar or prompt stays unfinished before it is shown.
 const SHOW_AFTER: Duration = Duration::from_millis(100);
 /// How long other ranks' output waits for an open line that is not a bar.
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 /// How much output waits for it.
 const WAITING_LIMIT: usize = 64 << 20;
+
+/// A writer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    /// `None` is mpirun, its daemons and their logins.
+    pub rank: Option<Rank>,
+    pub stream: Stream,
+}
 
 #[derive(Default)]
 pub struct Lines {
@@ -94,7 +102,7 @@ impl Lines {
     pub fn poll_output(&mut self, now: Instant) -> Vec<u8> {
         if let Some(since) = self.waiting_since
             && (self.prompt().is_none()
-                || now >= since + PATIENCE
+                || now >= since + MAX_WAIT
                 || self.waiting.len() > WAITING_LIMIT)
         {
             self.release_waiting();
@@ -108,7 +116,7 @@ impl Lines {
 
     /// When to poll again, if nothing is written before.
     pub fn poll_deadline(&self) -> Option<Instant> {
-        let waiting = self.waiting_since.map(|since| since + PATIENCE);
+        let waiting = self.waiting_since.map(|since| since + MAX_WAIT);
         self.live_tails().map(|(_, due)| due).chain(waiting).min()
     }
 
@@ -116,7 +124,7 @@ impl Lines {
     fn live_tails(&self) -> impl Iterator<Item = (Source, Instant)> {
         self.tails.iter().filter_map(|(&source, tail)| {
             let delay = match self.must_wait(source) {
-                true => PATIENCE,
+                true => MAX_WAIT,
                 false => SHOW_AFTER,
             };
             let since = tail.unseen_since?;

@@ -1,7 +1,7 @@
 //! The thread that writes the job's output to bfrun's stdout and stderr.
 
-mod copies;
 mod lines;
+mod tee;
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,25 +10,34 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Instant;
 
+use bluefog_control::{Rank, Stream};
 use crossbeam_channel::{Receiver, Sender, at, bounded, never, select};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::fstat;
 use rustix::io::{Errno, retry_on_intr, write};
+use signal_hook::consts::SIGPIPE;
 
-use crate::control::{Rank, Stream};
-use crate::error::Error;
-pub use copies::Copies;
+use crate::diagnosis::{Diagnose, Diagnosis};
+use crate::process::Exit;
 use lines::Lines;
+pub use lines::Source;
+pub use tee::Tee;
 
 /// Chunks in flight. Beyond that a slow reader holds the ranks back instead of filling memory.
 const QUEUE: usize = 64;
 const CHUNK: usize = 1 << 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
-    /// `None` is mpirun, its daemons and their logins.
-    pub rank: Option<Rank>,
-    pub stream: Stream,
+/// bfrun cannot write to its stdout or stderr.
+#[derive(Debug)]
+pub struct OutputError(io::Error);
+
+impl Diagnose for OutputError {
+    fn diagnose(&self) -> Diagnosis {
+        let is_silent = self.0.kind() == io::ErrorKind::BrokenPipe; // `bfrun ... | head` is fine.
+        let code = if is_silent { Exit::Signal(SIGPIPE).code() } else { 1 };
+        let error = Diagnosis::new("cannot write the ranks' output").cause(&self.0);
+        Diagnosis { is_silent, ..error.exit_code(code) }
+    }
 }
 
 enum Message {
@@ -39,7 +48,8 @@ enum Message {
     Finish { end_line: bool },
 }
 
-/// A handle on the thread. Any call but `tell` and `mute_mpirun` may block while bfrun's output is not being read.
+/// A handle on the thread. Any call but `notice` and `mute_mpirun` may block while bfrun's output
+/// is not being read.
 #[derive(Clone)]
 pub struct Printer {
     sender: Sender<Message>,
@@ -48,7 +58,7 @@ pub struct Printer {
 
 impl Printer {
     /// The receiver gets the errors from writing, and disconnects when the printer has finished.
-    pub fn start() -> (Self, Receiver<io::Error>) {
+    pub fn start() -> (Self, Receiver<OutputError>) {
         let (sender, messages) = bounded(QUEUE);
         let (failed, errors) = bounded(2); // At most one from each destination.
         thread::spawn(move || print(&messages, &failed));
@@ -77,7 +87,7 @@ impl Printer {
     }
 
     /// Prints a notice of bfrun's own between the ranks' lines. This never blocks.
-    pub fn tell(&self, notice: &str) {
+    pub fn notice(&self, notice: &str) {
         // No rank has this number, so the line waits for theirs as any other would.
         let source = Source { rank: Some(Rank::MAX), stream: Stream::Stderr };
         let (printer, line) = (self.clone(), format!("notice: {notice}\n"));
@@ -94,7 +104,7 @@ impl Printer {
         self.send(Message::EchoNewline);
     }
 
-    /// Finishes once all attached readers have ended. `end_line` makes room for a message on stderr.
+    /// Finishes once all attached readers have ended. `end_line` ends any open line on stderr.
     pub fn finish(&self, end_line: bool) {
         self.send(Message::Finish { end_line });
     }
@@ -104,14 +114,17 @@ impl Printer {
     }
 }
 
-/// For bfrun's own text, when there is no job.
-pub fn print_text(text: impl AsRef<[u8]>) -> Result<(), Error> {
-    write_all(io::stdout().as_fd(), text.as_ref()).map_err(Error::Output)
+// These three print bfrun's own text, while no job runs.
+pub fn print_text(text: impl AsRef<[u8]>) -> Result<(), OutputError> {
+    write_all(io::stdout().as_fd(), text.as_ref()).map_err(OutputError)
 }
 
-/// A notice of bfrun's own, when there is no job.
-pub fn tell(notice: &str) -> Result<(), Error> {
-    write_all(io::stderr().as_fd(), format!("notice: {notice}\n").as_bytes()).map_err(Error::Output)
+pub fn print_error_text(text: impl AsRef<[u8]>) -> Result<(), OutputError> {
+    write_all(io::stderr().as_fd(), text.as_ref()).map_err(OutputError)
+}
+
+pub fn print_notice(notice: &str) -> Result<(), OutputError> {
+    print_error_text(format!("notice: {notice}\n"))
 }
 
 struct Destination<'a> {
@@ -120,14 +133,15 @@ struct Destination<'a> {
     has_failed: bool,
 }
 
-fn print(messages: &Receiver<Message>, failed: &Sender<io::Error>) {
+fn print(messages: &Receiver<Message>, failed: &Sender<OutputError>) {
     let (stdout, stderr) = (io::stdout(), io::stderr());
     let mut fds = vec![stdout.as_fd(), stderr.as_fd()];
     // On a terminal, or after `2>&1`, a line on one stream could land in a line on the other.
     fds.dedup_by_key(|fd| fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)));
     let last = fds.len() - 1;
     let index = |source: Source| (source.stream as usize).min(last);
-    let mut destinations: Vec<_> = fds.into_iter().map(Destination::new).collect();
+    let destination = |fd| Destination { fd, lines: Lines::default(), has_failed: false };
+    let mut destinations: Vec<_> = fds.into_iter().map(destination).collect();
 
     let (mut open, mut finish) = (0, None);
     while open > 0 || finish.is_none() {
@@ -163,19 +177,15 @@ fn print(messages: &Receiver<Message>, failed: &Sender<io::Error>) {
     }
 }
 
-impl<'a> Destination<'a> {
-    fn new(fd: BorrowedFd<'a>) -> Self {
-        Self { fd, lines: Lines::default(), has_failed: false }
-    }
-
+impl Destination<'_> {
     /// After a failure it discards, so that the ranks do not block on their way out.
-    fn flush(&mut self, failed: &Sender<io::Error>) {
+    fn flush(&mut self, failed: &Sender<OutputError>) {
         let bytes = self.lines.poll_output(Instant::now());
         if !self.has_failed
             && let Err(error) = write_all(self.fd, &bytes)
         {
             self.has_failed = true;
-            let _ = failed.send(error);
+            let _ = failed.send(OutputError(error));
         }
     }
 }

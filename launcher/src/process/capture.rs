@@ -7,7 +7,8 @@ use std::time::Duration;
 use crossbeam_channel::bounded;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Exit, die_with_parent};
+use super::exit::Exit;
+use super::spawn::die_with_parent;
 
 /// The command's stdout, or what went wrong, with its stderr. Call it on the main thread.
 pub fn output_within(command: &mut Command, limit: Duration) -> Result<String, String> {
@@ -27,7 +28,7 @@ pub fn output_within(command: &mut Command, limit: Duration) -> Result<String, S
     }
 }
 
-/// Another program's words, each line indented after a colon. Only the last few are kept.
+/// The last lines of another program's output, indented after a colon, to append to a sentence.
 pub fn quoted_lines(bytes: &[u8]) -> String {
     const KEPT: usize = 20;
     let text = String::from_utf8_lossy(bytes);

@@ -2,12 +2,12 @@
 
 use std::f64::consts::TAU;
 
+use bluefog_trace::Rank;
 use maud::{Markup, html};
 
 use super::figures::{duration, size};
 use super::record::{PHASES, Phases};
 use super::summary::Edges;
-use crate::control::Rank;
 
 /// The columns of a strip.
 const COLUMNS: usize = 240;

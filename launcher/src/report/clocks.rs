@@ -1,12 +1,13 @@
-//! How the ranks' clocks differ, from the calls in which they met.
+//! Aligns the ranks' clocks, from samples that both ends of an edge take of the same call.
 //!
-//! Neither end of an edge can have the other's claim before that was sent, which bounds the offset
-//! on both sides. Whichever is late, both have it at nearly the same moment, which gives the
-//! estimate. Each rank is tied to the lowest one by the path with the tightest bounds.
+//! In a call, each end sends the other a header. Neither can have the other's header before it was
+//! sent, which bounds the offset between their clocks on both sides. Whichever end is late, both
+//! have the two headers at nearly the same moment, which gives the estimate. Each rank is aligned
+//! with the lowest one along the path with the tightest bounds.
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::control::Rank;
+use bluefog_trace::Rank;
 
 /// Clocks drift, so each stretch of this many microseconds gets an estimate of its own.
 const WINDOW: f64 = 2e6;
@@ -14,19 +15,19 @@ const WINDOW: f64 = 2e6;
 const JITTER: f64 = 5.0;
 
 #[derive(Clone, Copy)]
-pub struct Meeting {
-    /// Before this rank sent its claim.
+pub struct ClockSample {
+    /// Before this rank sent its header.
     pub opened: f64,
     /// After it got the peer's.
     pub agreed: f64,
 }
 
-/// What one rank has noted.
+/// All the samples of one rank.
 #[derive(Default)]
-pub struct Diary {
+pub struct ClockSamples {
     pub host: String,
     /// By peer, and then by an id that both ends share.
-    pub meetings: BTreeMap<Rank, HashMap<u64, Meeting>>,
+    pub by_peer: BTreeMap<Rank, HashMap<u64, ClockSample>>,
 }
 
 /// Turns one rank's times into another's.
@@ -35,7 +36,7 @@ pub struct Clock {
     /// Times in order, each with what to add to it. Between them the offset changes evenly.
     offsets: Vec<(f64, f64)>,
     /// How wrong it could be in a typical window. `None` if nothing ties it to the lowest rank.
-    pub doubt: Option<f64>,
+    pub uncertainty: Option<f64>,
 }
 
 impl Clock {
@@ -55,7 +56,7 @@ impl Clock {
         for (time, offset) in &mut self.offsets {
             *offset += next.offset(*time + *offset);
         }
-        Self { doubt: self.doubt.zip(next.doubt).map(|(a, b)| a + b), ..self }
+        Self { uncertainty: self.uncertainty.zip(next.uncertainty).map(|(a, b)| a + b), ..self }
     }
 }
 
@@ -66,7 +67,7 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// What to add to the first clock to get the second, and how wrong that could be.
-fn estimate(pairs: &[(Meeting, Meeting)], share_host: bool) -> (f64, f64) {
+fn estimate(pairs: &[(ClockSample, ClockSample)], share_host: bool) -> (f64, f64) {
     let least = pairs.iter().map(|(a, b)| b.opened - a.agreed).fold(f64::MIN, f64::max);
     let most = pairs.iter().map(|(a, b)| b.agreed - a.opened).fold(f64::MAX, f64::min);
     if share_host && least <= JITTER && -JITTER <= most {
@@ -78,39 +79,44 @@ fn estimate(pairs: &[(Meeting, Meeting)], share_host: bool) -> (f64, f64) {
     (offset, (offset - least).abs().max((most - offset).abs()))
 }
 
-/// From the first rank's times to the second's, if they have met.
-fn compare((from, ours): (Rank, &Diary), (to, theirs): (Rank, &Diary)) -> Option<Clock> {
-    let (own, others) = (ours.meetings.get(&to)?, theirs.meetings.get(&from)?);
+/// From the first rank's times to the second's, if they have sampled a call together.
+fn compare(
+    (from, ours): (Rank, &ClockSamples),
+    (to, theirs): (Rank, &ClockSamples),
+) -> Option<Clock> {
+    let (own, others) = (ours.by_peer.get(&to)?, theirs.by_peer.get(&from)?);
     let mut pairs: Vec<_> =
         own.iter().filter_map(|(id, it)| Some((*it, *others.get(id)?))).collect();
     pairs.sort_by(|a, b| a.0.agreed.total_cmp(&b.0.agreed));
-    let (mut rest, mut offsets, mut doubts) = (&pairs[..], Vec::new(), Vec::new());
+    let (mut rest, mut offsets, mut uncertainties) = (&pairs[..], Vec::new(), Vec::new());
     while let Some(first) = rest.first().map(|it| it.0.agreed) {
         let len = rest.partition_point(|it| it.0.agreed <= first + WINDOW).max(1);
-        let (offset, doubt) = estimate(&rest[..len], ours.host == theirs.host);
+        let (offset, uncertainty) = estimate(&rest[..len], ours.host == theirs.host);
         offsets.push((first.midpoint(rest[len - 1].0.agreed), offset));
-        doubts.push(doubt);
+        uncertainties.push(uncertainty);
         rest = &rest[len..];
     }
-    (!offsets.is_empty()).then(|| Clock { offsets, doubt: Some(median(doubts.into_iter())) })
+    (!offsets.is_empty())
+        .then(|| Clock { offsets, uncertainty: Some(median(uncertainties.into_iter())) })
 }
 
 /// Each rank's clock, by Dijkstra's algorithm. Ranks that nothing ties to the lowest are still
 /// aligned among themselves.
-pub fn align(diaries: &BTreeMap<Rank, &Diary>) -> BTreeMap<Rank, Clock> {
+pub fn align(all_samples: &BTreeMap<Rank, &ClockSamples>) -> BTreeMap<Rank, Clock> {
     let mut clocks = BTreeMap::new();
-    for &root in diaries.keys() {
-        let unmoved = Clock { offsets: Vec::new(), doubt: clocks.is_empty().then_some(0.0) };
+    for &root in all_samples.keys() {
+        let unmoved = Clock { offsets: Vec::new(), uncertainty: clocks.is_empty().then_some(0.0) };
         let mut queue = BTreeMap::from([((0, root), unmoved)]);
         while let Some(((distance, rank), clock)) = queue.pop_first() {
             if clocks.contains_key(&rank) {
                 continue;
             }
-            let diary = diaries[&rank];
-            for &peer in diary.meetings.keys().filter(|peer| !clocks.contains_key(*peer)) {
-                let step = diaries.get(&peer).and_then(|it| compare((peer, it), (rank, diary)));
+            let samples = all_samples[&rank];
+            for &peer in samples.by_peer.keys().filter(|peer| !clocks.contains_key(*peer)) {
+                let step =
+                    all_samples.get(&peer).and_then(|it| compare((peer, it), (rank, samples)));
                 if let Some(step) = step {
-                    let further = step.doubt.unwrap_or_default() as u64;
+                    let further = step.uncertainty.unwrap_or_default() as u64;
                     queue.insert((further.saturating_add(distance), peer), step.then(&clock));
                 }
             }
@@ -126,43 +132,43 @@ mod tests {
 
     const LATENCY: f64 = 40.0;
 
-    /// Ranks meet their neighbours in a chain every 50 ms for a minute, the higher one 10 ms late.
-    fn diaries(hosts: &[&str], read: impl Fn(Rank, f64) -> f64) -> Vec<Diary> {
-        let diary = |(rank, host): (Rank, &&str)| {
+    /// Neighbours in a chain exchange every 50 ms for a minute. The higher one is 10 ms late.
+    fn all_samples(hosts: &[&str], read: impl Fn(Rank, f64) -> f64) -> Vec<ClockSamples> {
+        let samples = |(rank, host): (Rank, &&str)| {
             let with = |peer: Rank| {
                 let (opened, agreed) = if peer < rank { (1e4, 1e4) } else { (0.0, 1e4 + LATENCY) };
                 let at = |id: u64, delay| read(rank, id as f64 * 5e4 + delay);
-                let meeting = |id| Meeting { opened: at(id, opened), agreed: at(id, agreed) };
-                (peer, (0..1200).map(|id| (id, meeting(id))).collect())
+                let sample = |id| ClockSample { opened: at(id, opened), agreed: at(id, agreed) };
+                (peer, (0..1200).map(|id| (id, sample(id))).collect())
             };
             let peers = (0..hosts.len()).filter(|peer| peer.abs_diff(rank) == 1);
-            Diary { host: host.to_string(), meetings: peers.map(with).collect() }
+            ClockSamples { host: host.to_string(), by_peer: peers.map(with).collect() }
         };
-        hosts.iter().enumerate().map(diary).collect()
+        hosts.iter().enumerate().map(samples).collect()
     }
 
     #[test]
     fn offsets_and_drift_are_undone_along_a_chain_though_one_end_is_always_late() {
         let read =
             |rank: Rank, time: f64| [0.0, 7e6, -3e8][rank] + time * [1.0, 1.0001, 0.99995][rank];
-        let diaries = diaries(&["a", "b", "c"], read);
-        for (rank, clock) in align(&diaries.iter().enumerate().collect()) {
+        let all_samples = all_samples(&["a", "b", "c"], read);
+        for (rank, clock) in align(&all_samples.iter().enumerate().collect()) {
             for time in [2e6, 31e6, 58e6] {
                 let error = (clock.correct(read(rank, time)) - time).abs();
                 // Each hop may add its latency, and its drift in half a window.
                 let limit = (LATENCY + 150e-6 * WINDOW / 2.0) * rank as f64;
                 assert!(error <= limit, "rank {rank} is off by {error}");
-                assert!(error <= clock.doubt.unwrap());
+                assert!(error <= clock.uncertainty.unwrap());
             }
         }
     }
 
     #[test]
-    fn ranks_of_one_host_stay_as_they_are_and_strangers_are_marked() {
-        let mut diaries = diaries(&["a", "a", "b"], |_, time| time);
-        diaries[2].meetings.clear();
-        let clocks = align(&diaries.iter().enumerate().collect());
-        let found: Vec<_> = clocks.values().map(|it| (it.offset(5e6), it.doubt)).collect();
+    fn ranks_of_one_host_stay_as_they_are_and_unconnected_ones_are_marked() {
+        let mut all_samples = all_samples(&["a", "a", "b"], |_, time| time);
+        all_samples[2].by_peer.clear();
+        let clocks = align(&all_samples.iter().enumerate().collect());
+        let found: Vec<_> = clocks.values().map(|it| (it.offset(5e6), it.uncertainty)).collect();
         assert_eq!(found, [(0.0, Some(0.0)), (0.0, Some(0.0)), (0.0, None)]);
     }
 }

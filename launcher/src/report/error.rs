@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use bluefog_trace::FORMAT;
 
-use crate::diagnosis::Explain;
+use crate::diagnosis::{Diagnose, Diagnosis};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReportError {
@@ -21,31 +21,23 @@ pub enum ReportError {
     WouldOverwrite(PathBuf),
 }
 
-impl Explain for ReportError {
-    fn reason(&self) -> Option<String> {
+impl Diagnose for ReportError {
+    fn diagnose(&self) -> Diagnosis {
+        const USAGE: &str = "after `bfrun -np 4 --timeline-filename out/trace python train.py`, \
+            run `bfrun report out/trace`";
+        let error = Diagnosis::new(self).exit_code(2);
         match self {
-            Self::NothingFound { prefix, notices } => Some(match notices.first() {
-                Some(notice) => notice.clone(),
-                None => format!("there is no {}0.json, nor that of another rank", prefix.display()),
-            }),
-            Self::Unreadable { source, .. } => Some(source.to_string()),
-            Self::Format { format, .. } => {
-                Some(format!("it has format {format}, and this bfrun reads format {FORMAT}"))
+            Self::Usage(_) => error.hint(USAGE),
+            Self::NothingFound { prefix, notices } => {
+                let none =
+                    format!("there is no {}0.json, nor that of another rank", prefix.display());
+                error.cause(notices.first().unwrap_or(&none)).hint(USAGE)
             }
-            Self::Usage(_) | Self::WouldOverwrite(_) => None,
+            Self::Unreadable { source, .. } => error.cause(source),
+            Self::Format { format, .. } => error
+                .cause(format!("it has format {format}, and this bfrun reads format {FORMAT}"))
+                .hint("use the bfrun of the version that ran the job"),
+            Self::WouldOverwrite(_) => error.hint("choose another name with --output"),
         }
-    }
-
-    fn hint(&self) -> Option<String> {
-        let hint = match self {
-            Self::Usage(_) | Self::NothingFound { .. } => {
-                "after `bfrun -np 4 --timeline-filename out/trace python train.py`, \
-                run `bfrun report out/trace`"
-            }
-            Self::Format { .. } => "use the bfrun of the version that ran the job",
-            Self::WouldOverwrite(_) => "choose another name with --output",
-            Self::Unreadable { .. } => return None,
-        };
-        Some(hint.into())
     }
 }

@@ -1,4 +1,4 @@
-//! Measurements to three digits, in the unit that suits them.
+//! Formats sizes and durations to three digits, in the unit that suits them.
 
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;

@@ -7,11 +7,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use bluefog_trace::{Event, FORMAT, Header, parse};
+use bluefog_trace::{Event, FORMAT, Header, Rank, parse};
 
-use super::ReportError;
-use crate::control::Rank;
-use crate::options::MAX_RANKS;
+use super::error::ReportError;
+use crate::values::MAX_RANKS;
 
 /// A file's header lies within this many bytes.
 const OPENING: u64 = 4096;

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use bluefog_trace::Ending;
+use bluefog_trace::{Ending, Rank};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
 use super::figures::{duration, size};
 use super::record::{Label, PHASES, Record};
 use super::summary::{Edges, Summary};
-use crate::control::Rank;
 
 /// Beyond this many ranks a circle has no room, and the matrix stands alone.
 const MOST_NODES: usize = 32;
@@ -220,7 +219,7 @@ fn clocks(summary: &Summary) -> Markup {
                         @for time in [member.source.start, member.record.end] {
                             td { (duration(member.clock.offset(time))) }
                         }
-                        td { (member.clock.doubt.map_or("unknown: no call ties it to the first".into(), duration)) }
+                        td { (member.clock.uncertainty.map_or("unknown: no call ties it to the first".into(), duration)) }
                     }
                 }
             }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
-use bluefog_trace::{Counters, Ending, Event, Mark};
+use bluefog_trace::{Counters, Ending, Event, Mark, Rank};
 
-use super::clocks::{Diary, Meeting};
+use super::clocks::{ClockSample, ClockSamples};
 use super::files::Source;
-use crate::control::Rank;
 
 /// A value for each of [`PHASES`].
 pub type Phases = [f64; 3];
@@ -56,7 +55,7 @@ pub struct Record {
     /// The time of each sample, and how the stretch before it was spent.
     pub stretches: Vec<(f64, Phases)>,
     pub peers: BTreeMap<Rank, Peer>,
-    pub diary: Diary,
+    pub clock_samples: ClockSamples,
     /// When it heard of each loss, the lost rank, and the reason.
     pub losses: Vec<(f64, Rank, String)>,
     pub consensus: Vec<(f64, Option<f64>)>,
@@ -68,7 +67,7 @@ pub struct Record {
 impl Record {
     pub fn read(source: &Source) -> io::Result<Self> {
         let mut record = Self { end: source.start, ..Self::default() };
-        record.diary.host.clone_from(&source.header.host);
+        record.clock_samples.host.clone_from(&source.header.host);
         record.damaged_lines = source.read(|time, event| {
             record.end = record.end.max(time);
             match event {
@@ -107,8 +106,8 @@ impl Record {
             peer.waited += waited;
         }
         for (rank, id, opened, agreed) in sample.clock_samples {
-            let meeting = Meeting { opened: time - opened, agreed: time - agreed };
-            self.diary.meetings.entry(rank).or_default().insert(id, meeting);
+            let sample = ClockSample { opened: time - opened, agreed: time - agreed };
+            self.clock_samples.by_peer.entry(rank).or_default().insert(id, sample);
         }
         self.losses.extend(sample.losses.into_iter().map(|(rank, reason)| (time, rank, reason)));
     }

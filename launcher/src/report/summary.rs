@@ -1,13 +1,14 @@
-//! What the ranks' records say together.
+//! Combines the ranks' records: who sent what, who waited for whom, and which rank was slowest.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::ReportError;
+use bluefog_trace::Rank;
+
 use super::clocks::{Clock, align};
+use super::error::ReportError;
 use super::figures::{duration, size};
 use super::files::{Found, Source};
 use super::record::{Label, Record, Total};
-use crate::control::Rank;
 use crate::words::{counted, listed};
 
 /// A value for each directed pair of ranks that has one above zero.
@@ -49,13 +50,12 @@ impl Summary {
         }
         let missing: Vec<_> = (0..size).filter(|rank| !members.contains_key(rank)).collect();
         if !missing.is_empty() {
-            notices.push(format!(
-                "there is no timeline of rank{} {}; each rank writes on its own host",
-                if missing.len() > 1 { "s" } else { "" },
-                listed(&missing, ", "),
-            ));
+            let (s, ranks) = (if missing.len() > 1 { "s" } else { "" }, listed(&missing, ", "));
+            let why = "each rank writes on its own host";
+            notices.push(format!("there is no timeline of rank{s} {ranks}; {why}"));
         }
-        let clocks = align(&members.iter().map(|(&rank, it)| (rank, &it.record.diary)).collect());
+        let clocks =
+            align(&members.iter().map(|(&rank, it)| (rank, &it.record.clock_samples)).collect());
         members.values_mut().zip(clocks.into_values()).for_each(|(it, clock)| it.clock = clock);
         let starts = members.values().map(|it| it.clock.correct(it.source.start));
         let ends = members.values().map(|it| it.clock.correct(it.record.end));

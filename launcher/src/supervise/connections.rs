@@ -1,4 +1,4 @@
-//! Serves the control connections, each on its own thread.
+//! Serves the control connections, each on its own thread, and turns what arrives into events.
 
 use std::io::{self, IsTerminal, Write};
 use std::net::Shutdown;
@@ -6,93 +6,85 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use bluefog_control::{Connection, Loss, Purpose, Rank, Server, Stream, frame, set_keepalive};
 use crossbeam_channel::Sender;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{read, retry_on_intr};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 
-use super::Message;
 use super::job::Event;
-use crate::control::{Connection, Heartbeat, Order, Purpose, Rank, Server, Stream, frame};
-use crate::error::{Context, Result};
-use crate::output::{Copies, Printer, Source};
+use crate::diagnosis::{Context, SystemError};
+use crate::output::{Printer, Source, Tee};
+use crate::plan::Plan;
+use crate::protocol::Order;
 
-/// A keeper that leaves an order unread for this long is frozen, and must not freeze bfrun.
+/// A wrapper that leaves an order unread for this long is frozen, and must not freeze bfrun.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct RankConnections {
+    wrapper: OnceLock<Connection>,
+    member: OnceLock<Connection>,
+    /// By [`Stream`].
+    outputs: [OnceLock<Connection>; 2],
+}
 
 pub struct Connections {
     server: Server,
-    keepers: Vec<OnceLock<Connection>>,
-    members: Vec<OnceLock<Connection>>,
-    /// By rank and [`Stream`].
-    outputs: Vec<[OnceLock<Connection>; 2]>,
+    ranks: Vec<RankConnections>,
     survives: bool,
-    messages: Sender<Message>,
+    keepalive: Duration,
+    events: Sender<Event>,
     printer: Printer,
-    copies: Copies,
+    tee: Tee,
 }
 
 impl Connections {
     pub fn serve(
         server: Server,
-        ranks: usize,
-        survives: bool,
-        messages: Sender<Message>,
+        plan: &Plan,
+        events: Sender<Event>,
         printer: Printer,
-        copies: Copies,
+        tee: Tee,
     ) -> Arc<Self> {
-        let connections = Arc::new(Self {
-            keepers: (0..ranks).map(|_| OnceLock::new()).collect(),
-            members: (0..ranks).map(|_| OnceLock::new()).collect(),
-            outputs: (0..ranks).map(|_| Default::default()).collect(),
-            survives,
-            server,
-            messages,
-            printer,
-            copies,
-        });
-        let shared = Arc::clone(&connections);
-        thread::spawn(move || {
-            if let Err(error) = shared.accept_all() {
-                shared.tell(Event::Failed(error));
-            }
-        });
-        connections
+        let ranks = (0..plan.ranks()).map(|_| RankConnections::default()).collect();
+        let (survives, keepalive) = (plan.options.min_ranks.is_some(), plan.timeouts.keepalive);
+        let this = Arc::new(Self { server, ranks, survives, keepalive, events, printer, tee });
+        let shared = Arc::clone(&this);
+        thread::spawn(move || shared.accept_all().map_err(|error| shared.fail(error)));
+        this
     }
 
-    /// A keeper that cannot be reached is disconnected, which its own thread then reports.
+    /// A wrapper that cannot be reached is disconnected, which its own thread then reports.
     pub fn order(&self, rank: Rank, order: &Order) {
-        if let Order::Tell(loss) = order {
-            // A rank that cannot hear is dead or frozen, which its keeper or its silence shows.
-            let _ = self.members[rank].get().map(|member| frame::send(member, loss));
-            return;
-        }
-        let keeper = self.keepers[rank].get();
-        if keeper.is_some_and(|keeper| frame::send(keeper, order).is_err()) {
+        if self.ranks[rank].wrapper.get().is_some_and(|it| frame::send(it, order).is_err()) {
             self.disconnect(rank);
         }
     }
 
-    /// Makes a keeper end its rank and itself.
+    /// A rank that cannot hear this is dead or frozen, which its wrapper or its silence shows.
+    pub fn announce(&self, rank: Rank, loss: &Loss) {
+        let _ = self.ranks[rank].member.get().map(|member| frame::send(member, loss));
+    }
+
+    /// Makes a wrapper end its rank and itself.
     pub fn disconnect(&self, rank: Rank) {
-        if let Some(keeper) = self.keepers[rank].get() {
-            let _ = keeper.shutdown(Shutdown::Both);
-        }
+        let _ = self.ranks[rank].wrapper.get().map(|wrapper| wrapper.shutdown(Shutdown::Both));
     }
 
     /// Stops waiting for output from a host that may be cut off. What has arrived is still printed.
     pub fn abandon_output(&self, rank: Rank) {
-        for output in self.outputs[rank].iter().filter_map(OnceLock::get) {
+        for output in self.ranks[rank].outputs.iter().filter_map(OnceLock::get) {
             let _ = output.shutdown(Shutdown::Read);
         }
     }
 
     pub fn order_all(&self, order: &Order) {
-        (0..self.keepers.len()).for_each(|rank| self.order(rank, order));
+        (0..self.ranks.len()).for_each(|rank| self.order(rank, order));
     }
 
-    fn accept_all(self: &Arc<Self>) -> Result<()> {
+    fn accept_all(self: &Arc<Self>) -> Result<(), SystemError> {
         loop {
             let connection = self.server.accept().context("accept a rank's connection")?;
             let shared = Arc::clone(self);
@@ -104,71 +96,71 @@ impl Connections {
     /// An error only closes the connection: it is a stranger's, or its owner has died.
     fn serve_one(&self, connection: Connection) -> io::Result<()> {
         let (rank, purpose) = self.server.identify(&connection)?;
+        set_keepalive(&connection, self.keepalive)?;
         match purpose {
-            Purpose::Wrapper => self.serve_keeper(rank, connection),
+            Purpose::Wrapper => self.serve_wrapper(rank, connection),
             Purpose::Member { pid } => self.serve_member(rank, pid, connection),
             Purpose::Notice(notice) => {
-                self.tell(Event::Notice(rank, notice));
-                Server::welcome(&connection)
+                self.emit(Event::Notice(rank, notice));
+                Server::acknowledge(&connection)
             }
             Purpose::Output(stream) => {
-                // Attached before the welcome, so the printer cannot finish without this output.
-                if let Err(error) = self.print(rank, stream, connection.try_clone()?) {
-                    self.tell(Event::Failed(error));
-                }
-                Server::welcome(self.outputs[rank][stream as usize].get_or_init(|| connection))
+                // Attached first, so the printer cannot finish without this output.
+                let _ =
+                    self.print(rank, stream, connection.try_clone()?).map_err(|it| self.fail(it));
+                Server::acknowledge(
+                    self.ranks[rank].outputs[stream as usize].get_or_init(|| connection),
+                )
             }
             Purpose::Input => {
-                Server::welcome(&connection)?;
+                Server::acknowledge(&connection)?;
                 self.forward_input(&connection)
             }
             Purpose::Keepalive => {
-                Server::welcome(&connection)?;
+                Server::acknowledge(&connection)?;
                 io::copy(&mut &connection, &mut io::sink()).map(drop)
             }
             Purpose::Daemon => {
-                Server::welcome(&connection)?;
-                let _ = self
-                    .messages
-                    .send(Message::Daemon(frame::receive(io::BufReader::new(&connection))?));
+                Server::acknowledge(&connection)?;
+                self.emit(Event::DaemonWanted(frame::receive(io::BufReader::new(&connection))?));
                 Ok(())
             }
         }
     }
 
-    fn print(&self, rank: Rank, stream: Stream, connection: Connection) -> Result<()> {
-        let (mut copy, messages) = (self.copies.open(rank, stream)?, self.messages.clone());
-        self.printer.attach(Source { rank: Some(rank), stream }, connection, move |bytes| {
-            if let Err(error) = copy.save(bytes) {
-                let _ = messages.send(Message::Event(Event::Failed(error)));
+    fn print(&self, rank: Rank, stream: Stream, from: Connection) -> Result<(), SystemError> {
+        let (mut tee, events) = (self.tee.open(rank, stream)?, self.events.clone());
+        self.printer.attach(Source { rank: Some(rank), stream }, from, move |bytes| {
+            if let Err(error) = tee.save(bytes) {
+                let _ = events.send(Event::Failed(error.into()));
             }
-            copy.tag(bytes)
+            tee.tag(bytes)
         });
         Ok(())
     }
 
-    fn serve_keeper(&self, rank: Rank, connection: Connection) -> io::Result<()> {
+    fn serve_wrapper(&self, rank: Rank, connection: Connection) -> io::Result<()> {
         connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
-        Server::welcome(&connection)?;
-        let taken = self.keepers[rank].set(connection);
+        Server::acknowledge(&connection)?;
+        let taken = self.ranks[rank].wrapper.set(connection);
         taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
-        self.tell(Event::Joined(rank));
-        for report in frame::receive_all(self.keepers[rank].wait()) {
-            self.tell(Event::Report(rank, report));
+        self.emit(Event::WrapperConnected(rank));
+        for report in frame::receive_all(self.ranks[rank].wrapper.wait()) {
+            self.emit(Event::Report(rank, report));
         }
-        self.tell(Event::Left(rank));
+        self.emit(Event::WrapperDisconnected(rank));
         Ok(())
     }
 
     fn serve_member(&self, rank: Rank, pid: i32, connection: Connection) -> io::Result<()> {
         connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
-        Server::welcome(&connection)?;
+        Server::acknowledge(&connection)?;
         frame::send(&connection, &self.survives)?;
-        let taken = self.members[rank].set(connection);
+        let taken = self.ranks[rank].member.set(connection);
         taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
-        self.tell(Event::Attached(rank, pid));
-        for Heartbeat { timeout, progress } in frame::receive_all(self.members[rank].wait()) {
-            self.tell(Event::Beat(rank, timeout, progress));
+        self.emit(Event::Attached(rank, pid));
+        for heartbeat in frame::receive_all(self.ranks[rank].member.wait()) {
+            self.emit(Event::Heartbeat(rank, heartbeat));
         }
         Ok(())
     }
@@ -193,7 +185,11 @@ impl Connections {
         }
     }
 
-    fn tell(&self, event: Event) {
-        let _ = self.messages.send(Message::Event(event)); // After the job, nobody listens.
+    fn fail(&self, error: SystemError) {
+        self.emit(Event::Failed(error.into()));
+    }
+
+    fn emit(&self, event: Event) {
+        let _ = self.events.send(event); // After the job, nobody listens.
     }
 }

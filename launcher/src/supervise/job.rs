@@ -1,289 +1,319 @@
-//! The life of a job: events and time in, orders and an outcome out. No I/O and no clock.
+//! The life of a job's processes, as a state machine: it starts the ranks, carries out what the
+//! [`Policy`] for lost ranks decides, and stops the job. It does no I/O and reads no clock.
+//!
+//! A stop has three steps. The ranks hear of any death, then get a signal, and are killed once the
+//! grace period is over.
 
-mod losses;
-mod stopping;
-
-use std::collections::BTreeMap;
-use std::io;
+use std::ffi::OsString;
 use std::ops::Range;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use self::losses::Eviction;
-use self::stopping::DRAIN;
-use super::blame::Blame;
-use super::vitals::Vitals;
-use crate::control::{Loss, Notice, Order, Program, Progress, Rank, Report};
-use crate::error::{Error, Result};
+use bluefog_control::{Heartbeat, Loss, Notice, Rank};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGTERM};
+
+use super::error::JobError;
+use crate::losses::{Decision, Fault, Policy};
+use crate::options::Options;
 use crate::process::Exit;
+use crate::protocol::{Order, Report};
+use crate::timeouts::Timeouts;
+use crate::words::listed;
 
-/// How long mpirun gets to exit, once its keepers have been released or it has begun to abort.
+/// How long mpirun gets to exit, once its wrappers have been released or it has begun to abort.
 const MPIRUN_EXIT: Duration = Duration::from_secs(3);
+/// How long bfrun waits for the last output of killed ranks.
+const KILLED_OUTPUT: Duration = Duration::from_secs(1);
+/// A signal that is repeated sooner than this is one signal, which a script has passed on as well.
+const DUPLICATE_SIGNAL: Duration = Duration::from_millis(50);
 
-#[derive(Debug)]
 pub enum Event {
-    /// A keeper has connected.
-    Joined(Rank),
+    WrapperConnected(Rank),
     Report(Rank, Report),
-    /// A keeper's connection has closed.
-    Left(Rank),
-    /// The library in a rank has connected, from this process.
+    WrapperDisconnected(Rank),
+    /// The library in a rank has connected, from the process with this id.
     Attached(Rank, i32),
-    /// Its heartbeat, with how long it may be silent, and how far it has come.
-    Beat(Rank, Option<Duration>, Option<Progress>),
+    Heartbeat(Rank, Heartbeat),
     Notice(Rank, Notice),
     /// bfrun is asked to stop.
     Signal(i32),
     /// bfrun itself cannot go on.
-    Failed(Error),
+    Failed(JobError),
+    /// mpirun wants a daemon on another host. The event loop deals with that.
+    DaemonWanted(Vec<OsString>),
     MpirunEnded(Exit),
-    /// Open MPI's daemon on another host has ended. Without an exit, the host's guard is lost.
-    HostEnded {
-        host: String,
-        ranks: Range<Rank>,
-        exit: Option<Exit>,
-    },
+    /// Open MPI's daemon on the host with these ranks has ended. `None` if the agent is lost.
+    HostEnded(String, Range<Rank>, Option<Exit>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// For the rank's wrapper.
+    Order(Rank, Order),
+    /// For the library in the rank.
+    Announce(Rank, Loss),
+    /// For the user.
+    Notice(String),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Keeper {
+enum Wrapper {
     Expected,
     Running,
-    /// Its rank has ended; descendants and output may remain.
-    Clearing,
-    Cleared,
+    /// Its rank has ended, but descendants and output may remain.
+    CleaningUp,
+    CleanedUp,
     Released,
 }
 
-/// Call `handle` for each event, and `poll_orders` after it and at `poll_deadline`, until `is_over`.
-pub struct Job {
-    program: Program,
-    keepers: Vec<Keeper>,
-    blame: Blame,
-    vitals: Vitals,
-    /// With how few ranks the job goes on, if it survives at all.
-    min_ranks: Option<usize>,
-    /// Between the signal that asks the ranks to stop and their killing.
-    grace_period: Duration,
-    evictions: BTreeMap<Rank, Eviction>,
-    /// Those that the job has survived.
-    losses: Vec<Error>,
-    first_loss: Option<Instant>,
-    /// The latest from each rank that counts its calls. It stays after the rank has ended.
-    progress: Vec<Option<Progress>>,
-    announced: Vec<Loss>,
-    /// For the user, until they are taken.
-    pub notices: Vec<String>,
-    orders: Vec<(Rank, Order)>,
-    /// Why the job is stopping. The first cause stands.
-    cause: Option<Error>,
-    stopped_at: Option<Instant>,
-    signalled_at: Option<Instant>,
-    terminate_at: Option<Instant>,
-    /// When to tell the user which ranks the stop is waiting for.
-    remind_at: Option<Instant>,
-    kill_at: Option<Instant>,
-    /// When to stop waiting for keepers and mpirun.
-    give_up_at: Option<Instant>,
+/// When each timer fires, if it is set.
+#[derive(Default)]
+struct Timers {
+    terminate: Option<Instant>,
+    /// Tell the user which ranks the stop is waiting for.
+    remind: Option<Instant>,
+    kill: Option<Instant>,
+    /// Stop waiting for wrappers and mpirun.
+    give_up: Option<Instant>,
 }
 
-impl Job {
-    pub fn new(
-        ranks: usize,
-        min_ranks: Option<usize>,
-        grace_period: Duration,
-        program: Program,
-    ) -> Self {
+/// Call `handle` for each event, and `poll` after it and at `poll_deadline`, until `is_over`.
+pub struct Job<'a> {
+    options: &'a Options,
+    timeouts: Timeouts,
+    wrappers: Vec<Wrapper>,
+    timers: Timers,
+    actions: Vec<Action>,
+    /// Why the job is stopping, unless the policy has a fault.
+    error: Option<JobError>,
+    pub policy: Policy,
+    pub signalled_at: Option<Instant>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(ranks: usize, options: &'a Options, timeouts: Timeouts) -> Self {
         Self {
-            program,
-            keepers: vec![Keeper::Expected; ranks],
-            blame: Blame::new(ranks),
-            vitals: Vitals::default(),
-            min_ranks,
-            grace_period,
-            evictions: BTreeMap::new(),
-            losses: Vec::new(),
-            first_loss: None,
-            progress: vec![None; ranks],
-            announced: Vec::new(),
-            notices: Vec::new(),
-            orders: Vec::new(),
-            cause: None,
-            stopped_at: None,
+            options,
+            timeouts,
+            wrappers: vec![Wrapper::Expected; ranks],
+            timers: Timers::default(),
+            actions: Vec::new(),
+            error: None,
+            policy: Policy::new(ranks, options.min_ranks, options.grace_period, timeouts),
             signalled_at: None,
-            terminate_at: None,
-            remind_at: None,
-            kill_at: None,
-            give_up_at: None,
         }
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) {
         match event {
-            Event::Joined(rank) if self.cause.is_none() => {
-                self.keepers[rank] = Keeper::Running;
-                self.orders.push((rank, Order::Start(self.program.clone())));
+            Event::WrapperConnected(rank) if self.policy.stopped_at.is_none() => {
+                self.wrappers[rank] = Wrapper::Running;
+                self.order([rank], Order::Start(self.options.command.clone()));
             }
-            Event::Joined(_) => {}
             Event::Report(rank, report) => self.handle_report(now, rank, report),
-            Event::Left(rank) => {
-                if self.keepers[rank] == Keeper::Running {
-                    self.stop(now, Error::KeeperLost(rank));
+            Event::WrapperDisconnected(rank) => {
+                if self.wrappers[rank] == Wrapper::Running {
+                    self.policy.handle_fault(now, Fault::WrapperKilled(rank));
                 }
-                self.clear(rank);
-            }
-            Event::Attached(rank, pid) if self.keepers[rank] == Keeper::Running => {
-                self.orders.push((rank, Order::Attached { pid }));
-                self.blame.handle_joining(rank);
-                self.vitals.attach(now, rank);
-                self.orders.extend(self.announced.iter().map(|it| (rank, Order::Tell(it.clone()))));
-            }
-            // From a process that the rank left behind, or one that has died since.
-            Event::Attached(..) => {}
-            Event::Beat(rank, timeout, progress) => {
-                self.vitals.beat(now, rank, timeout);
-                self.note_progress(rank, progress);
-            }
-            Event::Notice(rank, Notice::Progress(it)) => self.note_progress(rank, Some(it)),
-            Event::Notice(rank, notice) => {
-                self.vitals.handle_notice(now, rank, notice);
-                self.blame.handle_notice(now, rank, notice);
-                // A wait may begin before its peer freezes, and so end before that is evicted.
-                if matches!(notice, Notice::Stalled(_)) && self.cause.is_none() {
-                    self.condemn_silent(now, 0.5);
+                if matches!(self.wrappers[rank], Wrapper::Running | Wrapper::CleaningUp) {
+                    self.wrappers[rank] = Wrapper::CleanedUp;
                 }
             }
+            Event::Attached(rank, pid) if self.wrappers[rank] == Wrapper::Running => {
+                self.order([rank], Order::Attached(pid));
+                self.policy.handle_attach(now, rank);
+            }
+            // The first two come too late: the job is stopping, or the rank has ended.
+            Event::WrapperConnected(_) | Event::Attached(..) | Event::DaemonWanted(_) => {}
+            Event::Heartbeat(rank, heartbeat) => self.policy.handle_heartbeat(now, rank, heartbeat),
+            Event::Notice(rank, notice) => self.policy.handle_notice(now, rank, notice),
             Event::Signal(signal) => self.handle_signal(now, signal),
             Event::Failed(error) => self.stop(now, error),
             Event::MpirunEnded(exit) => {
-                if exit != Exit::SUCCESS || !self.all_released() {
-                    self.stop(now, Error::Mpirun(None));
+                if exit != Exit::SUCCESS || !self.all_are(Wrapper::Released) {
+                    self.stop(now, JobError::Mpirun(None));
                 }
-                if let Some(Error::Mpirun(its_exit)) = &mut self.cause {
+                if let Some(JobError::Mpirun(its_exit)) = &mut self.error {
                     *its_exit = Some(exit);
                 }
                 self.give_up_by(now);
             }
-            Event::HostEnded { host, ranks, exit: None } => {
-                self.stop(now, Error::HostLost { host, rank: ranks.start });
+            Event::HostEnded(host, ranks, None) => {
+                self.policy.handle_fault(now, Fault::HostLost { host, first_rank: ranks.start });
             }
-            Event::HostEnded { host, ranks, exit: Some(exit) } => {
-                // mpirun would wait for ever for a daemon that never called. It misses any other.
-                let is_early = self.keepers[ranks].iter().all(|&it| it == Keeper::Expected);
+            Event::HostEnded(host, ranks, Some(exit)) => {
+                // mpirun would wait for ever for a daemon that never connected. It notices others.
+                let is_early = self.wrappers[ranks].iter().all(|&it| it == Wrapper::Expected);
                 if is_early && exit != Exit::SUCCESS {
-                    self.stop(now, Error::DaemonFailed { host, exit });
+                    self.stop(now, JobError::DaemonFailed { host, exit });
                 }
             }
         }
     }
 
-    pub fn poll_orders(&mut self, now: Instant) -> Vec<(Rank, Order)> {
-        if self.vitals.begin_round(now) && self.cause.is_none() {
-            self.take_pulses(now);
-        }
-        match self.open_verdict() {
-            Some((Error::RankRaised(rank), at)) if now >= at && self.min_ranks.is_some() => {
-                self.blame.forget(rank);
-                self.condemn(now, rank, Error::RankStuck(rank));
-            }
-            Some((cause, final_at)) if now >= final_at => self.stop(now, cause),
-            None if self.cause.is_none() => self.release(now),
-            _ => {}
+    pub fn poll(&mut self, now: Instant) -> Vec<Action> {
+        self.policy.poll(now);
+        self.apply_decisions(now);
+        if self.policy.is_healthy() {
+            self.release(now);
         }
         self.advance_stop(now);
-        std::mem::take(&mut self.orders)
+        mem::take(&mut self.actions)
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
-        let (verdict, round) = (self.open_verdict().map(|(_, at)| at), self.vitals.next_round());
-        let stop = [self.terminate_at, self.remind_at, self.kill_at, self.give_up_at];
-        [verdict, round].into_iter().chain(stop).flatten().min()
+        let Timers { terminate, remind, kill, give_up } = self.timers;
+        [self.policy.poll_deadline(), terminate, remind, kill, give_up].into_iter().flatten().min()
     }
 
     pub fn is_over(&self, now: Instant) -> bool {
         let is_busy = |rank: Rank| {
-            matches!(self.keepers[rank], Keeper::Running | Keeper::Clearing)
-                && !self.is_cut_off(now, rank)
+            matches!(self.wrappers[rank], Wrapper::Running | Wrapper::CleaningUp)
+                && !self.policy.is_cut_off(now, rank)
         };
-        let needs_mpirun = matches!(self.cause, None | Some(Error::Mpirun(_)));
-        self.give_up_at.is_some_and(|at| now >= at)
-            || !(needs_mpirun || (0..self.keepers.len()).any(is_busy))
+        let needs_mpirun =
+            self.policy.fault.is_none() && matches!(self.error, None | Some(JobError::Mpirun(_)));
+        self.timers.give_up.is_some_and(|at| now >= at)
+            || !(needs_mpirun || (0..self.wrappers.len()).any(is_busy))
     }
 
-    /// The ranks whose keepers have not said that they have ended.
-    pub fn unheard(&self) -> Vec<Rank> {
-        (0..self.keepers.len()).filter(|&rank| self.keepers[rank] == Keeper::Running).collect()
+    /// The ranks that have started, and whose end no wrapper has reported.
+    pub fn running(&self) -> Vec<Rank> {
+        (0..self.wrappers.len()).filter(|&rank| self.wrappers[rank] == Wrapper::Running).collect()
     }
 
-    pub fn was_signalled(&self) -> bool {
-        self.signalled_at.is_some()
-    }
-
-    pub fn into_outcome(self) -> Result<()> {
-        self.cause.map_or(Ok(()), Err)
-    }
-
-    /// The verdict that is yet to be acted on. That on a follower awaits the end of any eviction,
-    /// which shows whether a rank was lost or is out of reach.
-    fn open_verdict(&self) -> Option<(Error, Instant)> {
-        let (cause, mut at) = self.blame.verdict().filter(|_| self.cause.is_none())?;
-        if let (Error::RankRaised(rank), Some(_)) = (&cause, self.min_ranks) {
-            // Its exit handlers may be saving. But the others wait, and must not time out.
-            at += self.grace_period.min(self.vitals.timeout(*rank).unwrap_or(Duration::MAX));
-        }
-        let must_wait = matches!(cause, Error::Followed { .. }) && !self.evictions.is_empty();
-        (!must_wait).then_some((cause, at))
+    pub fn into_outcome(self) -> Result<(), JobError> {
+        self.policy.fault.map(JobError::Fault).or(self.error).map_or(Ok(()), Err)
     }
 
     fn handle_report(&mut self, now: Instant, rank: Rank, report: Report) {
-        self.keepers[rank] = Keeper::Clearing;
+        self.wrappers[rank] = Wrapper::CleaningUp;
         match report {
-            Report::Ended(exit) => self.handle_exit(now, rank, exit),
-            Report::NotStarted { errno } => {
-                let program = self.program.name.clone();
+            Report::Ended(exit) => self.policy.handle_exit(now, rank, exit),
+            Report::NotStarted(errno) => {
+                let program = self.options.command[0].clone();
                 let source = io::Error::from_raw_os_error(errno);
-                self.stop(now, Error::CannotRun { rank, program, source });
+                self.stop(now, JobError::CannotRun { rank, program, source });
             }
             Report::Aborted => {
-                self.stop(now, Error::Mpirun(None));
-                self.give_up_by(now + MPIRUN_EXIT + DRAIN);
+                self.stop(now, JobError::Mpirun(None));
+                self.give_up_by(now + MPIRUN_EXIT + KILLED_OUTPUT);
             }
-            Report::Cleared => self.clear(rank),
+            Report::CleanedUp => self.wrappers[rank] = Wrapper::CleanedUp,
         }
     }
 
-    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`. In a job
-    /// that survives they may have had to, so it sees none.
+    fn handle_signal(&mut self, now: Instant, signal: i32) {
+        let is_urgent = match self.signalled_at {
+            // A terminal that closes sends SIGHUP, and so does its shell.
+            Some(first) => now >= first + DUPLICATE_SIGNAL && signal != SIGHUP,
+            None => signal == SIGINT && self.policy.stopped_at.is_some(),
+        };
+        self.signalled_at.get_or_insert(now);
+        self.stop(now, JobError::Signalled(signal));
+        self.timers.terminate.iter_mut().for_each(|at| *at = now);
+        self.timers.kill.iter_mut().filter(|_| is_urgent).for_each(|at| *at = now);
+        self.give_up_by(self.timers.kill.unwrap_or(now) + KILLED_OUTPUT);
+    }
+
+    /// Stops the job for a reason other than a rank's fault. The first reason stands.
+    fn stop(&mut self, now: Instant, error: JobError) {
+        if self.policy.stopped_at.is_none() {
+            self.policy.stop(now, None, !matches!(error, JobError::Signalled(_)));
+            self.error = Some(error);
+            self.apply_decisions(now);
+        }
+    }
+
+    fn apply_decisions(&mut self, now: Instant) {
+        for decision in mem::take(&mut self.policy.decisions) {
+            match decision {
+                Decision::Kill(rank) => self.order([rank], Order::Kill),
+                Decision::Announce(rank, loss) => self.actions.push(Action::Announce(rank, loss)),
+                Decision::GoOn(notice) => self.actions.push(Action::Notice(notice)),
+                Decision::Stop { is_announced } => {
+                    let signal_at = if is_announced { now + self.timeouts.raise } else { now };
+                    self.timers.terminate = Some(signal_at);
+                    self.timers.remind = Some(signal_at + self.timeouts.reminder);
+                    self.timers.kill = Some(signal_at + self.options.grace_period);
+                }
+            }
+        }
+    }
+
+    /// Takes the steps of a stop that are due.
+    fn advance_stop(&mut self, now: Instant) {
+        if self.timers.terminate.take_if(|at| now >= *at).is_some() {
+            // A signal would only cut short the exit handlers of a rank that has raised.
+            let mut ranks = self.running();
+            ranks.retain(|&rank| !self.policy.is_exiting(rank));
+            let is_ctrl_c = matches!(self.error, Some(JobError::Signalled(SIGINT)));
+            self.order(ranks.clone(), Order::Signal(if is_ctrl_c { SIGINT } else { SIGTERM }));
+            self.order(ranks, Order::Signal(SIGCONT)); // A suspended rank would see no signal.
+        }
+        if self.timers.kill.take_if(|at| now >= *at).is_some() {
+            let grace = self.options.grace_period;
+            if self.policy.stopped_at.is_some_and(|at| now >= at + grace)
+                && let Some(ranks) = self.awaited(now)
+            {
+                let text = format!("killing {ranks} after {} s (--grace-period)", grace.as_secs());
+                self.actions.push(Action::Notice(text));
+            }
+            self.running().into_iter().for_each(|rank| self.policy.handle_kill(rank));
+            self.order(self.running(), Order::Kill);
+            if self.policy.has_lost_contact() {
+                self.give_up_by(now + KILLED_OUTPUT);
+            }
+        }
+        if self.timers.remind.take_if(|at| now >= *at).is_some()
+            && let Some((kill_at, ranks)) = self.timers.kill.zip(self.awaited(now))
+        {
+            let seconds = (kill_at - now).as_secs_f32();
+            self.actions.push(Action::Notice(format!(
+                "waiting up to {seconds:.0} s more for {ranks} to exit; Ctrl-C ends the wait"
+            )));
+        }
+    }
+
+    /// The ranks that still run and can be reached, in words.
+    fn awaited(&self, now: Instant) -> Option<String> {
+        let mut ranks = self.running();
+        ranks.retain(|&rank| !self.policy.is_cut_off(now, rank));
+        let plural = if ranks.len() > 1 { "s" } else { "" };
+        (!ranks.is_empty()).then(|| format!("rank{plural} {}", listed(&ranks, ", ")))
+    }
+
+    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`. In a
+    /// job that survives losses they may have had to skip it, so mpirun sees none.
     fn release(&mut self, now: Instant) {
-        if self.min_ranks.is_some() {
-            if self.keepers.iter().all(|&it| it == Keeper::Cleared) {
-                self.cause = self.take_final_loss();
+        if self.policy.survives() {
+            if self.all_are(Wrapper::CleanedUp) {
+                self.policy.handle_end();
                 self.give_up_by(now);
             }
             return;
         }
-        for (rank, keeper) in self.keepers.iter_mut().enumerate() {
-            if *keeper == Keeper::Cleared {
-                *keeper = Keeper::Released;
-                self.orders.push((rank, Order::Release));
+        for (rank, wrapper) in self.wrappers.iter_mut().enumerate() {
+            if *wrapper == Wrapper::CleanedUp {
+                *wrapper = Wrapper::Released;
+                self.actions.push(Action::Order(rank, Order::Release));
             }
         }
-        if self.all_released() {
+        if self.all_are(Wrapper::Released) {
             self.give_up_by(now + MPIRUN_EXIT);
         }
     }
 
-    fn clear(&mut self, rank: Rank) {
-        if matches!(self.keepers[rank], Keeper::Running | Keeper::Clearing) {
-            self.keepers[rank] = Keeper::Cleared;
-        }
+    fn order(&mut self, ranks: impl IntoIterator<Item = Rank>, order: Order) {
+        self.actions.extend(ranks.into_iter().map(|rank| Action::Order(rank, order.clone())));
     }
 
-    fn all_released(&self) -> bool {
-        self.keepers.iter().all(|&it| it == Keeper::Released)
+    fn all_are(&self, state: Wrapper) -> bool {
+        self.wrappers.iter().all(|&it| it == state)
     }
 
     fn give_up_by(&mut self, time: Instant) {
-        self.give_up_at = Some(self.give_up_at.map_or(time, |at| at.min(time)));
+        self.timers.give_up = Some(self.timers.give_up.map_or(time, |at| at.min(time)));
     }
 }
 

@@ -73,6 +73,8 @@ fn anything_else_is_refused_with_its_line() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(ProptestConfig::default().cases * 20))]
+
     #[test]
     fn whatever_is_accepted_is_one_harmless_word(text in r"([-a1:@%#=\[\] \n;$'é]|slots|::){0,12}") {
         for entry in parse_file(text.as_bytes()).unwrap_or_default() {
@@ -83,10 +85,6 @@ proptest! {
             prop_assert!(entry.slots >= 1);
         }
     }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases * 20, ..Default::default() })]
 
     #[test]
     fn any_bytes_give_hosts_or_a_refusal_that_names_a_line(

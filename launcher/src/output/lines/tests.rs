@@ -1,7 +1,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::control::Stream;
 
 struct Screen {
     lines: Lines,
@@ -40,7 +39,7 @@ fn only_rank_0_shows_an_unfinished_line() {
     let mut screen = Screen::new();
     screen.write(1, "one").write(0, "name? ");
     assert_eq!(screen.lines.poll_deadline(), Some(screen.now + SHOW_AFTER));
-    assert_eq!(screen.wait(PATIENCE * 9).text, "name? ");
+    assert_eq!(screen.wait(MAX_WAIT * 9).text, "name? ");
     assert_eq!(screen.lines.poll_deadline(), None);
 }
 
@@ -56,7 +55,7 @@ fn lines_wait_for_an_open_one() {
 fn a_line_that_stays_open_is_broken_and_later_shown_whole() {
     let mut screen = Screen::new();
     screen.write(0, "a").wait(SHOW_AFTER).write(1, "other\n");
-    assert_eq!(screen.wait(PATIENCE).write(0, "b\n").text, "a\nother\nab\n");
+    assert_eq!(screen.wait(MAX_WAIT).write(0, "b\n").text, "a\nother\nab\n");
 }
 
 #[test]
