@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 import time
 from collections import Counter
 from html.parser import HTMLParser
@@ -266,11 +267,22 @@ def test_mistakes_are_named_and_change_nothing(folder, arguments, error):
 
 
 @pytest.mark.ranks(2, transports=("auto", "mpi"))
-def test_stats_count_bytes_and_share_out_all_the_time():
+def test_stats_count_bytes_and_share_out_all_the_time(tmp_path):
+    def release_rank_1():
+        bfrun_harness.wait_until(
+            lambda: bf.stats()["seconds/waiting"] > before["seconds/waiting"] + 0.1
+        )
+        (tmp_path / "waited").touch()
+
     peer = 1 - bf.rank()
     bf.barrier()
     outer, before, inner = time.monotonic(), bf.stats(), time.monotonic()
-    time.sleep(0.3 * bf.rank())
+    # Rank 1 makes no call until rank 0 has counted a wait for it.
+    if bf.rank() == 0:
+        threading.Thread(target=release_rank_1).start()
+    else:
+        bfrun_harness.wait_until((tmp_path / "waited").exists)
+    before_calls = time.monotonic() - inner
     for length in (1, 1 << 20):
         bf.wait(bf.neighbor_allreduce_nonblocking(torch.ones(length)))
         bf.neighbor_allreduce(torch.ones(length))
@@ -284,7 +296,8 @@ def test_stats_count_bytes_and_share_out_all_the_time():
     seconds = [gain[f"seconds/{name}"] for name in ("computing", "transferring", "waiting")]
     assert inner <= sum(seconds) <= outer
     assert seconds[1] > 0
-    assert seconds[0] >= 0.3 if bf.rank() else seconds[2] > 0.1
+    assert seconds[0] >= before_calls
+    assert bf.rank() == 1 or seconds[2] > 0.1
     assert gain[f"seconds_waiting_for/{peer}"] == pytest.approx(seconds[2], abs=1e-6)
 
 
