@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from arrays import logging, restart
+from bfrun_harness import wait_until
 
 import bluefog.numpy as bf
 from bluefog._default_group import default_group
@@ -22,18 +23,23 @@ def gossip(peer, name):
 
 @pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
 def test_ranks_that_wait_for_one_another_in_different_calls_hear_of_the_deadlock():
-    peer, names = (bf.rank() + 1) % bf.size(), [f"call{rank}" for rank in range(bf.size())]
-    bf.barrier()
-    if bf.rank() == 0:
-        with raises(bf.StallError, "rank 0 is in a deadlock", f'"{names[-1]}" for rank 0'):
-            gossip(peer, names[0])
-        gossip(bf.size() - 1, names[-1])
-    else:
-        # So that rank 0 finds it first, and then frees the others.
-        time.sleep(0.7)
-        gossip(peer, names[bf.rank()])
-        if bf.rank() > 1:
-            gossip(bf.rank() - 1, names[bf.rank() - 1])
+    """Each waits for the next. Any of them may find the deadlock, and then frees the one before."""
+    rank, after, before = bf.rank(), (bf.rank() + 1) % bf.size(), (bf.rank() - 1) % bf.size()
+    message = None
+    try:
+        assert (gossip(after, f"call{rank}") == 1).all()
+    except bf.StallError as error:
+        message = str(error)
+        assert f"rank {rank} is in a deadlock" in message
+        assert f'"call{before}" for rank {rank}' in message
+    try:
+        assert (gossip(before, f"call{before}") == 1).all()
+        was_too_late = False
+    except (bf.PeerLostError, bf.StallError):
+        was_too_late = True
+    messages = bf.allgather_object(message)
+    assert any(messages)
+    assert messages[before] or not was_too_late
     assert_the_next_calls_work()
 
 
@@ -54,23 +60,27 @@ def test_it_is_no_deadlock_while_another_thread_may_make_the_call():
 
 
 @pytest.mark.ranks(3)
-def test_a_long_wait_names_the_rank_that_computes_and_times_out():
-    bf.barrier()
-    restart(BLUEFOG_TIMEOUT=2 if bf.rank() == 0 else 60)
+def test_a_long_wait_names_the_rank_that_computes_and_times_out(tmp_path):
     chain = 'rank 1, which waits in neighbor_allreduce "b" for rank 2, which is computing'
+    line = f"(at {gossip.__code__.co_filename}:{gossip.__code__.co_firstlineno + 2})"
+    bf.barrier()
     if bf.rank() == 0:
-        line = f"(at {gossip.__code__.co_filename}:{gossip.__code__.co_firstlineno + 2})"
-        with (
-            logging() as lines,
-            raises(bf.StallError, f"BLUEFOG_TIMEOUT, waiting 2s for {chain}", line),
-        ):
-            gossip(1, "a")
+        default_group().job.set_timeout(1)
+        # Rank 0 cannot see when rank 1 has begun to wait, so it may have to ask again.
+        for _ in range(30):
+            with logging() as lines, pytest.raises(bf.StallError) as caught:
+                gossip(1, "a")
+            if all(chain in text for text in [*lines, str(caught.value)]):
+                break
+        default_group().job.set_timeout(60)
+        (tmp_path / "timed out").touch()
+        assert f"BLUEFOG_TIMEOUT, waiting 1s for {chain} {line}" in str(caught.value)
         (said,) = lines
-        assert said.endswith(f'rank 0 has waited 1s in neighbor_allreduce "a" for {chain} {line}')
+        assert said.endswith(f'0 has waited 500ms in neighbor_allreduce "a" for {chain} {line}')
     elif bf.rank() == 1:
         gossip(2, "b")
     else:
-        time.sleep(2.6)
+        wait_until((tmp_path / "timed out").exists)
         gossip(1, "b")
     restart()
     assert_the_next_calls_work()

@@ -11,6 +11,7 @@ import inspect
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from ctypes import byref, c_uint64
 from pathlib import Path
@@ -27,7 +28,10 @@ DATA = np.arange(64, dtype=np.uint8)
 
 
 def on_stand_ins(size=1, codes=None, **variables):
-    """Runs the body in `size` processes. If it takes arguments, they are the rank and NCCL's id."""
+    """Runs the body in `size` processes. If it takes arguments, they are the rank and NCCL's id.
+
+    The processes share a new working directory, for `mark` and `wait_for`.
+    """
 
     def decorate(body):
         def test():
@@ -35,9 +39,9 @@ def on_stand_ins(size=1, codes=None, **variables):
             env = os.environ | stand_in.environment() | {"OPENBLAS_NUM_THREADS": "1"} | variables
             name = f"bluefog-stand-in-nccl-{os.urandom(8).hex()}"
             with contextlib.ExitStack() as stack:
-                ranks = []
+                ranks, folder = [], stack.enter_context(tempfile.TemporaryDirectory())
                 for rank in range(size):
-                    ranks.append(subprocess.Popen([*command, str(rank), name], env=env))
+                    ranks.append(subprocess.Popen([*command, str(rank), name], env=env, cwd=folder))
                     stack.enter_context(ranks[-1])
                     stack.callback(ranks[-1].kill)
                 assert [rank.wait(60) for rank in ranks] == (codes or [0] * size)
@@ -46,6 +50,16 @@ def on_stand_ins(size=1, codes=None, **variables):
         return test
 
     return decorate
+
+
+def mark(name):
+    Path(name).touch()
+
+
+def wait_for(name):
+    """Waits until another of the test's processes has called `mark(name)`."""
+    while not Path(name).exists():
+        time.sleep(0.001)
 
 
 class Library:

@@ -23,10 +23,12 @@ from raw_calls import (
     filled,
     is_poison,
     make,
+    mark,
     nccl,
     on_stand_ins,
     record,
     violated,
+    wait_for,
 )
 from stand_in import Buffer, Stream, counts
 
@@ -187,17 +189,20 @@ def test_a_send_waits_for_its_receive_and_runs_the_peers_stream(rank, unique_id)
     buffer = filled(comm.stream, DATA + rank)
     if rank == 0:
         assert comm.post([(1, buffer)]) == IN_PROGRESS
-        start = time.monotonic()
+        for _ in range(100):
+            assert comm.state() == IN_PROGRESS, "a new edge waits for the peer"
+            time.sleep(0.001)
+        mark("posted")
         assert comm.leave() == 0
-        assert time.monotonic() - start > 0.1, "a new edge waits for the peer"
         event = record(comm.stream.handle)
         assert not completes(event, 0.1)
+        mark("still pending")
         assert completes(event)
     else:
-        time.sleep(0.4)
+        wait_for("posted")
         comm.stream.hold()
         comm.launch(receives=[(0, buffer)])
-        time.sleep(0.4)
+        wait_for("still pending")
         comm.stream.release()
         # Nothing in this process needs the stream.
         while not (Stream(1).read(buffer) == DATA).all():
@@ -250,7 +255,9 @@ def test_silence_and_death_leave_work_pending(rank, unique_id):
     source, target = filled(comm.stream), Buffer(rank, 64)
     stand_in.go_silent(rank == 1)
     event = comm.launch([(peer, source)], [(peer, target)])
-    assert not completes(event, 0.1 + 0.3 * rank)
+    assert not completes(event, 0.1)
+    mark(f"pending on {rank}")
+    wait_for(f"pending on {peer}")
     stand_in.go_silent(False)
     assert completes(event)
     if rank == 1:
