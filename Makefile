@@ -11,6 +11,9 @@ CARGO := python python/backend/bluefog_build.py cargo
 SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
 	$(wildcard */Cargo.toml) $(shell find topology/src core launcher python/src -name Cargo.toml -o \
 		-name '*.rs' -o -name '*.ptx' -o -name '*.css' -o -name '*.py')
+# A test file stays with one worker, so that its tests share their fixtures.
+WORKERS ?= 2
+PYTEST := pytest --numprocesses $(WORKERS) --dist loadfile
 GPU_BIN := $(CURDIR)/.venv-gpu/bin
 GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout safetensors
 GPU_PYTHON ?= 3.12
@@ -25,11 +28,11 @@ demo: build
 
 test: build .venv/cuda/synced
 	$(CARGO) test --locked --workspace --exclude bluefog-python
-	pytest -m 'not thorough and not slow'
+	$(PYTEST) -m 'not thorough and not slow'
 
-# The long runs, and the combinations of parameters that `make test` leaves out.
+# The tests that take seconds each, and further sizes and links for those of `make test`.
 test-thorough: build .venv/cuda/synced
-	pytest -m 'thorough and not slow'
+	$(PYTEST) -m 'thorough and not slow'
 
 # Needs root, and the packages that .ci/run installs.
 test-cluster: build

@@ -1,27 +1,31 @@
 """`@pytest.mark.ranks(1, 3)` runs a test's body on every rank of a real job of each size.
 
-The body runs between `init` and `shutdown`. Its parameters and fixtures must be picklable.
-`transports=("auto", "mpi")` repeats it on each link, and `env={...}` is set before `init`.
-With `fresh=True` the job serves no other test.
+The body runs between `init` and `shutdown`. Its parameters and fixtures must be picklable. The
+mark takes these keywords:
+
+- `transports=("auto", "mpi")` repeats the test on each link.
+- `thorough=(5,)` adds sizes that only `make test-thorough` runs.
+- `env={...}` is set before `init`.
+- `fresh=True` gives the test a job that serves no other.
+- `fork=False` does too, and its ranks start without torch; see fork_server.py.
 
 A test marked `cuda` has a GPU for its torch tensors, real or not; see gpu/gpus.py. One marked
-`stand_ins` drives the stand-ins itself.
+`stand_ins` drives the stand-ins for the CUDA driver and NCCL itself.
 """
 
 import inspect
+import os
 import signal
+import sys
 import zlib
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import gpus
 import pytest
 
-import sampling
+import fork_server
 from standing_job import StandingJobs
-
-#: Larger jobs take long to start, and are left to `make test-thorough`.
-MOST_QUICK_RANKS = 5
 
 _jobs = StandingJobs()
 
@@ -31,29 +35,45 @@ def job_shape(request):
     return getattr(request, "param", None)
 
 
-def pytest_configure():
+def pytest_configure(config):
     # A shell's `&` and nohup ignore these, which the jobs that tests signal would inherit.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    # Hundreds of processes import bluefog, and should not each compile it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # xdist's workers share their controller's servers. A real CUDA driver does not survive a fork.
+    if not hasattr(config, "workerinput") and not gpus.ARE_REAL:
+        stack = ExitStack()
+        stack.enter_context(fork_server.running(gpus.environment()))
+        config.add_cleanup(stack.close)
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         transports = marker.kwargs.get("transports", ("auto",))
-        shapes = [(size, transport) for transport in transports for size in marker.args]
-        names = [f"{size}ranks" + "-mpi" * (transport == "mpi") for size, transport in shapes]
-        cases = [
-            pytest.param(shape, marks=[pytest.mark.thorough] * (shape[0] > MOST_QUICK_RANKS))
-            for shape in shapes
+        marks = dict.fromkeys(marker.args, ())
+        marks |= dict.fromkeys(marker.kwargs.get("thorough", ()), pytest.mark.thorough)
+        shapes = [
+            pytest.param((size, link), id=f"{size}ranks" + "-mpi" * (link == "mpi"), marks=mark)
+            for link in transports
+            for size, mark in marks.items()
         ]
-        metafunc.parametrize("job_shape", cases, ids=names, indirect=True)
+        metafunc.parametrize("job_shape", shapes, indirect=True)
 
 
-# Before `-m` chooses.
-@pytest.hookimpl(tryfirst=True)
+def _repeats_numpys_case(item):
+    """Whether a case marked `adapter` has a job that it does not need; see operands.py."""
+    marker = item.get_closest_marker("ranks")
+    if not (marker and item.get_closest_marker("adapter")) or gpus.ARE_REAL:
+        return False
+    size, link = item.callspec.params["job_shape"]
+    return link != "auto" or (3 in marker.args and size not in (1, 3))
+
+
 def pytest_collection_modifyitems(items):
-    sampling.mark_the_rest(items)
+    items[:] = [item for item in items if not _repeats_numpys_case(item)]
 
 
 def _setting(item):
@@ -69,8 +89,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if marker := pyfuncitem.get_closest_marker("ranks"):
         test, values = pyfuncitem.obj, pyfuncitem.funcargs
         arguments = {name: values[name] for name in inspect.signature(test).parameters}
-        variables, is_fresh = marker.kwargs.get("env", {}), marker.kwargs.get("fresh", False)
-        _jobs.run(values["job_shape"], test, (arguments, variables, _setting(pyfuncitem)), is_fresh)
+        inputs = arguments, marker.kwargs.get("env", {}), _setting(pyfuncitem)
+        fork = marker.kwargs.get("fork", True)
+        _jobs.run(values["job_shape"], test, inputs, marker.kwargs.get("fresh", not fork), fork)
         return True
 
 

@@ -76,12 +76,16 @@ class Cuda(Torch):
 
 
 NUMPY, TORCH, CUDA = Numpy(), Torch(), Cuda()
-each_host_library = pytest.mark.parametrize("lib", [NUMPY, TORCH], ids=["numpy", "torch"])
-each_library = pytest.mark.parametrize(
-    "lib",
-    [NUMPY, TORCH, pytest.param(CUDA, marks=pytest.mark.cuda)],
-    ids=["numpy", "torch", "cuda"],
-)
+# Sizes of job and links matter only to the engine, which numpy's case tests on all of them. The
+# cases marked `adapter` test the conversion of tensors, so they run on 1 and 3 ranks in shared
+# memory. gpu/test_routes.py has CUDA's other sizes and links, and real GPUs run every case.
+_LIBRARIES = [
+    pytest.param(NUMPY, id="numpy"),
+    pytest.param(TORCH, id="torch", marks=pytest.mark.adapter),
+    pytest.param(CUDA, id="cuda", marks=[pytest.mark.adapter, pytest.mark.cuda]),
+]
+each_host_library = pytest.mark.parametrize("lib", _LIBRARIES[:2])
+each_library = pytest.mark.parametrize("lib", _LIBRARIES)
 each_size = pytest.mark.ranks(1, 2, 3, 5)
 each_link = pytest.mark.ranks(2, 3, transports=("auto", "mpi"))
 

@@ -7,10 +7,16 @@ import textwrap
 import bfrun_harness
 import pytest
 
+from fork_server import forked
+
 IMPORTS = "import numpy as np\nimport bluefog.numpy as bf\n"
 
 each_transport = pytest.mark.parametrize(
-    "env", [{"BLUEFOG_TRANSPORT": name} for name in ("auto", "mpi")], ids=["auto", "mpi"]
+    "env",
+    [
+        pytest.param({"BLUEFOG_TRANSPORT": "auto"}, id="auto"),
+        pytest.param({"BLUEFOG_TRANSPORT": "mpi"}, id="mpi", marks=pytest.mark.thorough),
+    ],
 )
 
 
@@ -19,9 +25,13 @@ def program(ranks, code):
     return bfrun_harness.python(ranks, IMPORTS + textwrap.dedent(code))
 
 
-def run(folder, ranks, code, env=None):
-    """The exit code, the sorted lines of stdout, and stderr. The job must leave nothing behind."""
-    status, output, errors = bfrun_harness.run(folder, program(ranks, code), env=env)
+def run(folder, ranks, code, env=None, fork=False, flags=""):
+    """The exit code, the sorted lines of stdout, and stderr. The job must leave nothing behind.
+
+    With `fork`, the ranks start with torch already imported; see fork_server.py.
+    """
+    arguments = forked(program(ranks, code)) if fork else program(ranks, code)
+    status, output, errors = bfrun_harness.run(folder, [*flags.split(), *arguments], env=env)
     # Where a call was made is tested in faults/.
     return status, sorted(re.sub(r" \(at <string>:\d+\)", "", output).splitlines()), errors
 

@@ -1,4 +1,4 @@
-"""Jobs that stay up and run one test after another, since importing torch takes seconds.
+"""Jobs that stay up and run one test after another, since a job takes longer to start than a test.
 
 Run as a script, this is one rank of such a job.
 """
@@ -18,6 +18,8 @@ import cloudpickle
 import gpus
 import pytest
 
+import fork_server
+
 BFRUN = Path(sys.executable).with_name("bfrun")
 TIMEOUT = 240
 #: How long the other ranks get to report once one has failed.
@@ -27,7 +29,7 @@ SETTINGS = {"BLUEFOG_OVERLAP": "always"}
 
 
 class StandingJob:
-    def __init__(self, size, transport):
+    def __init__(self, size, transport, fork):
         self.folder = tempfile.TemporaryDirectory()
         self.log = Path(self.folder.name, "log")
         self.size, self.ranks = size, []
@@ -35,9 +37,10 @@ class StandingJob:
         self.listener.bind(f"{self.folder.name}/socket")
         self.listener.listen(size)
         self.listener.settimeout(TIMEOUT)
+        python = fork_server.python() if fork else [sys.executable]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [BFRUN, "-np", str(size), sys.executable, __file__, self.listener.getsockname()],
+                [BFRUN, "-np", str(size), *python, __file__, self.listener.getsockname()],
                 cwd=self.folder.name,
                 env=os.environ | gpus.environment() | SETTINGS | {"BLUEFOG_TRANSPORT": transport},
                 stdin=subprocess.DEVNULL,
@@ -78,11 +81,12 @@ class StandingJobs:
     def __init__(self):
         self.jobs = {}
 
-    def run(self, shape, test, inputs, is_fresh):
+    def run(self, shape, test, inputs, is_fresh, fork):
+        """With `fork`, a new job's ranks start with torch already imported."""
         # By value, so that the ranks get pytest's rewritten assertions.
         cloudpickle.register_pickle_by_value(inspect.getmodule(test))
         task = cloudpickle.dumps((test, *inputs))
-        job = (not is_fresh and self.jobs.pop(shape, None)) or StandingJob(*shape)
+        job = (not is_fresh and self.jobs.pop(shape, None)) or StandingJob(*shape, fork)
         try:
             if failures := job.run(task):
                 pytest.fail("\n".join([*failures, job.log.read_text()]), pytrace=False)

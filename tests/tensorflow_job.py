@@ -47,7 +47,8 @@ def jobs(tmp_path_factory):
 
 def on_ranks(body):
     def test(jobs):
-        jobs.run((len(RANKS), "auto"), body, ({}, {"BLUEFOG_TIMEOUT": 60}, nullcontext), False)
+        inputs = {}, {"BLUEFOG_TIMEOUT": 60}, nullcontext
+        jobs.run((len(RANKS), "auto"), body, inputs, is_fresh=False, fork=False)
 
     return test
 

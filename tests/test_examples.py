@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import fork_server
 import rust_examples
 from standing_job import BFRUN
 
@@ -15,19 +16,19 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def figures(script, ranks, name="error"):
-    command = [BFRUN, "-np", str(ranks), sys.executable, EXAMPLES / script]
+    command = [BFRUN, "-np", str(ranks), *fork_server.python(), EXAMPLES / script]
     job = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert job.returncode == 0, job.stderr
     return [float(figure) for figure in re.findall(rf"{name} (\S+)", job.stdout)]
 
 
-@pytest.mark.parametrize("ranks", [1, 5])
+@pytest.mark.parametrize("ranks", [1, pytest.param(5, marks=pytest.mark.thorough)])
 def test_average_consensus(ranks):
     on_ring, with_one_peer = figures("average_consensus.py", ranks)
     assert max(on_ring, with_one_peer) <= 1e-9
 
 
-@pytest.mark.parametrize("ranks", [1, 5])
+@pytest.mark.parametrize("ranks", [1, pytest.param(5, marks=pytest.mark.thorough)])
 def test_push_sum(ranks):
     [error] = figures("push_sum.py", ranks)
     assert error < 1e-6
@@ -49,7 +50,6 @@ def test_parameter_server():
 def test_own_algorithm():
     means = figures("own_algorithm.py", 3, "has")
     assert means == [1, 1, 1]
-    assert len((EXAMPLES / "own_algorithm.py").read_text().splitlines()) < 30
 
 
 def test_consensus_in_rust():

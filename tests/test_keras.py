@@ -16,7 +16,7 @@ from marks import needs_tensorflow
 from tensorflow_job import bf, both_ways, keras, line, on_ranks, tf
 from tensorflow_job import jobs as jobs
 
-pytestmark = needs_tensorflow
+pytestmark = [needs_tensorflow, pytest.mark.thorough]
 
 KERAS = tuple(
     int(part)

@@ -60,7 +60,7 @@ def matrices(schedule, count=None):
 
 
 def without(schedule, lost):
-    return Schedule(schedule._rounds.without(lost))
+    return Schedule(schedule.native.without(lost))
 
 
 def check_properties(schedule):
@@ -120,7 +120,7 @@ def test_a_random_schedule_needs_nothing_the_size_of_the_job(family):
     huge = family(2**31 - 1)
     assert (huge.period, huge.degree, huge.is_connected) == (None, 1, True)
     for t in range(20):
-        for peer, weight in huge._rounds.weights(12345, t)[2]:
+        for peer, weight in huge.native.weights(12345, t)[2]:
             assert huge.weights(peer, t)["src_weights"] == {12345: weight}
 
 
@@ -131,7 +131,7 @@ def test_a_rank_sees_its_row_and_column(schedule):
                 [(j, weight) for j, weight in enumerate(line) if weight and j != rank]
                 for line in (row, matrix[:, rank])
             )
-            assert schedule._rounds.weights(rank, t) == (row[rank], sources, destinations)
+            assert schedule.native.weights(rank, t) == (row[rank], sources, destinations)
 
 
 def test_digests_agree_exactly_when_schedules_do():

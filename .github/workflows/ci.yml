@@ -33,7 +33,7 @@ jobs:
           apt-get update -qq
           apt-get install -qq --no-install-recommends python3-dev python3-venv
           rustup component add clippy rustfmt
-      - name: Test and lint
+      - name: Lint and test
         run: .ci/run
       - name: Build the wheel
         run: make wheel

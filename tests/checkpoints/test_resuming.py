@@ -20,8 +20,16 @@ PATTERNS = {
 
 
 @pytest.mark.ranks(3, env=TWO_PER_MACHINE)
-@pytest.mark.parametrize("algorithm", RECIPES)
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize(
+    ("algorithm", "pattern"),
+    [
+        *((name, "accumulation") for name in RECIPES),
+        *(pytest.param(name, "local_steps", marks=pytest.mark.thorough) for name in RECIPES),
+        # These differ when every step exchanges: something is in flight at the save.
+        *((name, "plain") for name in ("adapt_with_combine", "overlap_gradient_push", "push_sum")),
+        ("drift_corrected", "plain"),
+    ],
+)
 def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, algorithm, pattern):
     def new(seed):
         return Run(seed, RECIPES[algorithm].wrap, **PATTERNS[pattern])

@@ -13,21 +13,23 @@ from bfrun_harness import TIMEOUT, Job
 
 from cluster.cluster_harness import ClusterJob
 from cluster.namespace_hosts import Cluster
-from faults import assault
+from faults import random_faults
 
 HOSTS = ["-H", "node1,node2:2,node3"]
-VARIABLES = {"BLUEFOG_TIMEOUT": str(assault.TIMEOUT)}
+VARIABLES = {"BLUEFOG_TIMEOUT": str(random_faults.TIMEOUT)}
 
 
 def signal_round(start, seed, number, survives, hosts):
-    with start([*hosts, *assault.arguments(seed, survives)], env=VARIABLES) as job:
-        return (assault.check_survival if survives else assault.check_stop)(job, seed, number)
+    with start([*hosts, *random_faults.arguments(seed, survives)], env=VARIABLES) as job:
+        return (random_faults.check_survival if survives else random_faults.check_stop)(
+            job, seed, number
+        )
 
 
 def cut_round(start, seed, restarts):
     """Cuts node3 off. Returns how long the job took to end, or to run again, less the timeout."""
     flags = ["--check-timeout", "3", "--max-restarts", str(int(restarts)), *HOSTS]
-    with start([*flags, *assault.arguments(seed, survives=restarts)], env=VARIABLES) as job:
+    with start([*flags, *random_faults.arguments(seed, survives=restarts)], env=VARIABLES) as job:
         job.wait_for(*(f"among{rank}_4" for rank in range(4)))
         time.sleep(seed % 7 / 20)
         with job.cluster.switch.changed(
@@ -39,7 +41,7 @@ def cut_round(start, seed, restarts):
                 job.mark("stop")
             else:
                 job.process.wait(TIMEOUT)
-            took = time.monotonic() - cut - assault.TIMEOUT
+            took = time.monotonic() - cut - random_faults.TIMEOUT
             job.process.wait(TIMEOUT)
         status, output, errors = job.finish()
     assert "rank 3" in errors.partition("error: ")[2].splitlines()[0], errors

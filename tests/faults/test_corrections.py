@@ -35,6 +35,7 @@ def test_the_optimum_is_that_of_the_ranks_that_work(algorithm):
     assert_optimal(problem)
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4)
 @each_exact_algorithm
 @pytest.mark.parametrize("way", ["broadcast", "one_state_dict", "checkpoint_of_others"])
@@ -60,7 +61,6 @@ def test_another_algorithms_state_is_ignored():
     assert_optimal(problem)
 
 
-@pytest.mark.thorough
 @pytest.mark.ranks(1)
 def test_state_of_another_shape_is_refused():
     state = Problem("exact_diffusion", None, start=[0, 0]).advance().optimizer.state_dict()
@@ -108,6 +108,6 @@ def test_shares_for_a_joined_rank_come_back(delay):
     problem = Problem(StochasticGradientPush(delay), SHORTCUTS, start=bf.rank(), lr=0)
     # The rest stay strongly connected, by the edge from rank 0 to rank 2.
     if bf.rank() != 1:
-        np.testing.assert_allclose(problem.run(500), 27 / 7, rtol=0, atol=1e-6)
+        np.testing.assert_allclose(problem.run(250), 27 / 7, rtol=0, atol=1e-6)
     bf.join()
-    np.testing.assert_allclose(problem.run(500), 3.5, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(problem.run(250), 3.5, rtol=0, atol=1e-6)

@@ -7,7 +7,8 @@ import gpus
 import pytest
 from bfrun_harness import Job, python, run
 
-from faults import assault
+from faults import random_faults
+from fork_server import forked
 from rank_programs import IMPORTS, each_transport
 
 each_signal = pytest.mark.parametrize(
@@ -24,9 +25,9 @@ def program(ranks, flags, code):
 @pytest.mark.parametrize("survives", [False, True], ids=["ends", "survives"])
 def test_a_signal_at_a_random_moment(tmp_path, env, number, survives):
     seed = len(env["BLUEFOG_TRANSPORT"]) + number
-    variables = env | {"BLUEFOG_TIMEOUT": str(assault.TIMEOUT)}
-    with Job(tmp_path, assault.arguments(seed, survives), env=variables) as job:
-        (assault.check_survival if survives else assault.check_stop)(job, seed, number)
+    variables = env | {"BLUEFOG_TIMEOUT": str(random_faults.TIMEOUT)}
+    with Job(tmp_path, random_faults.arguments(seed, survives), env=variables) as job:
+        (random_faults.check_survival if survives else random_faults.check_stop)(job, seed, number)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_a_follower_that_is_slow_to_exit_is_not_the_cause(tmp_path, flags, endin
         bf.broadcast(np.ones(1), 0)
     """
     env = {"BLUEFOG_TIMEOUT": "2"} if "sleep" in ending else {}
-    found, _, errors = run(tmp_path, program(2, flags, code), env=env)
+    found, _, errors = run(tmp_path, program(2, f"{flags} --grace-period 1", code), env=env)
     named = [line for line in errors.splitlines() if line.startswith("error:")]
     assert (found, named) == (status, [f"error: {cause}"])
 
@@ -243,7 +244,7 @@ def test_only_further_steps_outlive_an_error_under_allreduce(tmp_path, last_step
         bf.allreduce(np.ones(1))
     """
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}  # Or it would count as left behind.
-    assert run(tmp_path, program(2, "--min-np 1", code), env=env)[0] == expected
+    assert run(tmp_path, forked(program(2, "--min-np 1", code)), env=env)[0] == expected
 
 
 def test_a_rank_that_lags_does_not_hide_a_failed_final_save(tmp_path):
@@ -319,7 +320,7 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch"),
     }
     status, output, errors = run(
-        tmp_path, program(5, "--min-np 2", code), env=gpus.environment() | variables
+        tmp_path, forked(program(5, "--min-np 2", code)), env=gpus.environment() | variables
     )
     assert (status, output) == (0, "[]\n" * 2), errors
 
@@ -338,7 +339,7 @@ def test_exact_algorithms_find_the_optimum_of_the_survivors(tmp_path, pytestconf
         print(*(f"{{problem.x.item():.6f}}" for problem in problems))
     """
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
-    status, output, errors = run(tmp_path, program(4, "--min-np 3", code), env=variables)
+    status, output, errors = run(tmp_path, forked(program(4, "--min-np 3", code)), env=variables)
     optimum = (1 * 9 + 2 * 10 + 3 * 11) / (9 + 10 + 11)
     assert (status, output) == (0, f"{optimum:.6f} {optimum:.6f}\n" * 3), errors
 

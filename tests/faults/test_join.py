@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import time
 
 import gpus
 import numpy as np
@@ -13,6 +12,7 @@ from bfrun_harness import wait_until
 from torch import nn
 
 import bluefog.torch as bf
+from bluefog._default_group import default_group
 from operands import NUMPY, TWO_PER_MACHINE, default_matrix, each_library, mixed, raises, samples
 from training.probes import Probe, mixed_once
 from training.recipes import RECIPES
@@ -60,7 +60,8 @@ def test_a_rank_with_no_data_joins_at_once_again_and_again():
 def test_among_equals_the_last_is_the_latest():
     for late in range(3):
         bf.barrier()
-        time.sleep(0.3 * (bf.rank() == late))
+        if bf.rank() == late:
+            wait_until(lambda: len(default_group().job.joined()) == 2)
         assert bf.join() == late
 
 
@@ -136,8 +137,11 @@ def test_a_window_neither_mixes_with_a_joined_rank_nor_gives_it_a_share():
 
 @pytest.mark.ranks(3, env=TWO_PER_MACHINE)
 @pytest.mark.parametrize("algorithm", RECIPES)
-@pytest.mark.parametrize("every", [1, 2])
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("every", "on_gpu"),
+    [(2, False), pytest.param(1, True, marks=[pytest.mark.cuda, pytest.mark.thorough])],
+    ids=["local_steps", "gpu"],
+)
 def test_every_optimizer_learns_from_uneven_data(algorithm, every, on_gpu):
     device = gpus.device() if on_gpu else "cpu"
     torch.manual_seed(0)

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 from bfrun_harness import Job, python, run
 
+from fork_server import forked
 from rank_programs import program
 
 TRAINING = """
@@ -22,17 +23,17 @@ TRAINING = """
         optimizer.zero_grad()
         model(torch.randn(50)).square().sum().backward()
         optimizer.step()
-        STRIKE
+        FAULT
         bf.save_checkpoint("saved", model, optimizer, step=step + 1)
     print(rank, extra["step"], hash(tuple(model[1].weight.flatten().tolist())))
 """
 
 
-def train(folder, flags, strike):
+def train(folder, flags, fault):
     folder.mkdir(exist_ok=True)
-    code = textwrap.dedent(TRAINING).replace("STRIKE", strike)
+    code = textwrap.dedent(TRAINING).replace("FAULT", fault)
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "torch")}
-    status, output, errors = run(folder, [*flags.split(), *python(3, code)], env=variables)
+    status, output, errors = run(folder, [*flags.split(), *forked(python(3, code))], env=variables)
     assert status == 0, errors
     return [line.split() for line in sorted(output.splitlines())]
 
@@ -73,6 +74,7 @@ def test_restarts_are_counted_and_their_output_is_kept(tmp_path):
     assert errors == "".join(notices) + failure
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("by_flag", [True, False], ids=["flag", "variable"])
 def test_each_attempt_keeps_its_timeline_and_gets_a_report(tmp_path, by_flag):
     code = """

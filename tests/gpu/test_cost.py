@@ -20,10 +20,9 @@ def assert_warm(counts):
     assert not any(stand_in.counts()[name] for name in SYNCHRONISATIONS)
 
 
-@pytest.mark.thorough
 @pytest.mark.cuda
 @pytest.mark.stand_ins
-@pytest.mark.ranks(2, 4, env={"BLUEFOG_FUSION_THRESHOLD": BUCKET}, fresh=True)
+@pytest.mark.ranks(2, thorough=(4,), env={"BLUEFOG_FUSION_THRESHOLD": BUCKET}, fresh=True)
 @pytest.mark.parametrize("algorithm", ["adapt_then_combine", "adapt_with_combine"])
 def test_a_step_is_one_group_and_one_kernel_for_each_bucket(algorithm):
     layers = [torch.nn.Linear(128, 128, bias=False) for _ in range(4 * BUCKETS)]
@@ -56,7 +55,6 @@ def test_a_step_is_one_group_and_one_kernel_for_each_bucket(algorithm):
     assert held["pinned_bytes"] <= 64 << 10
 
 
-@pytest.mark.thorough
 @pytest.mark.stand_ins
 @pytest.mark.ranks(4, env={"BLUEFOG_OPS_ON_CPU": 1}, fresh=True)
 def test_staging_copies_each_byte_once_through_pooled_memory():
@@ -92,7 +90,6 @@ def test_a_piece_travels_while_the_next_is_still_being_copied():
     bf.wait(handle)
 
 
-@pytest.mark.thorough
 @pytest.mark.stand_ins
 @pytest.mark.ranks(2, fresh=True)
 def test_a_job_of_cpu_tensors_never_initialises_cuda():

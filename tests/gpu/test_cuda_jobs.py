@@ -6,9 +6,9 @@ import pytest
 import rank_programs
 
 
-def run(folder, code, **variables):
+def run(folder, code, fork=False, **variables):
     variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "torch")
-    return rank_programs.run(folder, 2, code, gpus.environment() | variables)
+    return rank_programs.run(folder, 2, code, gpus.environment() | variables, fork)
 
 
 @pytest.mark.thorough
@@ -24,7 +24,7 @@ def test_a_rank_that_ends_at_once_still_delivers_its_last_step(tmp_path):
             print(model.bias.isfinite().item())
             optimizer.synchronize()
     """
-    status, lines, errors = run(tmp_path, code)
+    status, lines, errors = run(tmp_path, code, fork=True)
     assert (status, lines) == (0, ["True"]), errors
 
 
@@ -71,7 +71,7 @@ def test_a_job_whose_rank_is_killed_in_mid_training_ends_and_names_it(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         train(10**9)
     """
-    status, _, errors = run(tmp_path, code)
+    status, _, errors = run(tmp_path, code, fork=True)
     assert status == 137, errors
     assert "rank 1" in errors.splitlines()[-1]
 
@@ -90,5 +90,5 @@ def test_the_real_nccl_fails_with_an_exception_where_it_finds_no_gpu(tmp_path):
                 print("libnccl.so.2" in str(error), "Likely cause" in str(error))
             bf.barrier()
     """
-    status, lines, errors = run(tmp_path, code, BLUEFOG_NCCL_LIBRARY="")
+    status, lines, errors = run(tmp_path, code, fork=True, BLUEFOG_NCCL_LIBRARY="")
     assert (status, lines) == (0, ["True True"] * 4), errors

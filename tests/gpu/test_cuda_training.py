@@ -42,7 +42,7 @@ def train(job):
 
 
 @pytest.mark.cuda
-@pytest.mark.ranks(2, 3, 4, env=TWO_PER_MACHINE | {"BLUEFOG_FUSION_THRESHOLD": 1200})
+@pytest.mark.ranks(3, thorough=(2,), env=TWO_PER_MACHINE | {"BLUEFOG_FUSION_THRESHOLD": 1200})
 @pytest.mark.parametrize("algorithm", RECIPES)
 def test_every_algorithm_gives_what_its_equations_give(algorithm):
     result = train(RealJob(RECIPES[algorithm], bf.rank(), bf.size()))

@@ -69,7 +69,7 @@ def test_each_code_names_all_that_is_needed_to_find_its_cause(code):
     assert_recovered()
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, thorough=(4,))
 @pytest.mark.parametrize("operation", [bf.neighbor_allreduce, bf.allreduce, bf.allgather])
 @pytest.mark.parametrize(
     "function", ["ncclGroupStart", "ncclSend", "ncclRecv", "ncclCommGetAsyncError", "async"]

@@ -194,7 +194,7 @@ def test_a_launch_is_not_held_up_by_a_peer_that_waits_for_its_result(tmp_path):
     ][rank]
 
 
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(3, thorough=(2, 4))
 @pytest.mark.parametrize("seed", range(4))
 def test_named_calls_in_any_order_with_waits_in_between(seed):
     common, own = random.Random(seed), random.Random(f"{seed} {bf.rank()}")

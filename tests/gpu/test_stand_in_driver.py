@@ -203,6 +203,7 @@ def test_the_real_kernel_runs():
     violated("cuLaunchKernel, when it ran", "out of bounds")
 
 
+@pytest.mark.thorough
 @on_stand_ins()
 def test_torch_finds_no_gpu_and_asks_only_for_the_version():
     import torch

@@ -32,7 +32,8 @@ def for_ranks(page):
 def job_for(blocks):
     # TensorFlow can crash a process that has loaded torch's compiler, and is slow to import.
     is_apart = any("tensorflow" in block.text for block in blocks)
-    marks = [pytest.mark.ranks(fresh=is_apart), *[needs_tensorflow] * is_apart]
+    marks = [pytest.mark.ranks(fork=not is_apart)]
+    marks += [needs_tensorflow, pytest.mark.thorough] * is_apart
     return pytest.param(blocks, (2 if is_apart else 4, "auto"), marks=marks, id=blocks[0].page)
 
 
@@ -85,6 +86,7 @@ def test_a_page_on_ranks(blocks, tmp_path):
         assert float(printed.split("loss ")[1]) < 0.01
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "block", [it for it in pages.blocks("python") if ON_A_CLIENT.search(it.text)], ids=str
 )

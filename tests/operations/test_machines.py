@@ -162,7 +162,7 @@ def test_an_edge_that_one_machine_lists_fails_all_its_ranks():
         with raises(bf.MismatchError, "rank 0 receives from rank 2", "does not send"):
             bf.hierarchical_neighbor_allreduce(np.ones(3), src_machine_weights={1: 1}, **keywords)
     else:
-        # The other end raises too, if the claim finds it still in the call.
+        # The other end raises too, if the header finds it still in the call.
         with contextlib.suppress(bf.MismatchError):
             bf.hierarchical_neighbor_allreduce(np.ones(3), src_machine_weights={}, **keywords)
     assert_the_next_calls_work()

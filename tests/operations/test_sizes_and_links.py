@@ -20,7 +20,7 @@ KIB = 1024
 BOUNDARIES = [512, *(size * KIB for size in (16, 60, 64, 120, 128, 768, 1024, 1920))]
 
 
-@pytest.mark.ranks(2, 3, 5, transports=("auto", "mpi"))
+@pytest.mark.ranks(2, thorough=(3, 5), transports=("auto", "mpi"))
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_lengths_around_each_boundary(dtype):
     rank, size, item = bf.rank(), bf.size(), np.dtype(dtype).itemsize
@@ -55,13 +55,14 @@ def test_tensors_of_many_windows(lib):
     lib.check(lib.bf.neighbor_allreduce_(own), mixed(default_matrix(), x), "float32")
 
 
-@each_link
+@pytest.mark.ranks(2, thorough=(3,), transports=("auto", "mpi"))
 @each_library
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_results_that_bypass_the_cache_have_the_same_bits(lib, dtype):
     """A large one does, and so do those that queue behind another. One in place does not."""
     lengths = [(4 << 20) + 1, *(70_001 + 50_000 * i for i in range(8))]
-    inputs = [lib.tensor(samples(length)[bf.rank()], dtype) for length in lengths]
+    values = samples(70_001)[bf.rank()]
+    inputs = [lib.tensor(np.resize(values, length), dtype) for length in lengths]
     results = list(map(bf.wait, list(map(lib.bf.neighbor_allreduce_nonblocking, inputs))))
     results.append(lib.bf.neighbor_allreduce(inputs[0]))
     in_place = list(map(lib.bf.neighbor_allreduce_, inputs))

@@ -48,18 +48,18 @@ def threads(*jobs):
 
 
 class Turns:
-    """Two parties make one call each. They go in one order on rank 0, and crossed on the others."""
+    """Two threads make one call each. They go in one order on rank 0, and crossed on the others."""
 
     def __init__(self, call, is_crossed=True):
         self.call, self.first = call, int(is_crossed and bf.rank() > 0)
-        self.meeting, self.outcomes = threading.Barrier(2, timeout=60), []
+        self.barrier, self.outcomes = threading.Barrier(2, timeout=60), []
 
-    def take(self, party):
+    def take(self, thread):
         for turn in self.first, 1 - self.first:
-            self.meeting.wait()
-            if turn == party:
-                self.outcomes.append(outcome(self.call, 1.0 + party))
-        self.meeting.wait()
+            self.barrier.wait()
+            if turn == thread:
+                self.outcomes.append(outcome(self.call, 1.0 + thread))
+        self.barrier.wait()
 
     def take_second(self):
         self.take(1)
@@ -93,23 +93,23 @@ def test_calls_of_a_pair_are_checked_too():
 
 @pytest.mark.parametrize("pool", [ThreadPoolExecutor, ThreadPool])
 def test_tasks_that_race_in_a_pool_stay_refused_when_one_has_ended(pool):
-    meeting, has_ended, outcomes = threading.Barrier(2, timeout=60), threading.Event(), []
+    barrier, has_ended, outcomes = threading.Barrier(2, timeout=60), threading.Event(), []
 
-    def work(party):
-        meeting.wait()
-        outcomes.append(mean(1.0 + party))
-        meeting.wait()
-        if party == bf.rank() % 2:
+    def work(thread):
+        barrier.wait()
+        outcomes.append(mean(1.0 + thread))
+        barrier.wait()
+        if thread == bf.rank() % 2:
             has_ended.wait()
-            outcomes.append(mean(1.0 + party))
+            outcomes.append(mean(1.0 + thread))
 
     with pool(2) as workers:
         if pool is ThreadPool:
             ended = workers.imap_unordered(work, range(2))
             next(ended), has_ended.set(), next(ended)
         else:
-            for party in range(2):
-                workers.submit(work, party).add_done_callback(lambda _: has_ended.set())
+            for thread in range(2):
+                workers.submit(work, thread).add_done_callback(lambda _: has_ended.set())
     assert outcomes == ["refused"] * 3
 
 

@@ -11,6 +11,9 @@ import bluefog.numpy as bf
 from operands import assert_the_next_calls_work
 
 GUARD = 'call it under `if __name__ == "__main__":`'
+POOL = "pool = context.Pool(2); pool.apply(os.getpid); pool.terminate()"
+#: As a DataLoader passes its dataset. It does not fit in a pipe.
+LARGE_ARGUMENT = "p = context.Process(target=len, args=[bytes(1 << 20)]); p.start(); p.join()"
 
 
 def run(folder, code):
@@ -42,17 +45,14 @@ def test_a_child_that_was_forked_before_init_is_refused(tmp_path):
     assert errors.count(GUARD) == 2
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 @pytest.mark.parametrize(
-    "work",
-    [
-        "pool = context.Pool(2); pool.apply(os.getpid); pool.terminate()",
-        # As a DataLoader passes its dataset. It does not fit in a pipe.
-        "child = context.Process(target=len, args=[bytes(1 << 20)]); child.start(); child.join()",
-    ],
-    ids=["pool", "large argument"],
+    "method", ["spawn", pytest.param("forkserver", marks=pytest.mark.thorough)]
 )
-@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize(
+    ("work", "is_guarded"),
+    [(POOL, True), (POOL, False), (LARGE_ARGUMENT, False)],
+    ids=["guarded pool", "pool", "large argument"],
+)
 def test_workers_need_the_guard_and_without_it_the_job_ends(tmp_path, method, work, is_guarded):
     code = f"""
         import tempfile

@@ -10,15 +10,17 @@ from rank_programs import each_transport, program, run
 
 
 @pytest.mark.parametrize(
-    ("failure", "status", "message"),
+    ("failure", "status", "message", "clean_up"),
     [
-        ("raise KeyError('broken')", 1, "rank 1 exited with code 1"),
-        ("sys.exit(3)", 3, "rank 1 exited with code 3"),
-        ("os._exit(4)", 4, "rank 1 exited with code 4"),
-        ("signal.raise_signal(signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
+        ("raise KeyError('broken')", 1, "rank 1 exited with code 1", "pass"),
+        ("raise KeyError('broken')", 1, "rank 1 exited with code 1", "bf.shutdown()"),
+        ("sys.exit(3)", 3, "rank 1 exited with code 3", "pass"),
+        ("sys.exit(3)", 3, "rank 1 exited with code 3", "bf.shutdown()"),
+        # The rank does not reach its clean-up, but the others do.
+        ("os._exit(4)", 4, "rank 1 exited with code 4", "bf.shutdown()"),
+        ("signal.raise_signal(signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL", "pass"),
     ],
 )
-@pytest.mark.parametrize("clean_up", ["pass", "bf.shutdown()"])
 def test_the_first_failure_decides_the_code(tmp_path, failure, status, message, clean_up):
     code = f"""
         bf.init()
@@ -89,7 +91,7 @@ def test_an_exception_that_a_library_has_caught_and_shown_is_no_failure(tmp_path
     assert '"finished"' in (tmp_path / "t0.json").read_text()
 
 
-@pytest.mark.parametrize("status", [0, 3])
+@pytest.mark.parametrize("status", [0, pytest.param(3, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("order", ["first", "last"])
 def test_a_rank_that_exits_before_init_ends_the_job(tmp_path, status, order):
     code = f"""

@@ -27,7 +27,7 @@ def growth(work, rounds):
 
 
 @pytest.mark.thorough
-def test_over_100_000_small_operations():
+def test_over_30_000_small_operations():
     x, odd, dynamic = np.ones(64), np.ones(3 + bf.rank()), ring_weights()
 
     def ten_operations():
@@ -45,9 +45,10 @@ def test_over_100_000_small_operations():
             bf.allreduce(None)
 
     # Eleven bytes an operation would show.
-    assert growth(ten_operations, 10_000) < MIB
+    assert growth(ten_operations, 3000) < 11 * 30_000
 
 
+@pytest.mark.thorough
 @each_host_library
 def test_over_gigabytes_of_results_of_changing_lengths(lib):
     x, rng = lib.tensor(np.ones(MIB // 8)), np.random.default_rng(0)

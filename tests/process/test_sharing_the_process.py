@@ -1,6 +1,7 @@
 """mpi4py, torch.distributed and forked children beside a rank."""
 
 import multiprocessing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_a_failure_ends_a_job_that_uses_mpi4py(tmp_path, start, failure, status,
             {failure}
         {waiting}
     """
-    found, _, errors = run(tmp_path, 2, code)
+    found, _, errors = run(tmp_path, 2, code, flags="--grace-period 1")
     assert found == status, errors
     assert "rank 1" in errors.splitlines()[-1]
 
@@ -72,7 +73,7 @@ def test_torch_distributed_in_the_same_process(tmp_path, first):
         dist.destroy_process_group()
         bf.barrier()
     """
-    status, lines, errors = run(tmp_path, 2, code, {"GLOO_SOCKET_IFNAME": "lo"})
+    status, lines, errors = run(tmp_path, 2, code, {"GLOO_SOCKET_IFNAME": "lo"}, fork=True)
     assert (status, lines) == (0, ["3.0 1.5"] * 2), errors
 
 
@@ -102,6 +103,7 @@ def test_a_forked_child_leaves_the_links_alone(tmp_path, env):
 
 @pytest.mark.ranks(2, transports=("auto", "mpi"))
 @pytest.mark.parametrize("persistent", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@mock.patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)  # A loader waits 5 s to end.
 def test_data_loader_workers(persistent):
     import torch
     from torch.utils.data import DataLoader

@@ -233,7 +233,7 @@ def _top_half(v):
 
 def choco_with_top_half(simulated, step_size):
     """It starts with an exact message, and starts again whenever a parameter is new. A write moves
-    the public copy, and all start again at the next census."""
+    the public copy, and all start again at the next membership check."""
     for x in simulated.overwritten() & simulated.state_of.keys():
         kept, simulated.is_in_doubt = simulated.kept(x), True
         kept.h, kept.s = precise(x), kept.s + precise(x) - kept.h

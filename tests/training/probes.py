@@ -41,7 +41,7 @@ def mixed_once(model, optimizer):
     return model.x.tolist()
 
 
-def past_rehearsal(model, optimizer):
+def warmed_up(model, optimizer):
     """Step until exchanges start at the forward pass, under the algorithms that do so."""
     for _ in range(2):
         mixed_once(model, optimizer)

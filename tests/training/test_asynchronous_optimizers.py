@@ -32,7 +32,9 @@ def test_a_rank_trains_on_while_the_others_take_no_step(wrapper):
     optimizer = wrapper(inner, model)
     bf.broadcast_parameters(model.state_dict(), root_rank=2)
     bf.barrier()
-    for _ in range(2000 if bf.rank() == 0 else 0):
+    # Enough for push-sum's weight p, which shrinks to a third in each step, to underflow.
+    steps = 800 if wrapper is bf.DistributedPushSumOptimizer else 100
+    for _ in range(steps if bf.rank() == 0 else 0):
         optimizer.zero_grad()
         (model.weight - 2).square().sum().backward()
         optimizer.step()
@@ -43,7 +45,7 @@ def test_a_rank_trains_on_while_the_others_take_no_step(wrapper):
     assert model.weight.item() == pytest.approx(2, abs=1e-9)
 
 
-@pytest.mark.ranks(2, 5)
+@pytest.mark.ranks(2, thorough=(5,))
 @each_wrapper
 def test_ranks_at_their_own_pace_agree_in_the_end(wrapper):
     model, inner = one_weight(bf.rank())

@@ -35,7 +35,7 @@ def test_gradient_tracking_leaves_alone_what_no_rank_uses():
     assert problem.x == 1
 
 
-@pytest.mark.ranks(2, 4, 8)
+@pytest.mark.ranks(2, 4, thorough=(8,))
 @pytest.mark.filterwarnings("ignore:.*give a radius")
 def test_clipping_does_not_split_honest_ranks_into_camps():
     camp = 10.0 * (bf.rank() >= bf.size() / 2)

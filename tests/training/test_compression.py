@@ -17,45 +17,57 @@ def waves(length=64):
     return np.sin(1 + (length * bf.rank() + np.arange(length)) ** 2.0)
 
 
-def gossip(problem, rounds):
-    """How far the ranks then are from their first mean, and how far their mean is."""
+def gossip(problem, rounds, until=lambda distance: False):
+    """How far the ranks then are from their first mean, and how far their mean is.
+
+    It stops early if `until` holds, which it checks every 20 rounds.
+    """
     mean = problem.run().mean(axis=0)
-    for _ in range(rounds):
-        problem.optimizer.step()
-    x = problem.run()
-    return np.abs(x - mean).max(), np.abs(x.mean(axis=0) - mean).max()
+    for _ in range(rounds // 20):
+        for _ in range(20):
+            problem.optimizer.step()
+        x = problem.run()
+        if until(distance := np.abs(x - mean).max()):
+            break
+    return distance, np.abs(x.mean(axis=0) - mean).max()
 
 
 @pytest.mark.thorough
 @pytest.mark.ranks(8)
 @pytest.mark.parametrize("compression", [TopK(6 / 64, 0.2), Sign(0.2), Int8(15, 0.2)], ids=repr)
 def test_choco_reaches_the_mean(compression):
-    assert max(gossip(Problem(start=waves(), compression=compression), 2000)) < 1e-12
+    problem = Problem(start=waves(), compression=compression)
+    assert max(gossip(problem, 2000, until=lambda distance: distance < 1e-12)) < 1e-12
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(8)
 def test_too_long_a_step_diverges():
-    assert gossip(Problem(start=waves(), compression=TopK(6 / 64, 0.5)), 1000)[0] > 1
+    problem = Problem(start=waves(), compression=TopK(6 / 64, 0.5))
+    assert gossip(problem, 1000, until=lambda distance: distance > 10)[0] > 1
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, thorough=(4,))
 @pytest.mark.parametrize("compression", ["int8", "sign", "top_k", Int8(3), TopK(0.02)], ids=repr)
 def test_each_default_step_size_converges(compression):
     # Heavy tails, as in real models.
     problem = Problem(topology=None, start=waves(2500) ** 9, compression=compression)
-    distance, drift = gossip(problem, 1000)
+    distance, drift = gossip(problem, 1000, until=lambda distance: distance < 1e-9)
     assert (distance < 1e-3, drift < 1e-12) == (True, True), (distance, drift)
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("compression", ["int8", "sign", "top_k"])
-def test_and_does_so_on_short_tensors_of_every_length(compression):
+def test_default_step_sizes_converge_on_short_tensors_of_every_length(compression):
     model = torch.nn.ParameterList(torch.tensor(waves(length)) for length in range(1, 41))
     optimizer = bf.GossipOptimizer(
         torch.optim.SGD(model), model, compression=compression, broadcast=False
     )
-    for _ in range(500):
+    for step in range(500):
         optimizer.step()
+        if step % 20 == 0 and bf.consensus_distance(model) < 1e-9:
+            break
     assert bf.consensus_distance(model) < 1e-6
 
 

@@ -2,19 +2,20 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from fork_server import python
 from standing_job import BFRUN
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 
 
+@pytest.mark.thorough
 def test_gossip_learns_the_digits_that_a_rank_alone_cannot(tmp_path):
     plot = tmp_path / "new" / "digits.png"
-    command = [BFRUN, "-np", "3", sys.executable, EXAMPLE, "--steps", "150", "--plot", plot]
+    command = [BFRUN, "-np", "3", *python(), EXAMPLE, "--steps", "150", "--plot", plot]
     run = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert run.returncode == 0, run.stderr
     *alone, allreduce, gossip = map(float, re.findall(r"([\d.]+)%", run.stdout))
@@ -30,7 +31,7 @@ def test_gossip_learns_the_digits_that_a_rank_alone_cannot(tmp_path):
 @pytest.mark.thorough
 def test_the_survivors_of_a_loss_learn_them_too():
     example = EXAMPLE.with_name("survive_a_loss.py")
-    command = [BFRUN, "-np", "3", "--min-np", "2", sys.executable, example, "--steps", "150"]
+    command = [BFRUN, "-np", "3", "--min-np", "2", *python(), example, "--steps", "150"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert run.returncode == 0, run.stderr
     assert "rank 1 now has the digits [0, 2, 4, 6, 8]" in run.stdout

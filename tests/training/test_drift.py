@@ -55,6 +55,7 @@ class Skewed:
         return self.optimizer.state_dict()["gossip"]["drift"]["tensors"]["correction"][0]
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in REFUSE_ADAM])
 def test_each_algorithm_finds_the_optimum_around_adam(name):
@@ -64,7 +65,7 @@ def test_each_algorithm_finds_the_optimum_around_adam(name):
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:.*give a radius")
 @pytest.mark.parametrize("name", REFUSE_ADAM)
-def test_or_else_refuses_it(name):
+def test_algorithms_that_cannot_correct_drift_refuse_adam(name):
     with pytest.raises(ValueError, match=r"without which Adam finds a wrong optimum.*use SGD"):
         Skewed(algorithm=name)
     assert Skewed(algorithm=name, drift_correction=False).train(2).x.any()
@@ -91,6 +92,7 @@ def test_the_default_needs_no_first_moment(inner, lr):
     Skewed(inner, lr).assert_optimal()
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     "options",
@@ -107,6 +109,7 @@ def test_other_graphs_and_settings(options):
     Skewed(**options).assert_optimal()
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4, env={"BLUEFOG_NODES_PER_MACHINE": "2"})
 @pytest.mark.parametrize("kind", ["allreduce", "hierarchical_neighbor_allreduce"])
 def test_other_types_of_communication(kind):
@@ -182,6 +185,7 @@ def test_a_frozen_parameter_drops_its_correction_too_and_holds_no_more_than_its_
     bf.join()
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4)
 def test_parts_that_take_turns_agree_or_are_refused():
     _, parts, train = two_parts(topology=topology.ring(4))
@@ -202,6 +206,7 @@ def test_a_hook_clips_the_corrected_gradient():
     assert max(norms) > 1
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("spread", [0.5, 10])
 def test_lbfgs_finds_the_optimum_or_is_refused(spread):

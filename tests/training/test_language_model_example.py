@@ -2,13 +2,11 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
+from fork_server import python
 from standing_job import BFRUN
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fine_tune_gpt2.py"
@@ -17,6 +15,10 @@ WORDS = ["the", "ranks", "talk", "until", "they", "agree"]
 
 @pytest.fixture
 def fine_tune(tmp_path):
+    # Imported here, or every run of pytest would spend seconds on them as it collects.
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "the"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "tiny")
@@ -25,7 +27,7 @@ def fine_tune(tmp_path):
 
     def run(text, options=""):
         (tmp_path / "a book.txt").write_bytes(text)
-        command = [BFRUN, "-np", "2", sys.executable, EXAMPLE, "a book.txt", "--model", "tiny"]
+        command = [BFRUN, "-np", "2", *python(), EXAMPLE, "a book.txt", "--model", "tiny"]
         command += f"--length 8 --lr 0.01 {options}".split()
         return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=tmp_path)
 
@@ -34,6 +36,8 @@ def fine_tune(tmp_path):
 
 @pytest.mark.thorough
 def test_the_loss_falls_and_the_model_is_saved(fine_tune, tmp_path):
+    from transformers import AutoModelForCausalLM
+
     job = fine_tune(" ".join(WORDS * 100).encode(), "--save new/tuned")
     assert job.returncode == 0, job.stderr
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", job.stdout).groups())

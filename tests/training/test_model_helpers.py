@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
-from training.probes import Probe, mixed_once, past_rehearsal
+from training.probes import Probe, mixed_once, warmed_up
 
 
 def filled(value):
@@ -52,7 +52,7 @@ def test_averaged_undoes_a_block_that_writes_and_raises():
 @pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
 def test_training_goes_on_after_averaged(mode):
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+    optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
     with getattr(torch, mode)(), bf.averaged(model):
         assert (model.x * model()).tolist() == [0.5, 0.5]
         assert bf.consensus_distance(model) == 0

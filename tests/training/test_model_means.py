@@ -59,7 +59,7 @@ each_way = pytest.mark.parametrize("way", ["averaged", "allreduce_parameters", "
 each_way_with_an_optimizer = pytest.mark.parametrize("way", ["averaged", "checkpoint"])
 
 
-@pytest.mark.ranks(2, 3, 5, 7)
+@pytest.mark.ranks(2, 3, 5, thorough=(7,))
 @each_way
 def test_equal_elements_keep_their_bits_beside_others_that_differ(tmp_path, way):
     def with_last(value):

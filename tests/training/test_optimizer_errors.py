@@ -9,7 +9,7 @@ from torch import nn
 
 import bluefog.torch as bf
 from bluefog import topology
-from training.probes import Probe, mixed_once, past_rehearsal
+from training.probes import Probe, mixed_once, warmed_up
 
 ALGORITHMS = ["drift_corrected", "adapt_then_combine", "adapt_with_combine", "gradient_allreduce"]
 ONE_BUCKET_EACH = {"BLUEFOG_FUSION_THRESHOLD": "0"}
@@ -113,7 +113,7 @@ def test_bluefogs_wrappers_find_different_models_in_the_first_step(wrapper, diff
 def test_bad_weights_on_one_rank(algorithm, assigned, error, message):
     model = Probe()
     model.second = nn.Parameter(torch.zeros(1))
-    optimizer = past_rehearsal(model, model.wrapped(algorithm=algorithm))
+    optimizer = warmed_up(model, model.wrapped(algorithm=algorithm))
     good = {name: getattr(optimizer, name) for name in assigned}
     for name in assigned if bf.rank() == 1 else ():
         setattr(optimizer, name, assigned[name])
@@ -148,7 +148,7 @@ def test_edge_that_only_one_end_lists():
 @pytest.mark.parametrize("algorithm", ALGORITHMS[:3])
 def test_step_that_fails_before_its_exchange_can_be_taken_again(algorithm):
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm=algorithm))
+    optimizer = warmed_up(model, model.wrapped(algorithm=algorithm))
     for round in 2, 3:
         model.reset()
         model()
@@ -178,7 +178,7 @@ def test_backward_that_fails_halfway_leaves_no_stale_gradient():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_peer_that_takes_fewer_steps(algorithm):
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm=algorithm))
+    optimizer = warmed_up(model, model.wrapped(algorithm=algorithm))
     if bf.rank() == 0:
         with pytest.raises(bf.PeerLostError, match="rank 1 has shut down"):
             mixed_once(model, optimizer)

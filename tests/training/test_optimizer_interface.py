@@ -13,8 +13,8 @@ from torch import nn
 import bluefog.torch as bf
 from bluefog._gossip.exchanges import Exchanges
 from bluefog.common.util import env
-from bluefog.torch.algorithms import ALGORITHMS, AdaptThenCombine, Algorithm
-from training.probes import Probe, past_rehearsal
+from bluefog.torch.algorithms import ALGORITHMS, AdaptThenCombine, Algorithm, GradientAllreduce
+from training.probes import Probe, warmed_up
 
 WRAPPERS = [name for name in bf.optimizers.__all__ if name.endswith("Optimizer")]
 
@@ -102,7 +102,7 @@ def test_synchronize_completes_the_exchange_once(is_overlapped):
     model = Probe()
     optimizer = model.wrapped(algorithm="adapt_with_combine")
     if is_overlapped:
-        past_rehearsal(model, optimizer)
+        warmed_up(model, optimizer)
     optimizer.synchronize()
     assert model.is_unmixed()
     model().backward()
@@ -119,7 +119,7 @@ def test_synchronize_completes_the_exchange_once(is_overlapped):
 def test_exchange_overlaps_the_passes():
     """Rank 1 ends its step before rank 0 has begun its own."""
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+    optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
     loss = model()
     if bf.rank() == 0:
         bf.barrier()
@@ -144,7 +144,7 @@ def test_on_one_host_an_exchange_starts_early_only_with_a_core_to_spare(
         bf.shutdown()
         bf.init()
         model = Probe()
-        optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+        optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
     model().backward()
     assert (optimizer._stepper.combiner._early is not None) == is_early
     optimizer.step()
@@ -157,7 +157,7 @@ def test_ranks_may_differ_in_when_they_start_an_exchange():
         bf.shutdown()
         bf.init()
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+    optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
     model().backward()
     assert (optimizer._stepper.combiner._early is not None) == (bf.rank() == 0)
     optimizer.step()
@@ -188,7 +188,8 @@ def test_buckets_that_were_mixed_before_a_failure_are_marked_as_changed(compress
 def test_gradients_travel_during_backward():
     first, second = Probe(), Probe()
     inner = torch.optim.SGD([first.x, second.x])
-    mean = bf.GossipOptimizer(inner, [first, second], algorithm="gradient_allreduce")._algorithm
+    mean = GradientAllreduce()
+    _optimizer = bf.GossipOptimizer(inner, [first, second], algorithm=mean)
     hidden, in_flight = first(), []
     hidden.register_hook(lambda _: in_flight.extend(b.tensors[0] for b in mean._mean._started))
     (hidden * second()).backward()
@@ -198,7 +199,7 @@ def test_gradients_travel_during_backward():
 @pytest.mark.ranks(2)
 def test_rare_change_of_the_weights_after_the_forward_pass_warns_once():
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+    optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
 
     def step():
         model.reset()
@@ -219,7 +220,7 @@ def test_rare_change_of_the_weights_after_the_forward_pass_warns_once():
 def test_wrapping_again_silences_the_old_wrapper(old):
     """As when a notebook's cell is run again, after an interruption in the middle of a step."""
     model = Probe()
-    replaced = weakref.ref(past_rehearsal(model, model.wrapped(algorithm=old)))
+    replaced = weakref.ref(warmed_up(model, model.wrapped(algorithm=old)))
     model()
     optimizer = model.wrapped()
     gc.collect()
@@ -235,7 +236,7 @@ def test_wrapping_again_silences_the_old_wrapper(old):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_dropped_model_and_optimizer_are_freed(algorithm):
     model = Probe()
-    past_rehearsal(model, model.wrapped(algorithm=algorithm, num_steps_per_communication=2))
+    warmed_up(model, model.wrapped(algorithm=algorithm, num_steps_per_communication=2))
     parameter = weakref.ref(model.x)
     del model
     gc.collect()
@@ -295,7 +296,7 @@ def test_algorithm_serves_one_optimizer():
 @pytest.mark.parametrize("algorithm", ["adapt_with_combine", "gradient_allreduce"])
 def test_model_works_after_shutdown(algorithm):
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm=algorithm))
+    optimizer = warmed_up(model, model.wrapped(algorithm=algorithm))
     bf.barrier()
     bf.shutdown()
     model().backward()

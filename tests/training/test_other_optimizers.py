@@ -150,13 +150,19 @@ def assert_ends_at_the_optimum(x, optimizer, steps=200):
     ],
 )
 @pytest.mark.parametrize(
-    "algorithm", ["drift_corrected", "adapt_then_combine", "adapt_with_combine"]
+    "algorithm",
+    [
+        "drift_corrected",
+        pytest.param("adapt_then_combine", marks=pytest.mark.thorough),
+        pytest.param("adapt_with_combine", marks=pytest.mark.thorough),
+    ],
 )
 def test_state_that_holds_the_weights_is_mixed(kind, algorithm):
     options = {} if algorithm == "drift_corrected" else {"drift_correction": False}
     assert_ends_at_the_optimum(*wrapped(kind, algorithm=algorithm, **options))
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:.*give a radius")
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -8,7 +8,7 @@ from torch import nn
 
 import bluefog.torch as bf
 from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
-from training.probes import Probe, past_rehearsal
+from training.probes import Probe, warmed_up
 
 
 def is_alike(tensor):
@@ -104,7 +104,7 @@ def test_weights_that_all_load_are_kept(name, way):
 def test_a_write_during_an_overlapped_exchange_is_added_to_the_mix(compression, way):
     model = Probe()
     optimizer = model.wrapped(algorithm="adapt_with_combine", compression=compression)
-    past_rehearsal(model, optimizer)
+    warmed_up(model, optimizer)
     model().backward()
     assert optimizer._stepper.combiner._early
     if way == "new_data":
@@ -118,7 +118,7 @@ def test_a_write_during_an_overlapped_exchange_is_added_to_the_mix(compression, 
 @pytest.mark.ranks(2)
 def test_weights_that_are_swapped_in_for_a_while_reach_no_peer():
     model = Probe()
-    optimizer = past_rehearsal(model, model.wrapped(algorithm="adapt_with_combine"))
+    optimizer = warmed_up(model, model.wrapped(algorithm="adapt_with_combine"))
     if bf.rank() == 0:
         model().backward()
         own = model.x.detach().clone()
@@ -149,7 +149,7 @@ def test_a_run_shorter_than_a_round_has_mixed_most_of_its_steps(algorithm):
 
 
 @pytest.mark.ranks(2)
-def test_and_so_has_one_that_accumulates():
+def test_a_short_run_that_accumulates_has_mixed_most_of_its_steps():
     model = nn.ParameterList([torch.zeros(1)])
     optimizer = bf.GossipOptimizer(
         sgd(model, 1), model, algorithm="diloco", num_steps_per_communication=3

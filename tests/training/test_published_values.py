@@ -39,6 +39,7 @@ def allreduce_sgd(steps):
     return OPTIMUM * (1 - (1 - 0.05 * A.mean()) ** steps)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("algorithm", "limit"),
     [("adapt_then_combine", 3.7638742808), ("adapt_with_combine", 3.5638891543)],
@@ -61,6 +62,7 @@ def test_the_exact_mean_gives_allreduce_sgd(options):
     assert Problem(**options()).run(10) == near([allreduce_sgd(10)] * 8)
 
 
+@pytest.mark.thorough
 def test_exact_diffusion():
     problem = Problem("exact_diffusion")
     assert problem.run(10)[0] == near(2.0849854695)
@@ -88,7 +90,7 @@ def test_gradient_tracking():
     "schedule", [RING, topology.one_peer_exponential(8), topology.one_peer_hypercube(8)]
 )
 def test_gradient_tracking_finds_the_optimum(schedule):
-    assert Problem("gradient_tracking", schedule).error(2 * LONG) < 1e-12
+    assert Problem("gradient_tracking", schedule).error(LONG + 100) < 1e-12
 
 
 @pytest.mark.thorough
@@ -104,6 +106,7 @@ def test_gradient_push_finds_the_mean(delay):
         assert w * problem.x.item() == near(2.9473684211)
 
 
+@pytest.mark.thorough
 def test_gradient_push():
     assert Problem("stochastic_gradient_push", SHORTCUTS).error(LONG) == near(0.530242, 1e-6)
     base_2 = topology.base_k(8)
@@ -112,6 +115,7 @@ def test_gradient_push():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_quasi_global_momentum(momentum):
     problem = Problem("quasi_global_momentum", inner=partial(torch.optim.SGD, momentum=momentum))
@@ -123,11 +127,13 @@ def test_quasi_global_momentum(momentum):
     assert problem.advance().kept("momentum") == m
 
 
+@pytest.mark.thorough
 def test_local_momentum_has_a_larger_error():
     problem = Problem(inner=partial(torch.optim.SGD, momentum=0.9))
     assert problem.error(LONG) == near(2.304267, 1e-6)
 
 
+@pytest.mark.thorough
 def test_periodic_global_averaging():
     assert Problem(PeriodicGlobalAveraging(4)).run(LONG) == near([3.9332170427] * 8)
 
@@ -181,6 +187,7 @@ def test_an_attacker_moves_a_rank_by_at_most_the_radius_times_its_weight(poison)
     assert any(problem.run()[:7] == near([1 + p, *[1] * 5, 1 + p]) for p in allowed)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("poison", [-1e30, math.nan])
 def test_the_default_radius_lets_honest_ranks_learn(poison):
     problem = Problem("clipped_gossip", None)

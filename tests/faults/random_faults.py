@@ -19,7 +19,7 @@ def arguments(seed, survives):
     return ["-np", str(SIZE), *(["--min-np", "2"] if survives else []), *PROGRAM, str(length)]
 
 
-def strike(job, seed, number, most):
+def signal_ranks(job, seed, number, most):
     """Signals up to `most` ranks at once, and returns them."""
     rng = random.Random(seed)
     job.wait_for(*(f"ready{rank}" for rank in range(SIZE)))
@@ -32,7 +32,7 @@ def strike(job, seed, number, most):
 
 def check_survival(job, seed, number):
     """Returns the longest that a survivor's step took, less the timeout after a freeze."""
-    victims = strike(job, seed, number, most=2)
+    victims = signal_ranks(job, seed, number, most=2)
     alive = [rank for rank in range(SIZE) if rank not in victims]
     job.wait_for(*(f"among{rank}_{len(alive)}" for rank in alive))
     job.mark("stop")
@@ -53,7 +53,7 @@ def check_survival(job, seed, number):
 
 def check_stop(job, seed, number):
     """Returns how long the job took to end, less the timeout after a freeze."""
-    (victim,) = strike(job, seed, number, most=1)
+    (victim,) = signal_ranks(job, seed, number, most=1)
     start = time.monotonic()
     status, _, errors = job.finish()
     took = time.monotonic() - start
