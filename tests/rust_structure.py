@@ -53,9 +53,10 @@ def imports(source):
         code = code_of(file)
         used = [path for tree in re.findall(r"\buse ([^;]+);", code) for path in expand(tree)]
         used = [re.findall(r"\w+", path.replace("::self", "")) for path in used]
-        names[module] = {path[-1]: path[:-2] if "as" in path else path for path in used}
+        origins = [path[:-2] if "as" in path else path for path in used]
+        names[module] = {path[-1]: origin for path, origin in zip(used, origins, strict=True)}
         inline = re.findall(r"(?<![\w:])\w+(?:::\w+)+", re.sub(r"\buse [^;]+;", "", code))
-        paths[module] = [*names[module].values(), *(path.split("::") for path in inline)]
+        paths[module] = [*origins, *(path.split("::") for path in inline)]
 
     def resolve(module, path):
         """The module that defines what `path` names in `module`; `None` for another crate's."""

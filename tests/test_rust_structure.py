@@ -9,9 +9,10 @@ from rust_structure import circles
     ("code", "is_circle"),
     [
         ("use crate::a::A;", True),
-        ("use crate::{Renamed, b::{self, B}};", True),
+        ("use crate::{c::{self, Other}, Renamed};", True),
         ("use super::super::a;", True),
         ("fn f() { crate::a::A::new(); }", True),
+        ("use crate::a::A as _; use crate::Other as _;", True),
         ("use crate::Other;", False),
         ("use other_crate::a::A;", False),
         ('/// [`crate::a::A`]\nconst S: &str = "crate::a::A";', False),
