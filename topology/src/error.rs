@@ -73,31 +73,19 @@ pub enum Error {
 }
 
 pub(crate) fn check_size(size: usize) -> Result<()> {
-    match size {
-        1..=MAX_SIZE => Ok(()),
-        _ => Err(Error::Size(size)),
-    }
+    if (1..=MAX_SIZE).contains(&size) { Ok(()) } else { Err(Error::Size(size)) }
 }
 
 pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
-    if rank >= size {
-        return Err(Error::Rank { rank, size });
-    }
-    Ok(())
+    if rank >= size { Err(Error::Rank { rank, size }) } else { Ok(()) }
 }
 
 pub(crate) fn check_edges(size: usize, edges: usize) -> Result<()> {
-    if edges > MAX_EDGES {
-        return Err(Error::TooManyEdges { size, edges });
-    }
-    Ok(())
+    if edges > MAX_EDGES { Err(Error::TooManyEdges { size, edges }) } else { Ok(()) }
 }
 
 pub(crate) fn check_positive(name: &'static str, value: usize) -> Result<()> {
-    if value == 0 {
-        return Err(Error::Zero(name));
-    }
-    Ok(())
+    if value == 0 { Err(Error::Zero(name)) } else { Ok(()) }
 }
 
 /// The number of ranks in a grid with these sides.

@@ -46,8 +46,12 @@ pub struct Sum {
 pub(crate) struct Exchange {
     pub(crate) actions: SmallVec<[(Rank, Action); 2]>,
     pub(crate) sum: Option<Sum>,
+    /// Above 0, this is the first step of that phase. It then meets ranks whose earlier phases took
+    /// another number of steps.
     pub(crate) phase: u32,
     pub(crate) requests: Vec<(Rank, Request)>,
+    /// Whether the operation does nothing after this step's sum. On a GPU, later operations and the
+    /// program's stream can then queue up behind it.
     pub(crate) is_last: bool,
     pub(crate) tolerates_absence: bool,
     /// Replaces the operation's.
@@ -65,26 +69,10 @@ impl Exchange {
         Self { sum: Some(sum), ..Self::default() }
     }
 
-    /// Makes this the first step of a phase, so that it meets ranks whose earlier phases took
-    /// another number of steps.
-    pub fn beginning_phase(self, phase: u32) -> Self {
-        Self { phase, ..self }
-    }
-
-    /// Says that the operation does nothing after this step's sum. On a GPU, later operations and
-    /// the program's stream can then queue up behind it.
-    pub fn last(self) -> Self {
-        Self { is_last: true, ..self }
-    }
-
     /// Lets the edge to an absent peer drop out. Its term's weight goes to the own one, from
     /// wherever the sum has got to, and what was to be copied from it is arbitrary.
     pub fn tolerating_absence(self) -> Self {
         Self { tolerates_absence: true, ..self }
-    }
-
-    pub fn stamped(self, stamp: u64) -> Self {
-        Self { stamp: Some(stamp), ..self }
     }
 
     pub(crate) fn device(&self) -> Option<Device> {

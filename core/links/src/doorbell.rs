@@ -1,5 +1,6 @@
 //! A futex on which a rank sleeps until a peer has news for it.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
@@ -76,10 +77,4 @@ impl Doorbells {
 }
 
 /// A rank's doorbells, in whatever memory its peers can reach.
-pub type SharedDoorbells = Arc<dyn AsRef<Doorbells> + Send + Sync>;
-
-impl AsRef<Doorbells> for Doorbells {
-    fn as_ref(&self) -> &Doorbells {
-        self
-    }
-}
+pub type SharedDoorbells = Arc<dyn Deref<Target = Doorbells> + Send + Sync>;

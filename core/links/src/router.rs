@@ -36,7 +36,7 @@ pub fn route<Far: Link + 'static, E>(
             doorbells: near.doorbells.clone(),
             link: Box::new(Router { near, far: far()?, far_first: false }),
         },
-        None => Links { link: Box::new(far()?), doorbells: Arc::new(Doorbells::default()) },
+        None => Links { link: Box::new(far()?), doorbells: Arc::new(Box::<Doorbells>::default()) },
     })
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::{Pool, Rank};
 use bluefog_cuda::Cuda;
 use bluefog_engine::{Engine, Handle, RankContext};
-use bluefog_links::{Doorbells, Links, SharedDoorbells};
+use bluefog_links::{Links, SharedDoorbells};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::{
@@ -32,20 +32,16 @@ impl Driver {
     pub fn new(rank: Rank, size: usize, Links { link, doorbells }: Links) -> Self {
         let ringing = doorbells.clone();
         let context = RankContext::new(rank, size, Pool::default(), Instant::now);
-        let cuda = Arc::new(Cuda::new(context.clone(), move || (*ringing).as_ref().ring_both()));
+        let cuda = Arc::new(Cuda::new(context.clone(), move || ringing.ring_both()));
         let engine = Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone())));
         let (callers, stopping, contention) = Default::default();
         Self { engine, cuda, doorbells, context, callers, stopping, contention }
     }
 
-    fn doorbells(&self) -> &Doorbells {
-        (*self.doorbells).as_ref()
-    }
-
     /// Acts on the engine, and leaves the consequences to whoever drives it.
     pub fn update<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engine.lock());
-        self.doorbells().ring_both();
+        self.doorbells.ring_both();
         result
     }
 
@@ -60,7 +56,7 @@ impl Driver {
         // The caller answers requests meanwhile, so they need not wake the progress thread.
         let serves_requests = engine.is_serving();
         if serves_requests {
-            self.doorbells().service.disarm();
+            self.doorbells.service.disarm();
         }
         EngineGuard { driver: self, engine, serves_requests }
     }
@@ -84,7 +80,7 @@ impl Driver {
 
     /// The progress thread.
     pub fn serve(&self) {
-        let doorbells = self.doorbells();
+        let doorbells = &self.doorbells;
         let mut last_news = Instant::now();
         loop {
             let service = doorbells.service.arm();
@@ -173,7 +169,7 @@ impl EngineGuard<'_> {
             if poll_interval <= MIN_POLL_INTERVAL && MutexGuard::unlocked(&mut self.engine, pause) {
                 continue;
             }
-            let traffic = self.driver.doorbells().traffic.arm();
+            let traffic = self.driver.doorbells.traffic.arm();
             if self.engine.progress() {
                 last_news = None;
             } else {
@@ -206,11 +202,11 @@ impl Drop for EngineGuard<'_> {
         }
         if is_serving {
             // A request that came before the arming has woken no one.
-            self.driver.doorbells().service.arm();
+            self.driver.doorbells.service.arm();
             is_quiet = is_quiet && self.wind_down();
         }
         if !is_quiet || needs_driving(&self.engine) {
-            self.driver.doorbells().ring_both();
+            self.driver.doorbells.ring_both();
         }
     }
 }

@@ -51,7 +51,7 @@ pub fn hierarchical_neighbor_allreduce(
             // Machines that have heard of different absences may differ about who leads.
             let news = (&absent, skips, call.stamp());
             let stamp = if absent.is_empty() { 0 } else { FxBuildHasher.hash_one(news) };
-            call.exchange(exchange.stamped(stamp).beginning_phase(1)).await?;
+            call.exchange(Exchange { stamp: Some(stamp), phase: 1, ..exchange }).await?;
             spread(call, &group, 0, mean, mean).await
         };
         collective(call, attempt).await?;

@@ -154,7 +154,7 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         let (dtype, own) = (input.dtype(), input.region().share());
         let sum = Sum { dtype, own, own_weight, output: output.region().share() };
         let exchange = weights.exchange(sum, |peer| (peer != rank).then_some(peer));
-        match call.exchange(exchange.last()).await {
+        match call.exchange(Exchange { is_last: true, ..exchange }).await {
             // The loss has ended the GPUs' connection, and with it all edges.
             Err(Fault::Absent { .. }) => call.copy(output.region(), input.region()).await?,
             result => drop(result?),

@@ -15,6 +15,7 @@ pub(crate) const MAX_RANKS: usize = 4096;
 /// Where a rank's peers announce themselves.
 #[repr(C)]
 pub(crate) struct InboxHeader {
+    /// They come first, so that they can also be mapped alone.
     pub doorbells: Doorbells,
     /// How many peers have opened a channel to this rank.
     pub sender_count: CachePadded<AtomicU32>,
@@ -29,6 +30,8 @@ pub(crate) struct InboxHeader {
 pub(crate) unsafe trait Shareable: Sync {}
 // SAFETY: only atomics.
 unsafe impl Shareable for InboxHeader {}
+// SAFETY: only atomics.
+unsafe impl Shareable for Doorbells {}
 
 /// A value in the segment.
 pub(crate) struct Mapped<T>(MmapRaw, PhantomData<T>);
@@ -47,11 +50,5 @@ impl<T: Shareable> Deref for Mapped<T> {
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned, large enough, and began as zeroes.
         unsafe { &*self.0.as_ptr().cast() }
-    }
-}
-
-impl AsRef<Doorbells> for Mapped<InboxHeader> {
-    fn as_ref(&self) -> &Doorbells {
-        &self.doorbells
     }
 }

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use self::channel::{LEASES, Receiver, SLOT, Sender};
 use self::mapped::{InboxHeader, Mapped};
 use self::segment::{Address, Segment};
-use crate::doorbell::SharedDoorbells;
+use crate::doorbell::{Doorbells, SharedDoorbells};
 
 /// The link between the ranks of one host.
 pub struct ShmLink {
@@ -71,7 +71,7 @@ impl ShmLink {
         let index = ranks.partition_point(|&other| other < rank);
         Ok(Self {
             inbox: segment.inbox(index)?,
-            doorbells: Arc::new(segment.inbox(index)?),
+            doorbells: Arc::new(segment.inbox::<Doorbells>(index)?),
             accepted: vec![0; ranks.len().div_ceil(64)],
             segment,
             ranks,

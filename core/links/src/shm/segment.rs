@@ -54,7 +54,8 @@ impl Segment {
         Ok(Self { file: OpenOptions::new().read(true).write(true).open(path)?.into(), ranks })
     }
 
-    pub fn inbox(&self, rank: usize) -> io::Result<Mapped<InboxHeader>> {
+    /// A rank's [`InboxHeader`], or only its doorbells.
+    pub fn inbox<T: Shareable>(&self, rank: usize) -> io::Result<Mapped<T>> {
         self.map(rank * stride::<InboxHeader>())
     }
 

@@ -45,20 +45,13 @@ pub enum Codec {
 
 /// `f32` or `f64`.
 pub(super) trait Real: Float + Pod + Into<f64> {
-    fn of(value: f64) -> Self;
-}
-
-impl Real for f32 {
     fn of(value: f64) -> Self {
-        value as f32
+        num_traits::cast(value).expect("floats always convert")
     }
 }
 
-impl Real for f64 {
-    fn of(value: f64) -> Self {
-        value
-    }
-}
+impl Real for f32 {}
+impl Real for f64 {}
 
 /// Rounded up, since a step size that suits `fraction` diverges on a tensor that sends less.
 fn kept(fraction: f64, count: usize) -> usize {
