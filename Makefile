@@ -36,7 +36,7 @@ test-thorough: build .venv/cuda/synced
 
 # Needs root, and the packages that .ci/run installs.
 test-cluster: build
-	pytest tests/cluster
+	$(PYTEST) tests/cluster
 
 SEEDS ?= 0..100000
 test-seeds: build

@@ -3,6 +3,9 @@
 import psutil
 from bfrun_harness import BFRUN, Job
 
+#: Each host takes all of this machine's cores for its own, so its ranks would spin for them.
+SHARED_CORES = {"OMP_NUM_THREADS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
+
 
 class ClusterJob(Job):
     """`wrapper` is a command that runs bfrun, such as `salloc`."""
@@ -10,6 +13,7 @@ class ClusterJob(Job):
     def __init__(self, cluster, folder, arguments, *, on=1, wrapper=(), program=BFRUN, **options):
         self.cluster = cluster
         launcher = [*cluster[on].enter(folder), *wrapper, program]
+        options["env"] = SHARED_CORES | options.get("env", {})
         super().__init__(folder, arguments, launcher=launcher, **options)
 
     def __exit__(self, *error):

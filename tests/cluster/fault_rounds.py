@@ -26,10 +26,14 @@ def signal_round(start, seed, number, survives, hosts):
         )
 
 
-def cut_round(start, seed, restarts):
-    """Cuts node3 off. Returns how long the job took to end, or to run again, less the timeout."""
+def cut_round(start, seed, restarts, waits=()):
+    """Cuts node3 off. Returns how long the job took to end, or to run again, less the timeout.
+
+    `waits` has variables that shorten bfrun's own waits.
+    """
+    env = VARIABLES | dict(waits)
     flags = ["--check-timeout", "3", "--max-restarts", str(int(restarts)), *HOSTS]
-    with start([*flags, *random_faults.arguments(seed, survives=restarts)], env=VARIABLES) as job:
+    with start([*flags, *random_faults.arguments(seed, survives=restarts)], env=env) as job:
         job.wait_for(*(f"among{rank}_4" for rank in range(4)))
         time.sleep(seed % 7 / 20)
         with job.cluster.switch.changed(

@@ -16,7 +16,7 @@ def test_a_signal_at_a_random_moment(start, number, survives):
 
 @pytest.mark.parametrize("restarts", [False, True], ids=["ends", "restarts"])
 def test_a_cut_link(start, restarts):
-    cut_round(start, 5, restarts)
+    cut_round(start, 5, restarts, {"BFRUN_CONFIRMATION_MS": "2000"})
 
 
 @pytest.mark.parametrize("hosts", ["node1,node2,node3", "node1,node2"])

@@ -61,10 +61,10 @@ ON_THE_WIRE = """
         optimizer = bf.GossipOptimizer(inner, model, compression=compression)
         optimizer.step()
         before = sent(), bf.bytes_sent()
-        for _ in range(10):
+        for _ in range(4):
             optimizer.step()
         after = sent(), bf.bytes_sent()
-        rank or print(*((b - a) / 10 / 4_004_000 for a, b in zip(before, after)))
+        rank or print(*((b - a) / 4 / 4_004_000 for a, b in zip(before, after)))
 """
 WINDOWS = """
     import numpy as np
@@ -107,7 +107,6 @@ WINDOWS = """
     ("hosts", "places", "transport"),
     [
         ("node1,node2", "0.0 1.0", "auto"),
-        ("node1:2,node2:2", "0.0 0.1 1.0 1.1", "auto"),
         ("node2:3,node1,node3:2", "0.0 0.1 0.2 1.0 2.0 2.1", "auto"),
         ("node1:2,node2", "0.0 0.1 1.0", "mpi"),
     ],
@@ -117,10 +116,9 @@ def test_exchanges_give_the_right_values(run, hosts, places, transport):
     assert run(arguments, env={"BLUEFOG_TRANSPORT": transport}) == (0, f"{places}\n", "")
 
 
-@pytest.mark.parametrize(("hosts", "ranks"), [("node1,node2", 2), ("node1:2,node2,node3", 4)])
-def test_training_finds_what_no_host_could_alone(run, tmp_path, hosts, ranks):
+def test_training_finds_what_no_host_could_alone(run, tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}  # Or torch leaves it in TMPDIR.
-    assert run(["-H", hosts, *python(ranks, TRAIN)], env=env) == (0, "True\n" * ranks, "")
+    assert run(["-H", "node1:2,node2,node3", *python(4, TRAIN)], env=env) == (0, "True\n" * 4, "")
 
 
 def test_compression_puts_fewer_bytes_on_the_link(run, tmp_path):

@@ -7,6 +7,8 @@ import shutil
 import pytest
 from bfrun_harness import BFRUN, python
 
+from cluster.cluster_harness import SHARED_CORES
+
 WHERE = """
     import socket
     from mpi4py import MPI
@@ -96,9 +98,8 @@ def test_each_host_has_its_own_settings(run):
     names = "$OMP_NUM_THREADS $NCCL_SOCKET_IFNAME $OMPI_MCA_mpi_yield_when_idle"
     cores = len(os.sched_getaffinity(0))
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-    code, out, _ = run(
-        ["-np", "3", "-H", "node1:2,node2", "sh", "-c", f"echo {names}"], wrapper=one_core
-    )
+    arguments = ["-np", "3", "-H", "node1:2,node2", "sh", "-c", f"echo {names}"]
+    code, out, _ = run(arguments, wrapper=one_core, env=dict.fromkeys(SHARED_CORES, ""))
     assert (code, set(out.splitlines())) == (0, {"1 =eth0 1", f"{cores} =ens3"})
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from multiprocessing.connection import Listener
 from pathlib import Path
 
 import psutil
@@ -113,6 +114,26 @@ def test_nohup_is_honoured_and_user_signals_are_passed_on(tmp_path):
         assert job.finish() == (0, "", "")
 
 
+def test_a_signalled_workers_folder_is_removed_and_no_other(tmp_path):
+    program = """
+        from multiprocessing.connection import Listener
+        os.mkdir("mine")
+        listeners = Listener(), Listener(os.path.abspath("mine/socket"))
+        mark("ready")
+        time.sleep(600)
+    """
+    other = tmp_path / "pymp-other"
+    other.mkdir()
+    with Listener(str(other / "socket")), Job(tmp_path, python(1, program)) as job:
+        job.wait_for("ready")
+        assert list(job.temporary.glob("pymp-*"))
+        job.process.send_signal(signal.SIGTERM)
+        assert job.finish()[0] == 143
+        assert (other / "socket").exists()
+    assert (tmp_path / "mine").exists()
+
+
+@pytest.mark.thorough
 def test_an_exception_leaves_nothing_of_a_data_loader(tmp_path):
     program = """
         from torch.utils.data import DataLoader

@@ -35,6 +35,7 @@ def test_plain_mpirun_makes_one_job(tmp_path):
     assert result == (0, "2 2.0\n" * 2, "")
 
 
+@pytest.mark.thorough
 def test_torchrun_is_refused_with_the_right_command(tmp_path):
     torchrun = [BFRUN.with_name("torchrun"), "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--log-dir=logs"]
@@ -98,13 +99,10 @@ def test_even_the_first_pod_of_an_indexed_job_is_refused(tmp_path):
     assert "Run `bfrun -np N python train.py` once" in err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("method", "top", "inside"),
-    [
-        ("fork", "", "bf.init()"),
-        pytest.param("spawn", "", "bf.init()", marks=pytest.mark.thorough),
-        pytest.param("spawn", "bf.init()", "", marks=pytest.mark.thorough),
-    ],
+    [("fork", "", "bf.init()"), ("spawn", "", "bf.init()"), ("spawn", "bf.init()", "")],
 )
 def test_torch_spawn_is_refused_for_more_than_one_process(tmp_path, method, top, inside):
     program = f"""
