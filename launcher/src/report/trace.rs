@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use bluefog_trace::{Consensus, Counters, Event, Mark, Rank};
-use serde_json::{Value, json};
+use serde_json::{Value, json, to_writer};
 
 use super::record::{PHASES, phases};
 use super::summary::Summary;
@@ -19,9 +19,13 @@ impl<W: Write> Writer<W> {
     /// `place` holds the fields, each with its comma, that say where in a rank to show the event.
     fn put(&mut self, ph: char, name: &str, ts: f64, place: &str, args: Value) -> io::Result<()> {
         let (separator, pid) = (std::mem::replace(&mut self.separator, ",\n"), self.rank);
-        let (name, ts) = (json!(name), json!((ts.max(0.0) * 10.0).round() / 10.0));
-        write!(self.out, r#"{separator}{{"ph":"{ph}","name":{name},"cat":"bluefog","ts":{ts},"#)?;
-        write!(self.out, r#""pid":{pid},{place}"args":{args}}}"#)
+        write!(self.out, r#"{separator}{{"ph":"{ph}","name":"#)?;
+        to_writer(&mut self.out, name)?;
+        self.out.write_all(br#","cat":"bluefog","ts":"#)?;
+        to_writer(&mut self.out, &((ts.max(0.0) * 10.0).round() / 10.0))?;
+        write!(self.out, r#","pid":{pid},{place}"args":"#)?;
+        to_writer(&mut self.out, &args)?;
+        self.out.write_all(b"}")
     }
 
     fn mark(&mut self, time: f64, mark: &Mark) -> io::Result<()> {
