@@ -96,7 +96,6 @@ impl Connections {
     /// An error only closes the connection: it is a stranger's, or its owner has died.
     fn serve_one(&self, connection: Connection) -> io::Result<()> {
         let (rank, purpose) = self.server.identify(&connection)?;
-        set_keepalive(&connection, self.keepalive)?;
         match purpose {
             Purpose::Wrapper => self.serve_wrapper(rank, connection),
             Purpose::Member { pid } => self.serve_member(rank, pid, connection),
@@ -105,6 +104,7 @@ impl Connections {
                 Server::acknowledge(&connection)
             }
             Purpose::Output(stream) => {
+                set_keepalive(&connection, self.keepalive)?; // The printer waits for its end.
                 // Attached first, so the printer cannot finish without this output.
                 let _ =
                     self.print(rank, stream, connection.try_clone()?).map_err(|it| self.fail(it));
