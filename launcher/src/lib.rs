@@ -42,6 +42,7 @@ mod wrapper;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+pub use bluefog_control::{Loss, Member, Notice, notify};
 use command_line::Subcommand;
 use diagnosis::Failure;
 use output::print_text;

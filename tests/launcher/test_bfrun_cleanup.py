@@ -122,15 +122,16 @@ def test_a_signalled_workers_folder_is_removed_and_no_other(tmp_path):
         mark("ready")
         time.sleep(600)
     """
+    (folder := tmp_path / "a b").mkdir()
     other = tmp_path / "pymp-other"
     other.mkdir()
-    with Listener(str(other / "socket")), Job(tmp_path, python(1, program)) as job:
+    with Listener(str(other / "socket")), Job(folder, python(1, program)) as job:
         job.wait_for("ready")
         assert list(job.temporary.glob("pymp-*"))
         job.process.send_signal(signal.SIGTERM)
         assert job.finish()[0] == 143
         assert (other / "socket").exists()
-    assert (tmp_path / "mine").exists()
+    assert (folder / "mine").exists()
 
 
 @pytest.mark.thorough

@@ -30,6 +30,8 @@ pub fn parse_list(text: &str) -> Result<Vec<Entry>, BadEntry> {
 pub fn parse_file(bytes: &[u8]) -> Result<Vec<Entry>, BadEntry> {
     // A byte-order mark selects UTF-16, which PowerShell writes. Comments may be in any encoding.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // Joining files on Windows leaves further marks inside, and a Ctrl-Z at the end.
+    let text = text.replace(['\u{feff}', '\x1a'], "");
     let lines = text.lines().flat_map(|line| line.trim_end().split('\r'));
     parse_all(lines.map(|line| line.split('#').next().unwrap_or_default()))
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use std::{fs, iter, thread};
@@ -107,14 +107,19 @@ impl ProcessTree {
 
 /// A DataLoader worker listens on a socket in `$TMPDIR/pymp-*`, and removes that folder only on a
 /// normal exit. The open socket proves whose folder it is, so call this before sending a signal.
-fn multiprocessing_folders(pids: &[i32]) -> impl Iterator<Item = PathBuf> {
+fn multiprocessing_folders(pids: &[i32]) -> Vec<PathBuf> {
     let files = pids.iter().flat_map(|&pid| Process::new(pid)?.fd()).flatten().flatten();
     let open: Vec<_> = files.map(|file| file.target).collect();
-    procfs::net::unix().into_iter().flatten().filter_map(move |socket| {
-        let path = socket.path.filter(|_| open.contains(&FDTarget::Socket(socket.inode)))?;
-        let folder = path.parent().filter(|_| path.is_absolute() && path.exists())?;
+    // `procfs::net::unix` would cut a path at its first space.
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    let folder_in = |line: &str| {
+        let (fields, path) = line.split_at(line.find(" /")?);
+        let socket = FDTarget::Socket(fields.rsplit(' ').next()?.parse().ok()?);
+        let path = Path::new(&path[1..]);
+        let folder = path.parent().filter(|_| open.contains(&socket) && path.exists())?;
         folder.file_name()?.to_str()?.starts_with("pymp-").then(|| folder.to_owned())
-    })
+    };
+    String::from_utf8_lossy(&table).lines().filter_map(folder_in).collect()
 }
 
 /// Parents come before their children.

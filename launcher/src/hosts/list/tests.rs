@@ -41,6 +41,7 @@ fn repeats_add_up_under_any_line_end_and_encoding() {
         assert_eq!(parse_file(format!("{text}{end}?").as_bytes()).unwrap_err().number, 7);
     }
     assert_eq!(read(b"a # caf\xe9\n"), "a*1");
+    assert_eq!(read("\u{feff}a\r\n\u{feff}b\r\n\x1a"), "a*1 b*1");
 }
 
 #[test]

@@ -92,7 +92,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
 
     Raises:
         ValueError: If the topology, algorithm and compression do not go together.
-        MismatchError: If the ranks differ, or another has refused its arguments.
+        MismatchError: If the ranks differ, or another has rejected its arguments.
     """
 
     #: So that `GradScaler` always calls `step`, and a rank with an overflow still exchanges.
