@@ -3,7 +3,7 @@
 The body runs between `init` and `shutdown`. Its parameters and fixtures must be picklable. The
 mark takes these keywords:
 
-- `transports=("auto", "mpi")` repeats the test on each link.
+- `transports=("auto", "mpi")` repeats the test on each link. MPI on over 2 ranks is `thorough`.
 - `thorough=(5,)` adds sizes that only `make test-thorough` runs.
 - `env={...}` is set before `init`.
 - `fresh=True` gives the test a job that serves no other.
@@ -52,13 +52,15 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        transports = marker.kwargs.get("transports", ("auto",))
-        marks = dict.fromkeys(marker.args, ())
-        marks |= dict.fromkeys(marker.kwargs.get("thorough", ()), pytest.mark.thorough)
+        further = marker.kwargs.get("thorough", ())
         shapes = [
-            pytest.param((size, link), id=f"{size}ranks" + "-mpi" * (link == "mpi"), marks=mark)
-            for link in transports
-            for size, mark in marks.items()
+            pytest.param(
+                (size, link),
+                id=f"{size}ranks" + "-mpi" * (link == "mpi"),
+                marks=[pytest.mark.thorough] * (size in further or (link == "mpi" and size > 2)),
+            )
+            for link in marker.kwargs.get("transports", ("auto",))
+            for size in (*marker.args, *further)
         ]
         metafunc.parametrize("job_shape", shapes, indirect=True)
 

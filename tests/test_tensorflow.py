@@ -16,7 +16,7 @@ from marks import needs_tensorflow
 from tensorflow_job import bf, both_ways, keras, line, on_ranks, tf
 from tensorflow_job import jobs as jobs
 
-pytestmark = needs_tensorflow
+pytestmark = [needs_tensorflow, pytest.mark.thorough]
 
 
 @on_ranks
@@ -241,7 +241,6 @@ def test_a_graph_counts_as_the_thread_that_traced_it():
         assert graph(x) == 1
 
 
-@pytest.mark.thorough
 def test_a_graph_that_is_left_waiting_blames_its_peer(tmp_path):
     code = """
         bf.init()

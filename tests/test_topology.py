@@ -95,6 +95,7 @@ def test_large_schedules_stay_small():
     assert len(pickle.dumps(huge)) < 2000
 
 
+@pytest.mark.thorough
 def test_a_large_ring_keeps_its_closed_form_through_networkx():
     graph = tu.RingGraph(100_000)
     assert graph.number_of_edges() == 300_000

@@ -218,6 +218,7 @@ def test_simulate_follows_the_matrices(schedule):
     assert simulate(schedule, torch.tensor(x), 0).tolist() == pytest.approx(expected[:1])
 
 
+@pytest.mark.thorough
 def test_simulate_on_100_000_ranks():
     x = np.random.default_rng(0).normal(size=100_000)
     schedule = base_k(len(x))

@@ -162,6 +162,7 @@ def test_od_equi_dyn_plays_every_shift():
     assert {matrix.tobytes() for matrix in matrices(topology.od_equi_dyn(8), 100)} == expected
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "n", "factor"),
     [
@@ -179,6 +180,7 @@ def test_random_rounds_shrink_the_disagreement_by_the_stated_factor(family, n, f
     assert np.linalg.norm(sampled - 1 / n, 2) == pytest.approx(factor, abs=0.015)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("n", "matchings"), [(3, 3), (4, 3), (5, 15), (6, 15), (7, 105), (8, 105)])
 def test_matchings_are_uniform_and_independent(n, matchings):
     drawn = [matrix.tobytes() for matrix in matrices(topology.random_matching(n), 50_000)]

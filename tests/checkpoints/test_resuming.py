@@ -9,6 +9,7 @@ from torch import nn
 import bluefog.torch as bf
 from bluefog.common.util import env
 from checkpoints.runs import Run, assert_same, filled, refused
+from fork_server import forked
 from operands import TWO_PER_MACHINE
 from training.recipes import RECIPES
 
@@ -80,6 +81,8 @@ def test_fresh_processes_resume_bit_for_bit(tmp_path, pytestconfig):
     """
     for turn in ("first", "second"):
         arguments = [*bfrun_harness.python(2, program), turn]
+        # One new interpreter is enough for the two runs to differ in hash seed and addresses.
+        arguments = forked(arguments) if turn == "first" else arguments
         # torch would leave this folder in TMPDIR, which the harness checks.
         env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
         status, _, errors = bfrun_harness.run(tmp_path, arguments, env=env)

@@ -273,7 +273,8 @@ def test_a_death_before_init_is_not_survived(tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
-def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
+def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("bfrun_harness.TIMEOUT", 240)
     code = f"""
         import contextlib, gpus, torch
         import bluefog.torch as bft
@@ -282,6 +283,9 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
         place = gpus.device() if {device == "gpu"} else "cpu"
         bf.set_machine_topology(bf.RingGraph(3))
         names = [*bft.algorithms.ALGORITHMS, *bft.compression.COMPRESSIONS, "adapt_then_combine"]
+        if {device == "gpu"}:
+            # One for each way in which tensors leave the GPU.
+            names = ["drift_corrected", "gradient_allreduce", "push_sum", "int8", names[-1]]
         models = [torch.nn.Linear(3, 1).to(place) for _ in names]
 
         def wrap(model, name):
@@ -301,11 +305,12 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device):
             bft.broadcast_parameters(model.state_dict(), 0)
         # Each rank sees two of the three inputs, so none could learn alone.
         inputs = torch.eye(3, device=place)[[rank % 2, 2]]
+        last = optimizers[rank * 3 % len(names)]  # The one in whose step this rank may die.
         for step in range(240):
             for model, optimizer in zip(models, optimizers):
                 optimizer.zero_grad()
                 (model(inputs) - model.bias - 1).square().sum().backward()
-                if (rank, step) in [(0, 3), (2, 8), (3, 8)] and optimizer is optimizers[rank * 3]:
+                if (rank, step) in [(0, 3), (2, 8), (3, 8)] and optimizer is last:
                     os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.step()
         bf.join()

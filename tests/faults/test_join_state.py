@@ -219,6 +219,7 @@ def test_a_save_is_refused_if_a_joined_rank_has_not_given_its_extra(tmp_path):
     assert (bf.load_checkpoint(tmp_path, model, None), model.bias.item()) == ({}, 1.5)
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(3, env=TWO_PER_MACHINE)
 @pytest.mark.parametrize("algorithm", RECIPES)
 def test_saving_meanwhile_does_not_disturb_the_ranks_that_work(tmp_path, algorithm):

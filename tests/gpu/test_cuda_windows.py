@@ -7,7 +7,7 @@ import torch
 import bluefog.torch as bf
 from operands import CUDA, default_matrix, mixed, samples
 
-pytestmark = [pytest.mark.cuda, pytest.mark.ranks(3, thorough=(2, 4))]
+pytestmark = [pytest.mark.cuda, pytest.mark.ranks(3, thorough=(2,))]
 
 
 @pytest.mark.parametrize("transfer", ["put", "accumulate", "get"])

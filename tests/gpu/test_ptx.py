@@ -97,6 +97,7 @@ def test_aligned_data_moves_16_bytes_at_once(kernel):
     assert wide.count("st") >= 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("age", "target"),
     [("old", f"sm_{number}") for number in (60, 70, 75, 80, 90)]

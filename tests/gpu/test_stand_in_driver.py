@@ -25,6 +25,8 @@ from raw_calls import (
 )
 from stand_in import Buffer, Stream, counts
 
+pytestmark = pytest.mark.thorough
+
 
 @on_stand_ins(codes=[-signal.SIGSEGV])
 def test_the_host_cannot_touch_device_memory():
@@ -203,7 +205,6 @@ def test_the_real_kernel_runs():
     violated("cuLaunchKernel, when it ran", "out of bounds")
 
 
-@pytest.mark.thorough
 @on_stand_ins()
 def test_torch_finds_no_gpu_and_asks_only_for_the_version():
     import torch

@@ -32,6 +32,8 @@ from raw_calls import (
 )
 from stand_in import Buffer, Stream, counts
 
+pytestmark = pytest.mark.thorough
+
 
 def new_id():
     unique_id = UniqueId()

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from rank_programs import run_plain
 
 
+@pytest.mark.thorough
 def test_no_class_or_function_of_torch_is_changed(tmp_path):
     code = f"""
         import os, sys

@@ -181,6 +181,7 @@ def test_a_cast_follows_assigned_weights_that_sum_to_one():
     assert everyones(model.x).sum() == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("compression", ["int8", "sign", "top_k"])
 @pytest.mark.parametrize("kept", [0.5, 0.3, 0.1])

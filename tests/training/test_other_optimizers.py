@@ -138,23 +138,19 @@ def assert_ends_at_the_optimum(x, optimizer, steps=200):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "kind",
+    ("kind", "algorithm"),
     [
-        MasterInState,
-        MasterInAList,
-        MastersByGroup,
-        MastersInAnotherOptimizer,
-        FlatMaster,
-        DualAveraging,
-        ScheduleFree,
-    ],
-)
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        "drift_corrected",
-        pytest.param("adapt_then_combine", marks=pytest.mark.thorough),
-        pytest.param("adapt_with_combine", marks=pytest.mark.thorough),
+        # Where the state is, which only the wrapper has to find out.
+        (MasterInState, "drift_corrected"),
+        (MasterInAList, "drift_corrected"),
+        (MastersByGroup, "drift_corrected"),
+        (MastersInAnotherOptimizer, "drift_corrected"),
+        # What the state is, which also matters to the order of the step and the exchange.
+        *(
+            pytest.param(kind, algorithm, marks=pytest.mark.thorough)
+            for kind in (FlatMaster, DualAveraging, ScheduleFree)
+            for algorithm in ("drift_corrected", "adapt_then_combine", "adapt_with_combine")
+        ),
     ],
 )
 def test_state_that_holds_the_weights_is_mixed(kind, algorithm):
