@@ -114,7 +114,9 @@ def test_nohup_is_honoured_and_user_signals_are_passed_on(tmp_path):
         assert job.finish() == (0, "", "")
 
 
-def test_a_signalled_workers_folder_is_removed_and_no_other(tmp_path):
+def test_a_signalled_workers_folder_is_removed_and_no_other(tmp_path_factory):
+    # A socket's path has at most 107 bytes, which the usual `tmp_path` would exceed under xdist.
+    tmp_path = tmp_path_factory.mktemp("t")
     program = """
         from multiprocessing.connection import Listener
         os.mkdir("mine")
