@@ -11,7 +11,8 @@ from cluster.namespace_hosts import Cluster
 from tables import HOSTS, RATES
 
 HERE = Path(__file__).resolve().parent
-SCRIPTS = ("line_rate", "steps", "overlap", "straggler", "time_to_accuracy")
+#: After a colon stands the transport, unless it is the default.
+SCRIPTS = ("line_rate", "line_rate:tcp", "steps", "overlap", "straggler", "time_to_accuracy")
 TIMEOUT = 900
 
 
@@ -30,6 +31,8 @@ def run(cluster: Cluster, script: str, rate: int) -> None:
     path = os.pathsep.join(map(str, [HERE, HERE.parent / "examples"]))
     # Each host takes all the machine's cores for its own, so the libraries have to be told.
     settings = ["env", f"PYTHONPATH={path}", "OMP_NUM_THREADS=1", "OMPI_MCA_mpi_yield_when_idle=1"]
+    script, _, transport = script.partition(":")
+    settings.append(f"BLUEFOG_TRANSPORT={transport}")
     program = [*settings, sys.executable, str(HERE / f"hosts/{script}.py"), str(rate)]
     launcher = [*cluster[1].enter(cluster.folder), str(Path(sys.executable).with_name("bfrun"))]
     subprocess.run([*launcher, *hosts, *program], timeout=TIMEOUT, check=True)

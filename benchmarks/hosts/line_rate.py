@@ -1,5 +1,7 @@
 """Times a two-way exchange between pairs of hosts, and an allreduce, against the link's rate."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
@@ -53,4 +55,5 @@ def measure(size: int) -> dict[str, float]:
 if __name__ == "__main__":
     with on_the_link():
         rows = ((size_name(size), measure(size)) for size in SIZES)
-        report(f"An exchange at {LINK}", rows, [("the link", "ours")], "milliseconds")
+        suffix = ", by the TCP link" * (os.environ.get("BLUEFOG_TRANSPORT") == "tcp")
+        report(f"An exchange at {LINK}{suffix}", rows, [("the link", "ours")], "milliseconds")

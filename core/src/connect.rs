@@ -1,36 +1,123 @@
-//! Start-up: finding the other ranks, and choosing a link to each.
+//! Start-up: once the ranks have met, they choose a link to each peer, and open it.
 
-use bluefog_links::{ShmLink, route};
-use bluefog_mpi::{MpiLink, Ranks, Session};
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use bluefog_links::{SharedDoorbells, ShmLink, route};
+use bluefog_mpi::{MpiLink, Session};
+use bluefog_rendezvous::{Rendezvous, gather};
+use bluefog_tcp::{Contact, Secret, TcpLink, bind};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::{Communicator, Rank, SetupError};
 
-/// Which links to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// A rank whose port does not answer in this time counts as one that can only dial out.
+const PROBE: Duration = Duration::from_secs(3);
+/// How many ports are tried at once.
+const PROBES: usize = 64;
+
+/// Which links to use. If the ranks differ, the last of these that any has chosen applies to all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Transport {
-    /// Shared memory within a host, and MPI between hosts.
+    /// Shared memory within a host. Between hosts MPI if that has started the job, or else TCP.
     #[default]
     Auto,
     /// MPI everywhere.
     Mpi,
+    /// The encrypted TCP link everywhere.
+    Tcp,
 }
 
-/// Connects the ranks that MPI introduces. Also gives, for each rank, the lowest rank of its host.
+/// Also gives, for each rank, the lowest rank of its host. `mpi` is there if it has started the job.
 pub(crate) fn connect(
-    session: &Session,
+    rendezvous: &mut dyn Rendezvous,
     transport: Transport,
+    mpi: Option<&Session>,
+    timeout: Option<Duration>,
 ) -> Result<(Communicator, Vec<Rank>), SetupError> {
-    let world = session.world();
-    let (rank, host) = (world.rank(), world.on_this_host());
-    let gather = |ranks: &Ranks, rank: Rank| -> Vec<Rank> {
-        ranks.allgather([rank as u64]).into_iter().map(|[rank]| rank as Rank).collect()
-    };
-    let local_ranks = gather(&host, rank);
-    let hosts = gather(&world, local_ranks[0]);
-    let (size, shares_memory) = (hosts.len(), transport == Transport::Auto);
-    let near = ShmLink::connect(local_ranks, rank, shares_memory, |words| host.allgather(words));
-    let local_link = if near.is_some() { "shared memory" } else { "MPI" };
+    let (rank, own) = (rendezvous.rank(), (rendezvous.host(), transport));
+    let (names, transports): (Vec<_>, Vec<_>) = gather(rendezvous, &own)?.into_iter().unzip();
+    let mut lowest = FxHashMap::default();
+    let hosts: Vec<Rank> =
+        (0..).zip(names).map(|(rank, it)| *lowest.entry(it).or_insert(rank)).collect();
+    let (size, transport) = (hosts.len(), transports.into_iter().max().unwrap_or(transport));
+
+    let mut near = None;
+    if transport == Transport::Auto {
+        let local: Vec<Rank> = (0..size).filter(|&peer| hosts[peer] == hosts[rank]).collect();
+        let of_host = |all: Vec<u64>| local.iter().map(|&peer| all[peer]).collect();
+        near = ShmLink::connect(local.clone(), rank, |it| gather(rendezvous, &it).map(of_host))?;
+    }
+    // mpirun ends the job if a rank dies, and bfrun tells the others.
+    near.iter_mut().filter(|_| mpi.is_none()).for_each(ShmLink::watch_peers);
+    let mpi = mpi.filter(|_| transport != Transport::Tcp);
+    let far_link = if mpi.is_some() { "MPI" } else { "TCP" };
+    let local_link = if near.is_some() { "shared memory" } else { far_link };
     tracing::info!("rank {rank} of {size} has joined; within its host it uses {local_link}");
-    let links = route(near, size, || MpiLink::open(session))?;
+    let shares_memory = near.is_some();
+    let links = match mpi {
+        Some(session) => route(near, size, |_| MpiLink::open(session))?,
+        None if transport == Transport::Mpi => return Err(SetupError::NoMpi),
+        None => route(near, size, |doorbells| {
+            open_tcp(rendezvous, &hosts, shares_memory, doorbells)
+                .map(|it| it.with_timeout(timeout))
+        })?,
+    };
     Ok((Communicator::new(rank, size, links)?, hosts))
+}
+
+/// Collective. The link's secret is drawn anew, so that no process of an earlier start knows it.
+fn open_tcp(
+    rendezvous: &mut dyn Rendezvous,
+    hosts: &[Rank],
+    shares_memory: bool,
+    doorbells: SharedDoorbells,
+) -> Result<TcpLink, SetupError> {
+    let listen = || -> io::Result<_> {
+        let socket = bind(&SocketAddr::new(rendezvous.local_address()?, 0).into())?;
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        Ok((socket, address, Secret::random()?))
+    };
+    let (socket, address, drawn) = listen().map_err(SetupError::during("listen for peers"))?;
+    let all = gather(rendezvous, &(address, drawn))?;
+    let (rank, secret) = (rendezvous.rank(), rendezvous.secret().combined_with(&all[0].1));
+    let contact = |&(address, _)| Contact { address, is_reachable: true };
+    let mut contacts: Vec<Contact> = all.iter().map(contact).collect();
+
+    // Rank 0 tries the ports of the other hosts, and the first rank of those tries rank 0's host.
+    let first_remote = hosts.iter().position(|&host| host != 0);
+    let prober_of = |peer: Rank| if hosts[peer] == 0 { first_remote } else { Some(0) };
+    let probed: Vec<Rank> =
+        (0..hosts.len()).filter(|&peer| prober_of(peer) == Some(rank)).collect();
+    for peer in gather(rendezvous, &unreachable_among(&probed, &contacts))?.concat() {
+        contacts[peer].is_reachable = false;
+    }
+    let mut closed = (0..hosts.len()).filter(|&peer| !contacts[peer].is_reachable);
+    if let (0, Some(first)) = (rank, closed.next())
+        && let Some(second) = closed.find(|&peer| hosts[peer] != hosts[first])
+    {
+        let [one, other] = [first, second].map(|peer| contacts[peer].address);
+        tracing::warn!(
+            "neither rank {first} at {one} nor rank {second} at {other} can be dialled, so their \
+             calls with each other will wait; have a firewall admit all ports between the hosts"
+        );
+    }
+    let is_far = |&peer: &Rank| peer != rank && !(shares_memory && hosts[peer] == hosts[rank]);
+    TcpLink::new(rank, socket, contacts, (0..hosts.len()).filter(is_far), &secret, doorbells)
+        .map_err(SetupError::during("open the TCP link"))
+}
+
+fn unreachable_among(ranks: &[Rank], contacts: &[Contact]) -> Vec<Rank> {
+    let probe =
+        |rank: Rank| TcpStream::connect_timeout(&contacts[rank].address, PROBE).err().map(|_| rank);
+    let probe_all = |ranks: &[Rank]| {
+        thread::scope(|threads| {
+            let probes: Vec<_> = ranks.iter().map(|&it| threads.spawn(move || probe(it))).collect();
+            probes.into_iter().filter_map(|probe| probe.join().ok().flatten()).collect::<Vec<_>>()
+        })
+    };
+    ranks.chunks(PROBES).flat_map(probe_all).collect()
 }

@@ -10,6 +10,12 @@ pub enum SetupError {
     /// MPI cannot be used.
     #[error(transparent)]
     Mpi(#[from] MpiError),
+    /// The MPI link was asked for in a job that MPI has not started.
+    #[error("the MPI link needs a job that mpirun has started")]
+    NoMpi,
+    /// The ranks have not met.
+    #[error(transparent)]
+    Rendezvous(#[from] bluefog_rendezvous::Error),
     /// The system refused a resource.
     #[error("cannot {action}: {source}")]
     System {

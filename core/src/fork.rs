@@ -15,9 +15,11 @@ impl ForkDetector {
     pub fn new() -> io::Result<Self> {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);
+            // SAFETY: a forked child neither uses nor drops the links, which own these sockets.
+            bluefog_tcp::inherited::take_all(|socket| _ = unsafe { libc::close(socket) });
         }
         static REGISTERED: OnceLock<i32> = OnceLock::new();
-        // SAFETY: the handler only touches an atomic, which a forked child may do.
+        // SAFETY: the handler only touches atomics and closes files, which a forked child may do.
         let register = || unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         match *REGISTERED.get_or_init(register) {
             0 => Ok(Self(FORKS.load(Ordering::Relaxed))),

@@ -1,18 +1,50 @@
 //! A process's life in its job: joining, the calls of its program, and leaving.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bluefog_mpi::Session;
+use bluefog_rendezvous::Rendezvous;
 use parking_lot::Mutex;
 
 use crate::connect::{Transport, connect};
 use crate::exit::at_exit;
+use crate::mpi_rendezvous::MpiRendezvous;
 use crate::{
     Cause, Communicator, Error, Fault, Handle, Operation, Outcome, Rank, Report, SetupError, Span,
     Supervisor, Timeline, View, Waiter,
 };
+
+/// The other ranks of a job.
+#[derive(Default)]
+pub enum Peers {
+    /// Those that `mpirun` has started, if it has started this process.
+    #[default]
+    OfMpi,
+    /// Those that have met here.
+    Met(Box<dyn Rendezvous + Send>),
+    /// There are none, whatever the environment says.
+    None,
+}
+
+/// How a process joins its job.
+#[derive(Default)]
+pub struct Start {
+    /// Which links to use.
+    pub transport: Transport,
+    /// Who the other ranks are.
+    pub peers: Peers,
+    /// How long the TCP link may be without a connection to a peer, if there is a limit.
+    pub timeout: Option<Duration>,
+    /// Under `mpirun`: text that all ranks have, and that goes into the TCP link's secret.
+    pub secret: Vec<u8>,
+    /// Under `mpirun`: any address on the network that the TCP link should use.
+    pub network: Option<IpAddr>,
+    /// Tells this rank of losses. Without one, no loss is survived.
+    pub supervisor: Option<Box<dyn Supervisor>>,
+}
 
 /// This process's part in a job.
 ///
@@ -33,18 +65,21 @@ impl Job {
     /// Joins the job that `mpirun` or `bfrun` started, or makes a job of one. All ranks must call
     /// it, each once. MPI may have been started already.
     pub fn join(transport: Transport) -> Result<Arc<Self>, SetupError> {
-        Self::join_supervised(transport, None)
+        Self::join_with(Start { transport, ..Start::default() })
     }
 
-    /// The same, with someone who tells this rank of losses. Without one, no loss is survived.
-    pub fn join_supervised(
-        transport: Transport,
-        supervisor: Option<Box<dyn Supervisor>>,
-    ) -> Result<Arc<Self>, SetupError> {
-        let session = Session::is_launched().then(Session::start).transpose()?;
-        let (communicator, hosts) = match &session {
-            Some(session) => connect(session, transport)?,
-            None => (Communicator::local(1)?.remove(0), vec![0]),
+    /// The same, with all choices.
+    pub fn join_with(start: Start) -> Result<Arc<Self>, SetupError> {
+        let Start { transport, peers, timeout, secret, network, supervisor } = start;
+        let uses_mpi = matches!(peers, Peers::OfMpi) && Session::is_launched();
+        let session = uses_mpi.then(Session::start).transpose()?;
+        let (communicator, hosts) = match (peers, &session) {
+            (Peers::Met(mut rendezvous), _) => connect(&mut *rendezvous, transport, None, timeout)?,
+            (_, Some(mpi)) => {
+                let rendezvous = &mut MpiRendezvous::new(mpi, &secret, network);
+                connect(rendezvous, transport, Some(mpi), timeout)?
+            }
+            _ => (Communicator::local(1)?.remove(0), vec![0]),
         };
         let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());
         let job = Self { communicator, hosts, session, supervisor, adopted, timeline, finished };

@@ -30,6 +30,7 @@ mod error;
 mod exit;
 mod fork;
 mod job;
+mod mpi_rendezvous;
 pub mod simulation;
 mod supervisor;
 mod timeline;
@@ -41,6 +42,7 @@ pub use bluefog_engine::{
     Stats,
 };
 pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
+pub use bluefog_rendezvous as rendezvous;
 pub use bluefog_tensor::{
     Codec, CodecError, DType, Device, Element, Pool, Region, Shape, Stream, Tensor,
 };
@@ -48,7 +50,7 @@ pub use bluefog_trace::Ending;
 pub use communicator::{Communicator, Waiter};
 pub use connect::Transport;
 pub use error::SetupError;
-pub use job::Job;
+pub use job::{Job, Peers, Start};
 pub use supervisor::{OnLoss, Report, Supervisor};
 pub use timeline::{Span, Timeline};
 

@@ -12,8 +12,10 @@ from bluefog import _native
 from bluefog._group import Group
 from bluefog._group.base import NOT_INITIALIZED
 from bluefog._process import exit
-from bluefog._process.other_launchers import refuse_foreign_launcher, refuse_torch_spawn
+from bluefog._process.launch import find_launch, is_under_mpi
 from bluefog._process.rank_lock import is_spawned_child_starting, lock_rank
+from bluefog._process.refusals import refuse_lone_process, refuse_torch_spawn
+from bluefog._process.rendezvous import meet
 from bluefog._process.settings import Settings, read_settings
 from bluefog._process.timeline import open_timeline
 
@@ -27,15 +29,29 @@ _began_in_spawning = False
 
 
 def connect(settings: Settings) -> Group:
-    """Connect to the other ranks, unless connected already: MPI can start only once."""
+    """Connect to the other ranks, unless connected already: a process joins only once."""
     global _group
     if _group is None:
-        refuse_foreign_launcher(os.environ)
-        lock_rank(os.environ)
-        job = _native.Job(force_mpi=settings.transport == "mpi", timeout=settings.timeout)
+        launch, network = find_launch(os.environ), settings.launcher_address or None
+        uses_mpi = is_under_mpi(os.environ)
+        if not (launch or uses_mpi):
+            refuse_lone_process(os.environ)
+        if launch and settings.transport == "mpi":
+            raise ValueError(
+                "BLUEFOG_TRANSPORT is 'mpi', but neither bfrun nor mpirun has started this job; "
+                "use one of those, or unset it"
+            )
+        lock_rank(launch, os.environ)
+        secret = os.fsencode(settings.secret)
+        rendezvous = meet(launch, secret, os.environ, settings.timeout) if launch else None
+        job = _native.Job(
+            settings.transport, settings.timeout, rendezvous, uses_mpi, secret, network
+        )
         exit.register(job)
         _group = Group(job)
-    refuse_foreign_launcher(os.environ, _group.size)
+    if _group.size == 1:
+        # Only now is it known whether MPI could use the launcher.
+        refuse_lone_process(os.environ)
     return _group
 
 
@@ -71,7 +87,7 @@ def close_default_group() -> None:
 def default_group() -> Group:
     if _group is None or not _group.is_open:
         raise ValueError(NOT_INITIALIZED)
-    if _began_in_spawning:
+    if _began_in_spawning and _group.size == 1:
         refuse_torch_spawn()
     return _group
 

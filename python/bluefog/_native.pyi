@@ -20,6 +20,7 @@ __all__ = [
     "PlainTensors",
     "PushSum",
     "Reading",
+    "Rendezvous",
     "Schedule",
     "Span",
     "Timeline",
@@ -355,8 +356,26 @@ class MembershipView:
     def lost(self) -> list[int]: ...
 
 @final
+class Rendezvous:
+    def __new__(
+        cls, rank: int, size: int, job: str, secret: bytes, timeout: float
+    ) -> Rendezvous: ...
+    def listen(self, ip: str, port: int | str) -> int: ...
+    def admit_all(self) -> None: ...
+    def join(self, ip: str, port: int | str) -> None: ...
+
+@final
 class Job:
-    def __new__(cls, force_mpi: bool, timeout: float) -> Job: ...
+    def __new__(
+        cls,
+        transport: str,
+        timeout: float,
+        rendezvous: Rendezvous | None,
+        is_under_mpi: bool,
+        secret: bytes,
+        network: str | None,
+    ) -> Job: ...
+    def leave(self) -> None: ...
     @property
     def survives(self) -> bool: ...
     def adopt_view(self) -> MembershipView: ...

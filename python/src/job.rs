@@ -1,10 +1,11 @@
 //! Running operations. Every call into the engine releases the GIL.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bluefog_core::{GpuSettings, Outcome, Rank, Region, Transport, ops};
+use bluefog_core::{GpuSettings, Outcome, Peers, Rank, Region, Start, Transport, ops};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -15,6 +16,7 @@ use crate::membership::MembershipView;
 use crate::memory::Memory;
 use crate::operation::Operation;
 use crate::pending::Pending;
+use crate::rendezvous::{Rendezvous, setup_exception};
 use crate::stats::flatten;
 use crate::timeline::Timeline;
 use crate::waiter::Program;
@@ -61,16 +63,40 @@ fn duration(seconds: f64) -> Option<Duration> {
 #[pymethods]
 impl Job {
     #[new]
-    fn new(py: Python<'_>, force_mpi: bool, timeout: f64) -> PyResult<Self> {
-        let transport = if force_mpi { Transport::Mpi } else { Transport::Auto };
+    fn new(
+        py: Python<'_>,
+        transport: &str,
+        timeout: f64,
+        rendezvous: Option<&Rendezvous>,
+        is_under_mpi: bool,
+        secret: Vec<u8>,
+        network: Option<IpAddr>,
+    ) -> PyResult<Self> {
+        let transport = match transport {
+            "mpi" => Transport::Mpi,
+            "tcp" => Transport::Tcp,
+            _ => Transport::Auto,
+        };
+        let peers = match rendezvous.and_then(|it| it.met.lock().take()) {
+            Some(rendezvous) => Peers::Met(rendezvous),
+            None if is_under_mpi => Peers::OfMpi,
+            None => Peers::None,
+        };
         let supervisor = py.detach(|| bluefog_bfrun::attach(duration(timeout)));
         let supervisor = supervisor
             .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
-        let job = py.detach(|| bluefog_core::Job::join_supervised(transport, supervisor));
-        let job = job.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
+        let start =
+            Start { transport, peers, timeout: duration(timeout), secret, network, supervisor };
+        let job = py.detach(|| bluefog_core::Job::join_with(start));
+        let job = job.map_err(|error| setup_exception(py, error))?;
         // The tensors of unfinished calls outlive the interpreter, since we hold references to them.
         job.clone().leave_at_exit();
         Ok(Self(job))
+    }
+
+    /// What an exit with status 0 does, for a process that will skip the exit handlers.
+    fn leave(&self, py: Python<'_>) {
+        py.detach(|| self.0.leave());
     }
 
     /// Whether the job goes on after a loss.

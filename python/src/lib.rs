@@ -11,6 +11,7 @@ mod memory;
 mod operation;
 mod pending;
 mod plain;
+mod rendezvous;
 mod stats;
 mod timeline;
 mod topology;
@@ -30,6 +31,7 @@ mod _native {
         operation::{Machines, Operation, Weights},
         pending::Pending,
         plain::PlainTensors,
+        rendezvous::Rendezvous,
         timeline::{Span, Timeline},
         topology::{Graph, PeerRounds, Schedule},
         window::{PushSum, Reading, Window},

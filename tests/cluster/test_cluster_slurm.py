@@ -1,7 +1,9 @@
 """bfrun, mpirun and srun under a real Slurm, with ssh out of reach."""
 
+import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -72,13 +74,11 @@ def test_a_signal_to_the_batch_script_lets_ranks_on_every_node_save(start, env, 
     assert len(list(tmp_path.glob("saved?"))) == 2
 
 
-def test_srun_makes_one_job_or_is_refused(run, env):
+def test_srun_makes_one_job(run, env):
     # Without bfrun, nothing keeps Open MPI off docker0.
     env = env | {"OMPI_MCA_btl_tcp_if_include": "10.77.0.0/24", "OMPI_MCA_pml": "ob1"}
     srun = ["srun", "--nodes=2", "--ntasks=2"]
-    code, out, err = run(["-c", SIZE], wrapper=srun, program=sys.executable, env=env)
-    assert (code, out) == (1, "")
-    assert "RuntimeError: srun without PMIx started 2 processes" in err
+    assert run(["-c", SIZE], wrapper=srun, program=sys.executable, env=env) == (0, "2\n", "")
 
     code, _, err = run(["-np", "2", "true"], wrapper=srun, env=env)
     assert code == 2
@@ -98,3 +98,11 @@ def test_srun_makes_one_job_or_is_refused(run, env):
         "2\n",
         "",
     )
+
+
+def test_the_example_script_starts_its_ranks_without_mpi(run, env, tmp_path):
+    script = Path(__file__).parents[2] / "examples/train.sbatch"
+    env = env | {"PATH": f"{BFRUN.parent}:{os.environ['PATH']}"}
+    arguments = ["--quiet", "--wait", "--output=out", script, "-c", SIZE]
+    assert run(arguments, program="sbatch", env=env)[0] == 0
+    assert (tmp_path / "out").read_text() == "4\n"

@@ -1,150 +1,238 @@
-"""Programs that bfrun did not start: either they form one job, or `init` refuses."""
+"""Jobs on one host that bfrun did not start. tests/cluster has those on several."""
 
-import json
+import contextlib
+import signal
+import socket
 import sys
 import textwrap
 
+import psutil
 import pytest
-from bfrun_harness import BFRUN, TIMEOUT, Job, run
+from bfrun_harness import BFRUN, TIMEOUT, Job, run, wait_until
 
-PROGRAM = """\
+PRELUDE = """\
+import os, sys, time
+from pathlib import Path
 import numpy as np, bluefog.numpy as bf
-bf.init()
-print(f"{bf.size()} {bf.allreduce(np.ones(1), average=False)[0]}\\n", end="")
+def report():
+    x = np.full(100_000, float(bf.rank()))
+    print(f"{bf.rank()} of {bf.size()}: {bf.allreduce(x)[-1]}\\n", end="", flush=True)
 """
-SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
-MPIRUN = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "0"}
-TORCHRUN = {"WORLD_SIZE": "4", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
-PYTORCH_JOB = {"WORLD_SIZE": "4", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-LIGHTNING = {"WORLD_SIZE": "4", "LOCAL_RANK": "1", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+TWO = ["0 of 2: 0.5", "1 of 2: 0.5"]
 
 
-def tf_config(**roles):
-    cluster = {role: ["127.0.0.1:0"] * count for role, count in roles.items()}
-    return {"TF_CONFIG": json.dumps({"cluster": cluster})}
+def write(folder, code="bf.init(); report()"):
+    (folder / "train.py").write_text(PRELUDE + textwrap.dedent(code))
 
 
-@pytest.fixture(autouse=True)
-def _program(tmp_path):
-    (tmp_path / "train.py").write_text(PROGRAM)
+@pytest.fixture
+def port():
+    """Bound, so that no other test takes it, but in a way that lets torch listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
 
 
-def test_plain_mpirun_makes_one_job(tmp_path):
+@pytest.fixture
+def start(tmp_path, port):
+    """Starts one rank by hand, in a folder of its own below the program's."""
+    with contextlib.ExitStack() as stack:
+
+        def start(rank, size=2, **variables):
+            (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+            env |= {"RANK": str(rank), "WORLD_SIZE": str(size), **variables}
+            job = Job(folder, ["../train.py"], launcher=[sys.executable], env=env)
+            return stack.enter_context(job)
+
+        yield start
+
+
+def lines(*results):
+    assert all(code == 0 for code, _, _ in results), results
+    return sorted(line for _, out, _ in results for line in out.splitlines())
+
+
+def failure(job):
+    code, out, err = job.finish()
+    assert (code, out) == (1, ""), err
+    return err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_plain_mpirun(tmp_path, transport):
+    write(tmp_path)
     mpirun = [BFRUN.with_name("mpirun"), "--allow-run-as-root", "--oversubscribe", "-np", "2"]
-    result = run(tmp_path, [sys.executable, "train.py"], launcher=mpirun)
-    assert result == (0, "2 2.0\n" * 2, "")
+    env = {"BLUEFOG_TRANSPORT": transport}
+    assert lines(run(tmp_path, [sys.executable, "train.py"], launcher=mpirun, env=env)) == TWO
 
 
 @pytest.mark.thorough
-def test_torchrun_is_refused_with_the_right_command(tmp_path):
+def test_torchrun_across_a_restart(tmp_path):
+    write(
+        tmp_path,
+        """
+        bf.init()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            bf.rank() and os._exit(1)
+            time.sleep(600)
+        report()
+        """,
+    )
     torchrun = [BFRUN.with_name("torchrun"), "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--log-dir=logs"]
-    env = {"TMPDIR": str(tmp_path)}  # torch leaves folders there.
-    code, out, err = run(tmp_path, ["train.py", "a b"], launcher=torchrun, env=env)
-    assert (code, out) == (1, "")
-    assert (
-        "RuntimeError: torchrun started 2 processes (WORLD_SIZE=2), but Open MPI cannot connect "
-        "them, so each would be a job of one rank. Run `bfrun -np 2 python train.py 'a b'` in "
-        "place of torchrun. If you do want separate jobs, start each as "
-        "`bfrun -np 1 -H localhost python ...`."
-    ) in err
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--max-restarts=1"]
+    # As if srun had started torchrun. torch leaves folders in TMPDIR.
+    env = {"TMPDIR": str(tmp_path), "PMIX_RANK": "0", "SLURM_PROCID": "0"}
+    assert lines(run(tmp_path, ["train.py"], launcher=torchrun, env=env)) == TWO
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("env", "launcher"),
+    ("method", "before", "inside"),
     [
-        ({"PMI_SIZE": "4", "PMI_RANK": "1"}, "the mpiexec of another MPI"),
-        (SRUN, "srun without PMIx"),
-        (SRUN | {"PMI_SIZE": "4", "PMI_RANK": "0"}, "srun without PMIx"),
-        # Open MPI finds no server behind these variables, and carries on alone.
-        (SRUN | {"PMIX_RANK": "0"}, "srun with an unusable PMIx"),
-        (MPIRUN, "the mpirun of another Open MPI"),
-        (SRUN | TORCHRUN | {"PMIX_RANK": "0"}, "torchrun"),
-        (PYTORCH_JOB, "a launcher for torch.distributed"),
-        (LIGHTNING, "a launcher for torch.distributed"),
-        ({"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, "a launcher for torch.distributed"),
-        (tf_config(chief=1, worker=3, ps=2), "a launcher for tf.distribute"),
+        ("spawn", "os.environ['WORLD_SIZE'] = '2'", ""),
+        ("fork", "os.environ |= {'WORLD_SIZE': '2', 'BLUEFOG_TRANSPORT': 'tcp'}", ""),
+        ("fork", "", "dist.init_process_group('gloo', STORE, rank=index, world_size=2)"),
     ],
 )
-def test_other_launchers_are_known_by_their_variables(tmp_path, env, launcher):
-    env = env | {"TMPDIR": str(tmp_path)}  # Open MPI leaves a folder there after an exception.
-    code, out, err = run(tmp_path, ["train.py"], launcher=[sys.executable], env=env)
-    assert (code, out) == (1, "")
-    assert f"RuntimeError: {launcher} started 4 processes" in err
-    assert "Run `bfrun -np 4 python train.py`" in err
-
-
-def test_bfrun_in_every_pod_is_refused(tmp_path):
-    code, _, err = run(tmp_path, ["-np", "2", "true"], env=PYTORCH_JOB)
-    assert (code, "another launcher has started 4 copies of bfrun" in err) == (2, True), err
-    assert run(tmp_path, ["-np", "2", "-H", "localhost:2", "true"], env=PYTORCH_JOB)[0] == 0
-
-
-@pytest.mark.thorough
-def test_a_process_group_of_the_programs_own_is_refused(tmp_path):
-    (tmp_path / "train.py").write_text(
-        "import torch\nfrom torch.testing._internal.distributed.fake_pg import FakeStore\n"
-        "torch.distributed.init_process_group('fake', rank=1, world_size=4, store=FakeStore())\n"
-        + PROGRAM
-    )
-    code, _, err = run(tmp_path, ["train.py"], launcher=[sys.executable])
-    assert (code, "RuntimeError: torch.distributed has 4 processes" in err) == (1, True), err
-
-
-def test_even_the_first_pod_of_an_indexed_job_is_refused(tmp_path):
-    env = {"JOB_COMPLETION_INDEX": "0"}
-    code, out, err = run(tmp_path, ["train.py"], launcher=[sys.executable], env=env)
-    assert (code, out) == (1, "")
-    assert "RuntimeError: Kubernetes started the pods of an indexed Job" in err
-    assert "Run `bfrun -np N python train.py` once" in err
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("method", "top", "inside"),
-    [("fork", "", "bf.init()"), ("spawn", "", "bf.init()"), ("spawn", "bf.init()", "")],
-)
-def test_torch_spawn_is_refused_for_more_than_one_process(tmp_path, method, top, inside):
-    program = f"""
-        import torch.multiprocessing as mp, bluefog.numpy as bf
-        {top}
-        def train(index, count):
+def test_torch_spawn(tmp_path, method, before, inside):
+    write(
+        tmp_path,
+        f"""
+        import torch.distributed as dist, torch.multiprocessing as mp
+        STORE = {(tmp_path / "store").as_uri()!r}
+        def train(index):
             {inside}
-            print(index, "of", count, "has size", bf.size(), flush=True)
+            bf.init()
+            assert bf.rank() == index
+            report()
         if __name__ == "__main__":
-            for count in 1, 2:
-                mp.start_processes(train, (count,), count, start_method="{method}")
-    """
-    (tmp_path / "train.py").write_text(textwrap.dedent(program))
-    env = {"TMPDIR": str(tmp_path)}  # torch leaves its error files there.
-    with Job(tmp_path, ["train.py", "a b"], launcher=[sys.executable], env=env) as job:
+            {before}
+            mp.start_processes(train, nprocs=2, start_method="{method}")
+        """,
+    )
+    env = {"TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    with Job(tmp_path, ["train.py"], launcher=[sys.executable], env=env) as job:
         out, err = map(bytes.decode, job.process.communicate(timeout=TIMEOUT))
-    assert job.process.returncode == 1
-    assert out.startswith("0 of 1 has size 1\n")
-    assert "1 of 2" not in out
-    assert "RuntimeError: torch.multiprocessing.spawn started several processes" in err
-    assert "Run `bfrun -np N python train.py 'a b'`" in err
+    assert lines((job.process.returncode, out, err)) == TWO
 
 
 @pytest.mark.parametrize(
-    "env",
+    ("transport", "address"), [("auto", "localhost"), ("tcp", "127.0.0.1"), ("tcp", "::1")]
+)
+def test_ranks_started_by_hand_in_any_order(tmp_path, start, transport, address):
+    write(
+        tmp_path,
+        """
+        Path("waiting").touch()
+        bf.init()
+        report()
+        Path("done").touch()
+        sys.stdin.read()
+        """,
+    )
+    variables = {"BLUEFOG_TRANSPORT": transport, "MASTER_ADDR": address}
+    first = start(1, **variables)
+    first.wait_for("waiting")
+    jobs = [start(0, **variables), first]
+    for job in jobs:
+        job.wait_for("done")
+        sockets = psutil.Process(job.process.pid).net_connections("inet")
+        expected = {address} if transport == "tcp" else set()
+        assert {it.laddr.ip for it in sockets} == expected
+    for job in jobs:
+        job.process.stdin.close()
+        job.process.stdin = None
+    assert lines(*(job.finish() for job in jobs)) == TWO
+
+
+def test_misfits_are_refused_with_the_cause_and_the_job_starts(tmp_path, start):
+    write(tmp_path)
+    secret = {"BLUEFOG_SECRET": "sesame"}
+    first = start(0, **secret)
+    assert failure(start(1)).endswith(
+        "rank 0 has another secret; give all ranks the same BLUEFOG_SECRET, or none"
+    )
+    assert failure(start(1, 3, **secret)) == (
+        "RuntimeError: init on rank 1: the job's size is 3 on rank 1, but 2 on rank 0"
+    )
+    assert "in a second process of rank 0" in failure(start(0, **secret))
+    assert lines(start(1, **secret).finish(), first.finish()) == TWO
+
+
+def test_a_rank_that_never_comes_is_named(tmp_path, start):
+    write(tmp_path)
+    assert failure(start(0, 3, BLUEFOG_TIMEOUT="0.1")).startswith(
+        "TimeoutError: init on rank 0: ranks 1, 2 never came in 0.1 s; every rank of the 3 must"
+    )
+    assert "init on rank 1: rank 0 never answered" in failure(start(1, BLUEFOG_TIMEOUT="0.1"))
+
+
+def test_ctrl_c_ends_the_wait(tmp_path, start):
+    write(tmp_path)
+    job = start(0)
+    sockets = psutil.Process(job.process.pid).net_connections
+    wait_until(lambda: any("bluefog-job" in it.laddr for it in sockets("unix")))
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish()[2].endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_rank_that_is_killed_is_noticed_without_a_launcher(tmp_path, start, transport):
+    write(
+        tmp_path,
+        """
+        bf.init()
+        bf.barrier()
+        if bf.rank():
+            while not Path("../passed").exists(): time.sleep(0.01)
+            # An orphan, which must hide the death from nobody.
+            os.fork() or time.sleep(600)
+            os.kill(os.getpid(), 9)
+        Path("../passed").touch()
+        bf.barrier()
+        """,
+    )
+    first, _ = (start(rank, BLUEFOG_TRANSPORT=transport) for rank in (0, 1))
+    message = failure(first)
+    assert "PeerLostError" in message
+    assert "its process has ended" in message
+    write(tmp_path)
+    assert lines(*[job.finish() for job in [start(0), start(1)]]) == TWO
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
     [
-        {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"},  # A batch script.
-        SRUN | {"SLURM_PTY_PORT": "1"},
-        {"WORLD_SIZE": "1", "LOCAL_RANK": "0"},
-        {"WORLD_SIZE": "1", "JOB_COMPLETION_INDEX": "0"},
-        tf_config(worker=1),
-        {"TF_CONFIG": "{}"},
+        ({"RANK": "2"}, "RANK is '2', but must be a whole number from 0 to 1"),
+        ({"MASTER_PORT": "http"}, "MASTER_PORT is 'http', but must be a whole number from 1 to"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}, "RANK is 1 in srun's task 0"),
+        ({"MASTER_ADDR": ""}, "this is rank 1 of 2, but MASTER_ADDR is not set"),
+        ({"BLUEFOG_TRANSPORT": "mpi"}, "BLUEFOG_TRANSPORT is 'mpi', but neither bfrun nor mpirun"),
     ],
 )
-def test_a_lone_process_is_a_job_of_one(tmp_path, env):
-    assert run(tmp_path, ["train.py"], launcher=[sys.executable], env=env) == (0, "1 1.0\n", "")
+def test_bad_variables_are_named(tmp_path, start, variables, message):
+    write(tmp_path)
+    assert failure(start(1, **variables)).startswith(f"ValueError: {message}")
 
 
-def test_separate_jobs_can_be_asked_for_and_know_every_variable(tmp_path):
-    arguments = ["-np", "1", "-H", "localhost", sys.executable, "-Werror", "train.py"]
-    assert run(tmp_path, arguments, env=SRUN | PYTORCH_JOB | {"JOB_COMPLETION_INDEX": "1"}) == (
-        0,
-        "1 1.0\n",
-        "",
+def test_a_forked_rank_that_fails_exits_without_waiting_for_its_peer(tmp_path, port):
+    write(
+        tmp_path,
+        """
+        import multiprocessing
+        def train(rank):
+            os.environ["RANK"] = str(rank)
+            bf.init()
+            time.sleep(600) if rank else sys.exit(3)
+        multiprocessing.set_start_method("fork")
+        ranks = [multiprocessing.Process(target=train, args=[n]) for n in (0, 1)]
+        [it.start() for it in ranks]
+        ranks[0].join()
+        ranks[1].kill()
+        print(ranks[0].exitcode)
+        """,
     )
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": port}
+    assert run(tmp_path, ["train.py"], launcher=[sys.executable], env=env) == (0, "3\n", "")

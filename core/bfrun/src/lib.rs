@@ -13,7 +13,7 @@ struct Bfrun(Member);
 /// Connects to bfrun and starts the heartbeats; `None` in a process that bfrun did not start.
 /// bfrun evicts the rank if it is silent for `timeout`.
 ///
-/// Call this before [`Job::join_supervised`](bluefog_core::Job::join_supervised), so that bfrun
+/// Call this before [`Job::join_with`](bluefog_core::Job::join_with), so that bfrun
 /// can stop the job if another rank exits without joining.
 pub fn attach(timeout: Option<Duration>) -> io::Result<Option<Box<dyn Supervisor>>> {
     Ok(Member::attach(timeout)?.map(|member| Box::new(Bfrun(member)) as _))

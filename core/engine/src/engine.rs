@@ -224,9 +224,11 @@ impl Engine {
         self.tasks.begin_epoch(self.epoch().saturating_add(1));
     }
 
-    /// The same, for good: this rank's program will make no more calls.
-    pub fn retire(&mut self) {
+    /// The same, for good: this rank's program will make no more calls. Returns what
+    /// [`Link::begin_closing`] does.
+    pub fn retire(&mut self) -> Duration {
         self.tasks.begin_epoch(LAST_EPOCH);
+        self.tasks.state.outbox.link_mut().begin_closing()
     }
 
     /// Fails every rank's calls until that rank resumes. Windows are still served.
@@ -287,6 +289,11 @@ impl Engine {
     /// See [`Link::rings_doorbell`].
     pub fn rings_doorbell(&self) -> bool {
         self.tasks.state.outbox.link().rings_doorbell()
+    }
+
+    /// See [`Link::before_sleep`].
+    pub fn before_sleep(&mut self, is_idle: bool) {
+        self.tasks.state.outbox.link_mut().before_sleep(is_idle);
     }
 
     /// How long it could sleep now without slowing anything down.

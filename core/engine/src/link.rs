@@ -66,6 +66,16 @@ pub trait Link: Send {
     /// Drops what is on its way to or from a peer that has died.
     fn forget(&mut self, _peer: Rank) {}
 
+    /// The rank's program has ended, and its process soon will. From now on `is_sending` must be
+    /// true for as long as an exit could lose a message. Returns how long that is worth waiting for.
+    fn begin_closing(&mut self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// A thread is about to sleep on the rank's doorbell. It `is_idle` if it waits for no call, but
+    /// only for peers' requests.
+    fn before_sleep(&mut self, _is_idle: bool) {}
+
     /// Whether every arrival, and all room that comes back, rings this rank's doorbell. If not, a
     /// waiting rank has to poll.
     fn rings_doorbell(&self) -> bool;

@@ -38,6 +38,10 @@ impl Outbox {
         &*self.link
     }
 
+    pub fn link_mut(&mut self) -> &mut dyn Link {
+        &mut *self.link
+    }
+
     pub fn limits(&self, peer: Rank) -> Limits {
         self.link.limits(peer)
     }

@@ -24,20 +24,22 @@ impl From<ShmLink> for Links {
 }
 
 /// Uses `near` for the ranks that it reaches, in a job of `size`. `far` is opened only if any
-/// others are left.
+/// others are left, and is given the doorbells that it may ring.
 pub fn route<Far: Link + 'static, E>(
     near: Option<ShmLink>,
     size: usize,
-    far: impl FnOnce() -> Result<Far, E>,
+    far: impl FnOnce(SharedDoorbells) -> Result<Far, E>,
 ) -> Result<Links, E> {
-    Ok(match near {
-        Some(near) if (0..size).all(|peer| near.reaches(peer)) => near.into(),
-        Some(near) => Links {
-            doorbells: near.doorbells.clone(),
-            link: Box::new(Router { near, far: far()?, far_first: false }),
-        },
-        None => Links { link: Box::new(far()?), doorbells: Arc::new(Box::<Doorbells>::default()) },
-    })
+    let doorbells = match &near {
+        Some(near) => near.doorbells.clone(),
+        None => Arc::new(Box::<Doorbells>::default()),
+    };
+    let link: Box<dyn Link> = match near {
+        Some(near) if (0..size).all(|peer| near.reaches(peer)) => Box::new(near),
+        Some(near) => Box::new(Router { near, far: far(doorbells.clone())?, far_first: false }),
+        None => Box::new(far(doorbells.clone())?),
+    };
+    Ok(Links { link, doorbells })
 }
 
 struct Router<Far> {
@@ -81,6 +83,15 @@ impl<Far: Link> Link for Router<Far> {
 
     fn forget(&mut self, peer: Rank) {
         self.far.forget(peer);
+    }
+
+    fn begin_closing(&mut self) -> Duration {
+        self.far.begin_closing()
+    }
+
+    fn before_sleep(&mut self, is_idle: bool) {
+        self.near.before_sleep(is_idle);
+        self.far.before_sleep(is_idle);
     }
 
     fn rings_doorbell(&self) -> bool {

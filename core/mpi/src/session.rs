@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use bluefog_membership::Rank;
+use mpi::datatype::PartitionMut;
 use mpi::environment::{self, Threading};
 use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
@@ -28,8 +29,8 @@ pub enum MpiError {
     Threading,
 }
 
-/// Some of the job's ranks, which can tell one another a few words during start-up. All of them
-/// must make the same calls, apart from `rank`.
+/// Some of the job's ranks, which can tell one another a few bytes during start-up. All of them
+/// must make the same calls, apart from `rank` and `size`.
 pub struct Ranks(SimpleCommunicator);
 
 impl Ranks {
@@ -38,16 +39,30 @@ impl Ranks {
         self.0.rank() as Rank
     }
 
+    /// How many they are.
+    pub fn size(&self) -> usize {
+        self.0.size() as usize
+    }
+
     /// Those of them that are on this host.
     pub fn on_this_host(&self) -> Self {
         Self(self.0.split_shared(self.0.rank()))
     }
 
-    /// The words of each, in order of position.
-    pub fn allgather<const N: usize>(&self, words: [u64; N]) -> Vec<[u64; N]> {
-        let mut all = vec![[0; N]; self.0.size() as usize];
-        self.0.all_gather_into(&words[..], all.as_flattened_mut());
-        all
+    /// The bytes of each, in order of position.
+    pub fn allgather(&self, bytes: &[u8]) -> Vec<Vec<u8>> {
+        let mut lens = vec![0; self.0.size() as usize];
+        self.0.all_gather_into(&(bytes.len() as i32), &mut lens[..]);
+        let starts = lens.iter().scan(0, |end, len| Some(mem::replace(end, *end + len)));
+        let starts: Vec<i32> = starts.collect();
+        let mut all = vec![0u8; lens.iter().sum::<i32>() as usize];
+        let mut parts = PartitionMut::new(&mut all[..], &lens[..], &starts[..]);
+        self.0.all_gather_varcount_into(bytes, &mut parts);
+        starts
+            .iter()
+            .zip(lens)
+            .map(|(&at, len)| all[at as usize..][..len as usize].into())
+            .collect()
     }
 }
 

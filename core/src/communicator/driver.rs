@@ -100,6 +100,9 @@ impl Driver {
             let moved = engine.progress();
             let (busy, limit) =
                 (needs_driving(&engine), backoff(idle, engine.rings_doorbell()).max(poll_interval));
+            if !moved && (traffic.is_some() || !busy && engine.is_serving()) {
+                engine.before_sleep(!busy);
+            }
             MutexGuard::unlock_fair(engine);
             if !moved {
                 self.context.pool.trim(now);
@@ -174,6 +177,7 @@ impl EngineGuard<'_> {
                 last_news = None;
             } else {
                 let limit = backoff(idle, self.engine.rings_doorbell()).max(poll_interval);
+                self.engine.before_sleep(false);
                 MutexGuard::unlocked(&mut self.engine, || traffic.sleep(limit));
             }
         }
@@ -204,6 +208,7 @@ impl Drop for EngineGuard<'_> {
             // A request that came before the arming has woken no one.
             self.driver.doorbells.service.arm();
             is_quiet = is_quiet && self.wind_down();
+            self.engine.before_sleep(true);
         }
         if !is_quiet || needs_driving(&self.engine) {
             self.driver.doorbells.ring_both();

@@ -119,10 +119,10 @@ impl Communicator {
 
     /// Makes no more calls, and answers peers until every rank has done this too. Call it once.
     pub fn finish(&self) -> Result<(), Error> {
-        self.driver.update(Engine::retire);
+        let linger = self.driver.update(Engine::retire).max(LINGER);
         self.run(ops::barrier())?;
         // What is still unsent after this was for a rank that has gone.
-        self.driver.drive_at_most(LINGER, |engine| !engine.is_sending());
+        self.driver.drive_at_most(linger, |engine| !engine.is_sending());
         Ok(())
     }
 }

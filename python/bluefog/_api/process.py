@@ -34,7 +34,10 @@ __all__ = [
 
 
 def init(topology_fn: Callable[[int], nx.Graph] | None = None, is_weighted: bool = False) -> None:
-    """Join the job that `bfrun` or `mpirun` started; under plain `python`, make a job of one.
+    """Join the job that a launcher started; under plain `python`, make a job of one.
+
+    The launcher may be `bfrun`, `torchrun`, `srun` or `mpirun`, or whatever sets RANK, WORLD_SIZE,
+    MASTER_ADDR and MASTER_PORT. The call returns when all ranks have made it.
 
     The environment variables are read here. A repeated call only sets the topology again.
 
@@ -43,9 +46,10 @@ def init(topology_fn: Callable[[int], nx.Graph] | None = None, is_weighted: bool
         is_weighted: As for `set_topology`.
 
     Raises:
-        RuntimeError: If another launcher started several processes, each of which would be a job
-            of one; if another process, such as this one's parent, has joined as this rank; or if
-            `topology_fn` would change the graph while a window exists.
+        RuntimeError: If a launcher started several processes that cannot find one another; if
+            rank 0 refuses this process; if another process, such as this one's parent, has joined
+            as this rank; or if `topology_fn` would change the graph while a window exists.
+        TimeoutError: If some rank has not come within BLUEFOG_TIMEOUT.
     """
     group = open_default_group()
     graph = None if topology_fn is None else topology_fn(group.size)
@@ -109,7 +113,8 @@ def nccl_built() -> bool:
         is_refused, ranks = job.has_refused_nccl, job.hosts.count(job.hosts[job.rank])
     else:
         settings, is_refused = read_settings(os.environ), False
-        ranks = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+        counts = map(os.environ.get, ("OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"))
+        ranks = int(next(filter(None, counts), 1))
     if is_refused or settings.ops_on_cpu or (torch := sys.modules.get("torch")) is None:
         return False
     has_nccl = _native.find_nccl(settings.nccl_library or None) is not None

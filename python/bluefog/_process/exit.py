@@ -1,9 +1,11 @@
 """What a rank does as its interpreter exits."""
 
 import atexit
+import importlib
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 from bluefog import _native
@@ -21,6 +23,30 @@ def register(job: _native.Job) -> None:
     atexit.register(_drain_gpus, job)
     # Before the interpreter waits for other threads, which `atexit` would come after.
     threading._register_atexit(_announce_failure, os.getpid())  # type: ignore[attr-defined]
+    module = sys.modules.get("multiprocessing")
+    if module and module.parent_process() and module.get_start_method(True) != "spawn":
+        util = importlib.import_module("multiprocessing.util")
+        util.Finalize(None, _leave_forked, (job,), exitpriority=0)
+
+
+def _has_forked_process_failed() -> bool:
+    """`multiprocessing` does not say. Checked against Python 3.11, whose finalizers run while the
+    exception passes through `_bootstrap`, and 3.13, where its caller has the exit code by then."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_bootstrap":
+            error = sys.exc_info()[1]
+            return bool(error.code if isinstance(error, SystemExit) else error)
+        if frame.f_globals.get("__package__") == "multiprocessing" and "code" in frame.f_locals:
+            return bool(frame.f_locals["code"])
+    return False
+
+
+def _leave_forked(job: _native.Job) -> None:
+    """A process that `multiprocessing` has forked ends by `os._exit`, which runs no handlers."""
+    _end_timelines()
+    if not _has_forked_process_failed():
+        _drain_gpus(job)
+        job.leave()
 
 
 def _end_timelines() -> None:
@@ -35,8 +61,8 @@ def _has_failed() -> bool:
     # tkinter for what they catch, but their tracebacks do not begin at the outermost frame.
     if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
         return False
-    traceback = getattr(sys, "last_traceback", None)
-    return traceback is not None and traceback.tb_frame.f_back is None
+    last = getattr(sys, "last_traceback", None)
+    return last is not None and last.tb_frame.f_back is None
 
 
 def _stems_from_a_peer(error: BaseException | None) -> bool:

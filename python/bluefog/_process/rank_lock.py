@@ -1,9 +1,10 @@
 """Lets only one process join the job as each rank.
 
-A rank's children inherit the variables by which MPI knows it. One that started MPI too would crash
-the job or hang it.
+A rank's children inherit the variables that name it. One that joined too would crash the job, or
+wait for ever.
 """
 
+import atexit
 import errno
 import hashlib
 import os
@@ -14,17 +15,21 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
-#: Together they name one rank of one job.
+from bluefog._process.launch import Launch
+
+#: Together they name one rank of a job under MPI.
 _VARIABLES = ("PMIX_NAMESPACE", "PMIX_RANK", "PMIX_SERVER_URI")
 _is_locked = False
 
 
-def lock_rank(environment: Mapping[str, str]) -> None:
+def lock_rank(launch: Launch | None, environment: Mapping[str, str]) -> None:
     """Become this rank's process, or raise `RuntimeError` if another is."""
     global _is_locked
-    if _is_locked or "PMIX_NAMESPACE" not in environment:
+    of_mpi = sorted(item for item in environment.items() if item[0].startswith(_VARIABLES))
+    if _is_locked or not (launch.master or launch.is_on_one_host if launch else of_mpi):
         return
-    identity = sorted(item for item in environment.items() if item[0].startswith(_VARIABLES))
+    rank = launch.rank if launch else environment.get("PMIX_RANK")
+    identity = (os.geteuid(), launch) if launch else of_mpi
     # The lock is the name of an abstract socket, which needs no folder and ends with the process.
     address = f"\0bluefog-rank-{hashlib.sha256(ascii(identity).encode()).hexdigest()}"
     lock = socket.socket(socket.AF_UNIX)
@@ -35,7 +40,7 @@ def lock_rank(environment: Mapping[str, str]) -> None:
         if error.errno != errno.EADDRINUSE:
             raise
         message = (
-            f"bf.init() was called in a second process of rank {environment.get('PMIX_RANK')}; "
+            f"bf.init() was called in a second process of rank {rank}; "
             'call it under `if __name__ == "__main__":`. Only one process can join as each rank, '
             "so its children, such as DataLoader workers and subprocesses, cannot"
         )
@@ -44,7 +49,9 @@ def lock_rank(environment: Mapping[str, str]) -> None:
         raise RuntimeError(message) from None
     # Nothing is ever accepted. Listening only lets `_end_rank` ask for this process's id.
     lock.listen()
-    lock.detach()
+    # A forked child may outlive the rank, and must not keep its successor out.
+    os.register_at_fork(after_in_child=lock.close)
+    atexit.register(lock.detach)
     _is_locked = True
 
 

@@ -53,7 +53,8 @@ def _variable(default: T, parse: Callable[[str], T]) -> T:
 class Settings:
     """The field `log_level` is the variable `BLUEFOG_LOG_LEVEL`. An empty value means unset."""
 
-    transport: str = _variable("auto", _choice({"auto": "auto", "mpi": "mpi"}))
+    transport: str = _variable("auto", _choice({name: name for name in ("auto", "mpi", "tcp")}))
+    secret: str = field(default="", repr=False, metadata={"parse": str.strip})
     #: Read before `init`: by builds, `bfrun` and `import`.
     mpi_prefix: str = _variable("", str)
     #: `bfrun` sets these two.
@@ -98,7 +99,7 @@ IGNORED = (
     "NUM_FINALIZER_THREADS",
 )
 #: What bfrun passes to its ranks.
-INTERNAL = ("CONTROL", "SECRET")
+INTERNAL = ("CONTROL",)
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod channel;
+mod handover;
 mod mapped;
 mod segment;
 mod tuner;
@@ -10,6 +11,7 @@ use std::collections::hash_map::Entry;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use bluefog_engine::wire::{Body, Message};
 use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
@@ -18,8 +20,11 @@ use rustc_hash::FxHashMap;
 
 use self::channel::{LEASES, Receiver, SLOT, Sender};
 use self::mapped::{InboxHeader, Mapped};
-use self::segment::{Address, Segment};
+use self::segment::Segment;
 use crate::doorbell::{Doorbells, SharedDoorbells};
+
+/// How often a rank that waits looks for peers that have died, if nothing else would tell it.
+const WATCH: Duration = Duration::from_secs(1);
 
 /// The link between the ranks of one host.
 pub struct ShmLink {
@@ -38,6 +43,9 @@ pub struct ShmLink {
     /// The receiver to try first; they take turns.
     next: usize,
     scratch: Vec<u8>,
+    /// When to look for peers that have died, if ever; and those that have yet to be reported.
+    next_watch: Option<Instant>,
+    ended: Vec<Rank>,
 }
 
 fn unmappable(peer: Rank, error: io::Error) -> Broken {
@@ -46,25 +54,42 @@ fn unmappable(peer: Rank, error: io::Error) -> Broken {
 
 impl ShmLink {
     /// Links the `ranks` of one host, which ascend and all call this. `allgather` must give each of
-    /// them the words of all, in that order.
+    /// them the words of all, in that order. It is called three times.
     ///
-    /// The result is `None` on all of them unless all can share memory and `is_wanted` on all.
-    pub fn connect(
+    /// The result is `None` on all of them unless all can share memory.
+    pub fn connect<E>(
         ranks: Vec<Rank>,
         rank: Rank,
-        is_wanted: bool,
-        allgather: impl Fn([u64; 3]) -> Vec<[u64; 3]>,
-    ) -> Option<Self> {
-        let created = (rank == ranks[0]).then(|| Segment::create(ranks.len()));
-        let address: Option<Address> = created.iter().flatten().find_map(|it| it.address().ok());
-        let address = allgather(address.unwrap_or_default())[0];
-        let segment = created.unwrap_or_else(|| Segment::open(address, ranks.len()));
+        mut allgather: impl FnMut(u64) -> Result<Vec<u64>, E>,
+    ) -> Result<Option<Self>, E> {
+        let count = ranks.len();
+        let offer = (rank == ranks[0]).then(|| Ok((Segment::create(count)?, handover::listen()?)));
+        let name = allgather(offer.iter().flatten().map(|(_, (_, name))| *name).sum())?[0];
+        let offer = offer.ok_or_else(|| handover::connect(name));
+        allgather(0)?;
+        let segment = match offer {
+            Ok(offer) => offer.map(|(segment, (listener, _))| {
+                handover::send(listener, &segment.file);
+                segment
+            }),
+            Err(stream) => {
+                stream.and_then(handover::receive).map(|it| Segment::from_file(it, count))
+            }
+        };
         let link = segment.and_then(|segment| Self::new(segment, ranks, rank));
-        if let (Err(error), true) = (&link, is_wanted) {
-            tracing::warn!("rank {rank} cannot share memory ({error}), so its host uses MPI");
+        let link = link.and_then(|link| link.segment.hold(link.index).map(|()| link));
+        if let Err(error) = &link {
+            tracing::warn!(
+                "rank {rank} cannot share memory ({error}), so its host uses the network"
+            );
         }
-        let readiness = allgather([(link.is_ok() && is_wanted).into(); 3]);
-        link.ok().filter(|_| !readiness.contains(&[0; 3]))
+        let readiness = allgather(link.is_ok().into())?;
+        Ok(link.ok().filter(|_| !readiness.contains(&0)))
+    }
+
+    /// From now on a peer whose process has ended counts as [`Broken`]. For a link from `connect`.
+    pub fn watch_peers(&mut self) {
+        self.next_watch = Some(Instant::now());
     }
 
     fn new(segment: Segment, ranks: Vec<Rank>, rank: Rank) -> io::Result<Self> {
@@ -81,6 +106,8 @@ impl ShmLink {
             sender_count: 0,
             next: 0,
             scratch: Vec::new(),
+            next_watch: None,
+            ended: Vec::new(),
         })
     }
 
@@ -163,7 +190,17 @@ impl Link for ShmLink {
                 }
             }
         }
-        Ok(None)
+        let reason = || "its process has ended".into();
+        self.ended.pop().map_or(Ok(None), |peer| Err(Broken { peer, reason: reason() }))
+    }
+
+    fn before_sleep(&mut self, _is_idle: bool) {
+        if self.next_watch.is_some_and(|time| time <= Instant::now()) {
+            self.next_watch = Some(Instant::now() + WATCH);
+            let index = |peer: &Rank| self.ranks.partition_point(|other| other < peer);
+            let has_ended = |peer: &Rank| self.segment.is_vacant(index(peer));
+            self.ended = self.senders.keys().copied().filter(has_ended).collect();
+        }
     }
 
     fn rings_doorbell(&self) -> bool {

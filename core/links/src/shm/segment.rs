@@ -4,10 +4,9 @@
 //! pair. Only pages in use take memory, a rank maps only its own channels, and nothing outlives the
 //! last process.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions};
@@ -16,12 +15,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::channel::Channel;
 use super::mapped::{InboxHeader, MAX_RANKS, Mapped, Shareable};
 
-/// How other processes find a segment: its creator's process id, descriptor and inode.
-pub(crate) type Address = [u64; 3];
-
 #[derive(Clone)]
 pub(crate) struct Segment {
-    file: Arc<File>,
+    pub file: Arc<File>,
     ranks: usize,
 }
 
@@ -40,18 +36,28 @@ impl Segment {
         Ok(Self { file: file.into(), ranks })
     }
 
-    pub fn address(&self) -> io::Result<Address> {
-        Ok([std::process::id().into(), self.file.as_raw_fd() as u64, self.file.metadata()?.ino()])
+    /// One that another process has created.
+    pub fn from_file(file: File, ranks: usize) -> Self {
+        Self { file: file.into(), ranks }
     }
 
-    pub fn open([pid, descriptor, inode]: Address, ranks: usize) -> io::Result<Self> {
-        let path = format!("/proc/{pid}/fd/{descriptor}");
-        // In another process-id namespace that path may be some other file.
-        let is_ours = std::fs::read_link(&path)?.to_string_lossy().starts_with("/memfd:bluefog");
-        if !is_ours || std::fs::metadata(&path)?.ino() != inode {
-            return Err(io::Error::other("the ranks of this host do not see the same /proc"));
-        }
-        Ok(Self { file: OpenOptions::new().read(true).write(true).open(path)?.into(), ranks })
+    /// Marks this process as `rank`, with a lock on that byte of the file. The kernel lifts the
+    /// lock when the process ends, and a forked child does not inherit it.
+    pub fn hold(&self, rank: usize) -> io::Result<()> {
+        self.lock(libc::F_SETLK, rank).map(drop)
+    }
+
+    /// Whether no other process holds `rank`.
+    pub fn is_vacant(&self, rank: usize) -> bool {
+        self.lock(libc::F_GETLK, rank).is_ok_and(|kind| kind == libc::F_UNLCK)
+    }
+
+    fn lock(&self, command: libc::c_int, byte: usize) -> io::Result<libc::c_int> {
+        let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+        let mut lock = libc::flock { l_type, l_whence, l_start: byte as _, l_len: 1, l_pid: 0 };
+        // SAFETY: the descriptor is open, and both commands take a pointer to this struct.
+        let status = unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) };
+        if status == 0 { Ok(lock.l_type.into()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// A rank's [`InboxHeader`], or only its doorbells.

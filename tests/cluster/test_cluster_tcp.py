@@ -1,0 +1,192 @@
+"""Jobs across hosts without bfrun and MPI, and the TCP link on a bad network."""
+
+import contextlib
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from bfrun_harness import BFRUN, PRELUDE, TIMEOUT, python
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# Until the test says "stop". The result is that of the same sums on one rank, bit for bit.
+GOSSIP = """
+    import numpy as np, bluefog.numpy as bf
+    bf.init()
+    size, left, steps = bf.size(), (rank - 1) % bf.size(), 0
+    xs = np.random.default_rng(0).random((size, 200_000), np.float32)
+    while not bf.allreduce(np.array([int(os.path.exists("stop"))]), average=False)[0]:
+        edges = {"src_weights": {left: 0.5}, "dst_weights": [(rank + 1) % size]}
+        mixed = bf.neighbor_allreduce(xs[rank], self_weight=0.5, **edges)
+        xs = 0.5 * xs + 0.5 * np.roll(xs, 1, 0)
+        assert mixed.tobytes() == xs[rank].tobytes()
+        xs[:, steps % 100 :: 100] += np.arange(size, dtype=np.float32)[:, None]
+        steps += 1
+        rank or Path("steps").open("a").write("x")
+"""
+DROP = "nft add table inet t; nft add chain inet t in '{ type filter hook input priority 0; }'\n"
+
+
+def source(code):
+    return PRELUDE.replace("OMPI_COMM_WORLD_RANK", "RANK") + textwrap.dedent(code)
+
+
+def filtered(host, rule):
+    """A block in which that rule applies to what comes to the host from others."""
+    return host.changed(f"{DROP} nft 'add rule inet t in iif != lo {rule}'", "nft flush ruleset")
+
+
+def results(jobs):
+    """Of jobs that must all succeed and leave nothing behind."""
+    outputs = [job.process.communicate(timeout=TIMEOUT) for job in jobs]
+    assert [job.process.returncode for job in jobs] == [0] * len(jobs), outputs
+    jobs[0].assert_clean()
+    return "".join(out.decode() for out, _ in outputs)
+
+
+@pytest.fixture
+def by_hand(start):
+    """Starts a rank on each of `hosts`, the last first."""
+    with contextlib.ExitStack() as stack:
+
+        def by_hand(code, hosts, master="node1"):
+            env = {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+            options = {"program": sys.executable}
+            jobs = [
+                start(["-c", source(code)], on=host, env=env | {"RANK": str(rank)}, **options)
+                for rank, host in reversed(list(enumerate(hosts)))
+            ]
+            return [stack.enter_context(job) for job in jobs][::-1]
+
+        yield by_hand
+
+
+def wait_for_steps(folder, count):
+    def steps():
+        return len(path.read_text()) if (path := folder / "steps").exists() else 0
+
+    goal, deadline = steps() + count, time.monotonic() + TIMEOUT
+    while steps() < goal:
+        assert time.monotonic() < deadline, "the job makes no progress"
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("master", "network"), [("node1", "10.77.0."), ("fd00:88::1", "fd00:88::")]
+)
+def test_ranks_listen_only_on_the_network_of_the_master(by_hand, master, network):
+    code = """
+        import psutil, numpy as np, bluefog.numpy as bf
+        bf.init()
+        assert bf.allreduce(np.full(300_000, float(rank)))[-1] == 1.5
+        sockets = psutil.Process().net_connections()
+        print(bf.machine_rank(), *(it.laddr.ip for it in sockets if it.status == "LISTEN"))
+    """
+    expected = "".join(f"{host - 1} {network}{host}\n" for host in (1, 1, 2, 3))
+    assert results(by_hand(code, [1, 1, 2, 3], master)) == expected
+
+
+@pytest.mark.parametrize("outage", [1, pytest.param(120, marks=pytest.mark.slow)])
+def test_resets_loss_and_an_outage_cost_only_time(cluster, by_hand, tmp_path, outage):
+    jobs, host = by_hand(GOSSIP, [1, 2, 3]), cluster[2]
+    wait_for_steps(tmp_path, 3)
+    with filtered(
+        host, "tcp flags != syn numgen random mod 200 == 0 counter reject with tcp reset"
+    ):
+        while "packets 0 " in host.sh("nft list ruleset"):
+            wait_for_steps(tmp_path, 10)
+    with filtered(host, "numgen random mod 50 == 0 counter drop"):
+        while "packets 0 " in host.sh("nft list ruleset"):
+            wait_for_steps(tmp_path, 10)
+    with host.changed(f"ip link set {host.port} down", f"ip link set {host.port} up"):
+        time.sleep(outage)
+    wait_for_steps(tmp_path, 3)
+    jobs[0].mark("stop")
+    results(jobs)
+
+
+def test_a_host_that_can_only_dial_out_is_written_to_unasked(cluster, by_hand):
+    code = """
+        import numpy as np, bluefog.numpy as bf
+        bf.init()
+        bf.set_topology(bf.FullyConnectedGraph(bf.size()))
+        bf.win_create(x := np.full(100_000, float(rank)), "x")
+        bf.win_put(x, "x")
+        bf.barrier()
+        print(bf.win_update("x")[-1].round(9))
+    """
+    with filtered(cluster[2], "tcp flags == syn drop"):
+        assert results(by_hand(code, [1, 2, 3])) == "1.0\n" * 3
+
+
+def test_torchrun_on_two_nodes_beside_torch_distributed_and_across_a_restart(start, tmp_path):
+    code = """
+        import numpy as np, bluefog.numpy as bf
+        bf.init()
+        if not os.path.exists("restarted"):
+            bf.barrier()
+            mark("restarted")
+            os._exit(1)
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(x := torch.ones(1))
+        print(x.item(), bf.allreduce(np.ones(1), average=False)[0], bf.machine_rank())
+        dist.destroy_process_group()
+    """
+    (tmp_path / "train.py").write_text(source(code))
+    arguments = ["--nnodes=2", "--master-addr=node1.test", "--max-restarts=1", "train.py"]
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for node, interface in enumerate(["eth0", "ens3"]):
+            env = {"TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": interface}
+            options = {"on": node + 1, "program": BFRUN.with_name("torchrun"), "env": env}
+            jobs.append(stack.enter_context(start([f"--node-rank={node}", *arguments], **options)))
+        assert results(jobs) == "2.0 2.0 0\n2.0 2.0 1\n"
+
+
+@pytest.mark.parametrize("order", ["bf.init(); connect()", "connect(); bf.init()"])
+def test_torch_distributed_can_use_the_same_port(by_hand, order):
+    code = f"""
+        import torch, torch.distributed as dist, bluefog.torch as bf
+        os.environ["GLOO_SOCKET_IFNAME"] = ["eth0", "ens3"][rank]
+        connect = lambda: dist.init_process_group("gloo")
+        {order}
+        dist.all_reduce(x := torch.ones(1))
+        print(x.item(), bf.allreduce(torch.ones(1), average=False).item())
+        dist.destroy_process_group()
+    """
+    assert results(by_hand(code, [1, 2], "node1.test")) == "2.0 2.0\n" * 2
+
+
+def test_the_kubernetes_example_is_valid_and_its_pods_make_one_job(start):
+    documents = list(yaml.safe_load_all((EXAMPLES / "indexed_job.yaml").read_text()))
+    for document in documents:
+        kubernetes_validate.validate(
+            document, kubernetes_validate.utils.latest_version(), strict=True
+        )
+    job = documents[1]["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    env = {it["name"]: it.get("value", "a secret") for it in container["env"]}
+    assert env["MASTER_ADDR"] == "gossip-0.gossip"
+    env["MASTER_ADDR"] = "node1.test"
+    script = str(EXAMPLES.parent / container["command"][1])
+    with contextlib.ExitStack() as stack:
+        pods = []
+        for index in range(job["completions"]):
+            variables = env | {"JOB_COMPLETION_INDEX": str(index)}
+            pod = start([script], on=index + 1, program=sys.executable, env=variables)
+            pods.append(stack.enter_context(pod))
+        assert results(pods).startswith("<Schedule ring: size 3,")
+
+
+def test_bfrun_can_use_the_link(run):
+    code = """
+        import numpy as np, bluefog.numpy as bf
+        bf.init()
+        print(bf.allreduce(np.full(300_000, float(rank)))[-1])
+    """
+    arguments = ["-H", "node1:2,node2", *python(3, code)]
+    assert run(arguments, env={"BLUEFOG_TRANSPORT": "tcp"}) == (0, "1.0\n" * 3, "")
