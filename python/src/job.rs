@@ -111,7 +111,7 @@ impl Job {
     }
 
     /// The other ranks that are known to wait in `join`.
-    fn joined(&self) -> PyResult<Vec<Rank>> {
+    fn draining(&self) -> PyResult<Vec<Rank>> {
         Ok(communicator(&self.0)?.draining())
     }
 
@@ -195,7 +195,7 @@ impl Job {
     /// Takes the place of a call whose arguments were rejected, and tells the peers why.
     /// `edges` are the sources and destinations of a call that counts on those.
     #[pyo3(signature = (reason, name, edges=None))]
-    fn refuse(
+    fn reject(
         &self,
         py: Python<'_>,
         reason: String,

@@ -228,7 +228,7 @@ impl Operation {
     }
 
     #[staticmethod]
-    fn join() -> Self {
+    fn drain() -> Self {
         ops::drain().into()
     }
 

@@ -61,7 +61,7 @@ def test_among_equals_the_last_is_the_latest():
     for late in range(3):
         bf.barrier()
         if bf.rank() == late:
-            wait_until(lambda: len(default_group().job.joined()) == 2)
+            wait_until(lambda: len(default_group().job.draining()) == 2)
         assert bf.join() == late
 
 

@@ -29,12 +29,15 @@ HURRIED = hurried("os.path.exists('hurry')")
 
 
 @pytest.mark.thorough
-def test_sigkill_of_ibfrun_leaves_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)]
+)
+def test_a_signal_to_ibfrun_leaves_nothing(tmp_path, number, code):
     with started(tmp_path, 1) as (job, client):
         busy = keep_busy(job, client)
-        job.process.kill()
+        job.process.send_signal(number)
         assert_engines_died(busy)
-        assert job.process.wait(TIMEOUT) == -signal.SIGKILL
+        assert job.process.wait(TIMEOUT) == code
         job.wait_until_clean()
     assert not (security(tmp_path) / "ipcontroller-client.json").exists()
     assert ibfrun(tmp_path, "stop") == (0, NO_CLUSTER, "")

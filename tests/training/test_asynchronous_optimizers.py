@@ -211,7 +211,8 @@ def test_memory_that_neighbours_can_get_is_not_moved_into_shared_memory():
     bf.DistributedPullGetOptimizer(inner, model)
     bf.win_create(x, "x")
     bf.win_create(shared, "shared")
-    for share in (model.share_memory, x[2:].share_memory_):
+    bf.win_create((y := torch.ones(9)).numpy()[1:], "array")
+    for share in (model.share_memory, x[2:].share_memory_, y.share_memory_):
         with pytest.raises(RuntimeError, match="cannot move the memory of window"):
             share()
     shared.share_memory_()

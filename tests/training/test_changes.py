@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bluefog.torch as bf
-from bluefog.torch.algorithms import AdaptThenCombine, Change
+from bluefog.torch.algorithms import AdaptThenCombine, Change, PushSum
 
 
 class Listening(AdaptThenCombine):
@@ -12,8 +12,9 @@ class Listening(AdaptThenCombine):
         self.heard = []
 
     def on_change(self, step, change):
-        # It may communicate.
-        self.heard.append((change, bf.allgather_object(bf.rank())))
+        self.heard.append(change)
+        if change is not Change.EXCHANGES:
+            assert step.group.allgather_object(change) == [change] * 2
 
 
 def wrapped(algorithm):
@@ -32,12 +33,13 @@ def test_each_change_is_reported_once_on_all_ranks(tmp_path):
     bf.save_checkpoint(tmp_path / "saved", model, optimizer)
     bf.load_checkpoint(tmp_path / "saved", model, optimizer)
     changes = Change.EXCHANGES, Change.MEMBERS, Change.PARAMETERS
-    assert algorithm.heard == [(change, [0, 1]) for change in changes]
+    assert algorithm.heard == list(changes)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("hook", ["after_join", "forget_step", "restart"])
-def test_a_hook_that_nothing_would_call_is_refused(hook):
-    algorithm = type("Mine", (AdaptThenCombine,), {hook: lambda *_: None})()
+@pytest.mark.parametrize("base", [AdaptThenCombine, PushSum])
+def test_a_hook_that_nothing_would_call_is_refused(hook, base):
+    algorithm = type("Mine", (base,), {hook: lambda *_: None})()
     with pytest.raises(TypeError, match=rf"Mine\.{hook}; call it from on_change"):
         wrapped(algorithm)

@@ -3,7 +3,7 @@
 //! A size is smooth if it has no prime factor above k + 1, and a hyper-cuboid then reaches the
 //! mean. Any other size is cut into smooth blocks, one for each digit in base k + 1. The blocks take
 //! their own means. Then each in turn, from the largest, trades with all later ones just enough to
-//! hold the mean of all places, and averages within itself again.
+//! hold the mean of all ranks, and averages within itself again.
 
 use crate::plan::{Cuboid, Plan, Row, clique, moved};
 

@@ -1,4 +1,4 @@
-//! Periodic schedules that are given by a formula for each place's row.
+//! Periodic schedules that are given by a formula for each rank's row.
 
 use crate::error::check_edges;
 use crate::members::Members;

@@ -31,7 +31,7 @@ pub fn announce_failure(has_followed: bool) {
 /// How bfrun counts a call. `None` for those that move no data between ranks.
 fn classify(kind: Kind) -> Option<Call> {
     Some(match kind {
-        Kind::Drain => Call::Join,
+        Kind::Drain => Call::Drain,
         Kind::Barrier | Kind::WinFree => Call::Barrier,
         Kind::Allreduce { local: false, .. }
         | Kind::Allgather

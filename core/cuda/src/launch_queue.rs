@@ -1,9 +1,9 @@
 //! The order in which a rank launches NCCL groups: that in which it started the calls.
 //!
 //! An edge uses NCCL only if its ends have started equally many calls before, so all launches
-//! follow one order, and the earliest unfinished group can always finish. What remains is that a
-//! rank may put off a launch, on which a peer counts, for another peer that has yet to make its
-//! call and cannot. So when a launch has been put off for too long, the calls up to it become
+//! follow one order, and the earliest unfinished group can always finish. One deadlock remains:
+//! rank A delays a launch until C makes its call, B waits for that launch, and C waits for
+//! B. So when a launch has been put off for too long, the calls up to it become
 //! *overdue*: they take back the offers that no peer has seen, and offer no more.
 
 use std::collections::VecDeque;

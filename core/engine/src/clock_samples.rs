@@ -1,6 +1,6 @@
 //! Moments that two ranks share, from which `bfrun report` tells how their clocks differ.
 //!
-//! Whichever end of an edge is late, both have the other's header within a latency of each other.
+//! Both ends of an edge come to hold both headers at nearly the same moment, one latency apart.
 //! Each keeps, for each peer, the few samples with the lowest hash. The ends thus pick many of the
 //! same ones without a message.
 

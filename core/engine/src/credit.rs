@@ -2,8 +2,8 @@
 //!
 //! It bounds the memory in which chunks wait, and keeps the two directions of a connection in
 //! step: one that falls idle is slow to start again beside the other. The transfers from one peer
-//! share two of the link's windows, of which the oldest has the most. Beyond that each has one
-//! chunk, so that none depends on another.
+//! share twice `Limits::window` bytes, and older ones get more. Each always gets at least one
+//! chunk, so that a stalled one cannot block the rest.
 
 use std::sync::{Arc, Weak};
 

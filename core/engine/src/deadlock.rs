@@ -1,8 +1,8 @@
 //! Finding out why a call waits, and whether it always will.
 //!
-//! A probe travels along headers that their receivers have yet to reach. Each such rank either
-//! computes, which ends the trail, or is itself held up by a call, along whose headers the probe
-//! goes on. One that comes back to its origin has found a deadlock (Chandy, Misra and Haas, 1983).
+//! A probe goes to each peer that has not yet made the call that this rank waits in. Such a peer
+//! either computes, which ends the trail, or waits in another call, and passes the probe on in the
+//! same way. One that comes back has found a deadlock (Chandy, Misra and Haas, 1983).
 
 use crate::diagnosis::{BREADTH, Diagnosis, Findings};
 use crate::task::Task;

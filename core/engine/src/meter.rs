@@ -1,7 +1,7 @@
 //! What a rank has sent and received, and where its time has gone.
 //!
-//! Nothing that the engine does depends on this. A small call would notice the clock being read, so
-//! it counts as a hold-up only from the first time that its driver looks at the clock anyway.
+//! Nothing that the engine does depends on this. Reading the clock would slow a small call, so a
+//! wait is timed only from the first time that its driver reads the clock anyway.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

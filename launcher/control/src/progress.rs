@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     /// `join`, before which the ranks may have made different numbers of collectives.
-    Join,
+    Drain,
     /// A collective that moves no data.
     Barrier,
     /// A call that all ranks make.
@@ -43,7 +43,7 @@ impl Progress {
     pub fn after(self, call: Call) -> Self {
         let Position { joins, collectives, training_calls } = self.last_call;
         let (joins, collectives, training_calls) = match call {
-            Call::Join => (joins + 1, 0, 0),
+            Call::Drain => (joins + 1, 0, 0),
             Call::Barrier | Call::Collective => (joins, collectives + 1, 0),
             Call::Training => (joins, collectives, training_calls + 1),
         };

@@ -1,4 +1,4 @@
-//! The command that starts an agent on a host, and the variables that follow it there.
+//! The command that starts an agent on a host, and the environment variables that are sent there.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

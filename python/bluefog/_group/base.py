@@ -163,7 +163,7 @@ class GroupState:
         A call must count even if its arguments are bad, or the next one would not match the peers'.
         """
         if name is None or isinstance(name, str):
-            self.job.refuse(reason, name, edges and (self._ranks(edges[0]), self._ranks(edges[1])))
+            self.job.reject(reason, name, edges and (self._ranks(edges[0]), self._ranks(edges[1])))
 
     def _ranks(self, side: Any) -> list[int]:
         """The valid ranks in an argument that may hold anything."""

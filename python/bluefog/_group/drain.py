@@ -106,9 +106,9 @@ class Draining(Objects):
 
     def _meet(self, arrival: _Arrival) -> tuple[int, dict[int, _Arrival]]:
         """Wait until all ranks have called this. Gives the last to come, and what each brought."""
-        last = int(np.asarray(self.job.run(Operation.join(), None)).view(np.uint64)[0])
+        last = int(np.asarray(self.job.run(Operation.drain(), None)).view(np.uint64)[0])
         everyone = self.gather_by_rank(arrival)
-        if early := [rank for rank in self.job.joined() if rank not in everyone]:
+        if early := [rank for rank in self.job.draining() if rank not in everyone]:
             raise PeerLostError(
                 f"join on rank {self.rank}: rank {early[0]} was interrupted in it, and has "
                 "called it again; shutdown() and init() on all ranks bring them back in step"

@@ -74,7 +74,12 @@ class NumpyAdapter:
         return np.array(tensor, np.uint64 if tensor.dtype.kind == "u" else np.int64)
 
     def keep_in_place(self, tensors: Sequence[Array], find_window: WindowFinder) -> None:
-        """Nothing to do: numpy does not free an array that the window's view refers to."""
+        """A view does that already, unless the array is on another library's tensor."""
+        for owner in tensors:
+            while isinstance(owner, np.ndarray) and owner.base is not None:
+                owner = owner.base
+            if (adapter := adapters.get(type(owner), self)) is not self:
+                adapter.keep_in_place([owner], find_window)
 
     def check(self, tensor: Array) -> None:
         _dtype(tensor.dtype)

@@ -112,7 +112,7 @@ def neighbor_allreduce(
         sources = dict.fromkeys(in_neighbours, 0.0) | sources
     # As the engine has done: the weight of an absent source goes to the own tensor.
     factor = fmean([f for rank, f in destinations.items() if rank != group.rank] or [1])
-    for rank in (*group.job.joined(), *group.view.lost):
+    for rank in (*group.job.draining(), *group.view.lost):
         own += sources.pop(rank, 0) * factor
         destinations.pop(rank, None)
     per_edge = group.per_edge and dst_weights is not None

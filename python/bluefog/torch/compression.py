@@ -89,6 +89,7 @@ class Choco(Compression):
     method = "CHOCO"
 
     step_size: float
+    _is_default = False
 
     def combiner(self, topology: Schedule) -> Callable[[], Combiner]:
         return partial(ChocoMix, self.codec(), self.step_on(topology))

@@ -3,7 +3,7 @@
 //! Whenever a member hears of an absence, it starts a new *attempt* without that rank. Each attempt
 //! writes nothing until a header allgather has shown that all members are in that same attempt.
 //!
-//! A draining rank never takes part, so no attempt that counts on it gets that far. But a rank may
+//! A draining rank never takes part, so an attempt that includes it writes nothing. But a rank may
 //! die at any point. So in a job that survives, a second header allgather ends the attempt, and a
 //! member finishes only once all have the result. If one has finished, the others learn that from
 //! their next attempt, and keep what they have. No result has to be stored or sent again.

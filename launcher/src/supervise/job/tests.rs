@@ -286,8 +286,8 @@ fn a_loss_is_survived_only_if_another_rank_comes_further() {
         (raised, &[Training], &[Training, Collective, Barrier], 3),
         (raised, &[Collective], &[Collective, Collective, Barrier], 0),
         (raised, &[Training, Barrier], &[Training, Training, Barrier], 3),
-        (raised, &[Join], &[Collective, Collective, Join], 3),
-        (raised, &[Collective, Join], &[Join, Training], 0),
+        (raised, &[Drain], &[Collective, Collective, Drain], 3),
+        (raised, &[Collective, Drain], &[Drain, Training], 0),
         (killed, &[Training], &[Training], 137),
         (killed, &[Training], &[Training, Barrier], 0),
     ];

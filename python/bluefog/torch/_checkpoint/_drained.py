@@ -15,7 +15,7 @@ def extras_of_drained(
     together: Collective, training: Training, extra: dict[str, Any]
 ) -> dict[int, Any]:
     """Collective. By rank, the `extra` that each would have saved."""
-    reports = together.gather(lambda: (together.group.job.joined(), list(extra))).values()
+    reports = together.gather(lambda: (together.group.job.draining(), list(extra))).values()
     drained = sorted({rank for ranks, _ in reports for rank in ranks}.difference(together.ranks))
     names = list(dict.fromkeys(name for _, names in reports for name in names))
 

@@ -1,6 +1,7 @@
 """Converts the arguments of `GossipOptimizer`, and checks that they are compatible."""
 
 from dataclasses import is_dataclass
+from itertools import takewhile
 from typing import SupportsIndex
 
 import torch
@@ -28,8 +29,9 @@ def _as_algorithm(algorithm: str | Algorithm) -> Algorithm:
     name = type(algorithm).__name__
     if algorithm in taken:
         raise ValueError(f"this {name} serves another optimizer; make a new one")
-    for hook in ("after_join", "forget_step", "restart"):
-        if callable(getattr(algorithm, hook, None)) and not algorithm.overrides("on_change"):
+    # A built-in algorithm's `on_change` knows nothing of its subclasses' methods.
+    for owner in takewhile(lambda it: "on_change" not in vars(it), type(algorithm).__mro__):
+        for hook in sorted(vars(owner).keys() & {"after_join", "forget_step", "restart"}):
             raise TypeError(f"nothing calls {name}.{hook}; call it from on_change(step, change)")
     return algorithm
 

@@ -91,7 +91,9 @@ class Stepper:
         return Step(self.inner, self.gossip, self.choices.period, self.combiner)
 
     def _reset(self) -> None:
-        self.combiner, self._thaws = self._new_combiner(), Thaws(self.inner.parameters)
+        self.combiner = self._new_combiner()
+        self.combiner.gossip = self.gossip
+        self._thaws = Thaws(self.inner.parameters, self.gossip.routing)
         #: The step under way.
         self.current = self._new_step()
         #: Runs once, at the start of the next `step`.

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from torch import Tensor
 
+from bluefog._gossip.routing import Routing
 from bluefog.torch._step.parameter_set import ParameterSet
 from bluefog.torch._step.step import Step
 
@@ -18,7 +19,8 @@ _PATIENCE = 16
 class Thaws:
     """Records in which rounds of the schedule each repeatedly thawed parameter has been mixed."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
+    def __init__(self, parameters: ParameterSet, routing: Routing) -> None:
+        self._routing = routing
         self._name_of = parameters.name_of
         self._last: set[int] | None = None
         self._counts: defaultdict[Tensor, int] = defaultdict(int)
@@ -26,7 +28,7 @@ class Thaws:
 
     def check(self, step: Step) -> None:
         """For a step that exchanges."""
-        routing, parameters = step.gossip.routing, step.trainable()
+        routing, parameters = self._routing, step.trainable()
         last, self._last = self._last, set(map(id, parameters))
         if last is None or (last == self._last and not self._counts):
             return

@@ -26,9 +26,9 @@ class ChocoMix(Combiner):
         """If the program has overwritten a parameter, CHOCO would send that change gradually, and
         disturb the model meanwhile. So overwrite the public copy too, and ask for a restart."""
         for x in self._writes.find(step.parameters()):
-            if (public := step.gossip.kept.find(PUBLIC, x)) is not None:
+            if (public := self.gossip.kept.find(PUBLIC, x)) is not None:
                 public.copy_(x)
-                step.gossip.membership.asks_restart = True
+                self.gossip.membership.asks_restart = True
         yield
         self._writes.note(step.parameters())
 
@@ -36,7 +36,7 @@ class ChocoMix(Combiner):
         """Move x along the *pull*, the weighted sum of h_j - h, which each message updates."""
         if not step.communicates:
             return
-        xs, gossip = step.parameters(), step.gossip
+        xs, gossip = step.parameters(), self.gossip
         if step.has_regrouped() or not step.has_state(PUBLIC):
             # Without this one exact exchange, h would take many rounds to come near x.
             step.forget(PUBLIC, PULL)

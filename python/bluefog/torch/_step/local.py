@@ -20,9 +20,8 @@ class LocalStep:
         self._inner, self._period = inner, period
         #: The `GossipOptimizer`.
         self.optimizer: Any = inner.wrapper
-        #: The buckets, edges and windows behind the methods here, and their group of ranks. The
-        #: built-in algorithms use these two; their own members may change between releases.
-        self.gossip, self.group = gossip, gossip.group
+        #: The ranks. Its methods are the operations of `bf`, such as `allreduce`.
+        self.group, self._gossip = gossip.group, gossip
         #: The passes of earlier steps since the last exchange.
         self.earlier_passes = 0
         #: The backward runs so far, where they are counted.
@@ -53,7 +52,7 @@ class LocalStep:
     @property
     def communicates(self) -> bool:
         """False under `CommunicationType.empty`, which the methods here heed by themselves."""
-        return self.gossip.routing.options.communication_type is not CommunicationType.empty
+        return self._gossip.routing.options.communication_type is not CommunicationType.empty
 
     def trainable(self) -> list[Tensor]:
         """The parameters that are being trained, each once."""
@@ -88,7 +87,7 @@ class LocalStep:
             precise: Whether it has at least float32's precision, or else the parameter's dtype.
         """
         with torch.inference_mode(False):
-            return self.gossip.kept.get(
+            return self._gossip.kept.get(
                 name, self.parameters(), lambda p: start(p.detach()).contiguous(), precise
             )
 
@@ -97,17 +96,17 @@ class LocalStep:
         They start at zero, and are scaled down when the rate falls, unless it falls to 0. They are
         not scaled up, which would magnify rounding errors and old differences between ranks."""
         tensors = self.state(name)
-        self.gossip.kept.follow_rates(name, self.parameters(), self.learning_rates())
+        self._gossip.kept.follow_rates(name, self.parameters(), self.learning_rates())
         return tensors
 
     def has_state(self, name: str) -> bool:
         """Whether this `state` has been started for all of `parameters`."""
-        return self.gossip.kept.covers(name, self.parameters())
+        return self._gossip.kept.covers(name, self.parameters())
 
     def forget(self, *names: str) -> None:
         """Drop the `state` of these names, so that its next use starts afresh."""
         for name in names:
-            self.gossip.kept.forget(name)
+            self._gossip.kept.forget(name)
 
     def begin(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
         """Record the arguments of `optimizer.step`."""

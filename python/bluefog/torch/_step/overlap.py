@@ -65,7 +65,7 @@ class OverlappedMix(Combiner):
         # A frozen module's forward pass serves another optimizer, or its gradients are leftovers.
         if not parameters or not all(map(attrgetter("requires_grad"), parameters)):
             return
-        self.is_started, self._edges = True, step.gossip.routing.fingerprint(step.round)
+        self.is_started, self._edges = True, self.gossip.routing.fingerprint(step.round)
         if self._stage in (_Stage.REHEARSING, _Stage.ON):
             self._stamps = _stamps(parameters)
         if self._stage is _Stage.REHEARSING:
@@ -75,7 +75,7 @@ class OverlappedMix(Combiner):
             return
         # Ignore errors: the cause is either gone by the time of `combine`, or raises there.
         with suppress(TypeError, ValueError, RuntimeError):
-            begin = step.gossip.prepare_early_mix(parameters)
+            begin = self.gossip.prepare_early_mix(parameters)
             try:
                 self._early = begin()
             except ValueError as error:
@@ -84,7 +84,7 @@ class OverlappedMix(Combiner):
     def combine(self, step: Step) -> None:
         parameters = step.trainable()
         if not (self.is_started and self._finish(step, parameters)) and step.communicates:
-            step.gossip.mix("", parameters)
+            self.gossip.mix("", parameters)
 
     def _finish(self, step: Step, parameters: Sequence[Tensor]) -> bool:
         """Decide if later exchanges may start early. If this one did, finish it and return true."""
@@ -92,7 +92,7 @@ class OverlappedMix(Combiner):
         if self._stage is _Stage.WARMING_UP:
             self._stage = _Stage.REHEARSING if _is_wanted(step.group, parameters) else _Stage.OFF
         elif self._stamps:
-            has_same_edges = self._edges == step.gossip.routing.fingerprint(step.round)
+            has_same_edges = self._edges == self.gossip.routing.fingerprint(step.round)
             is_safe = has_same_edges and self._stamps == _stamps(parameters)
             is_safe = is_safe and all(map(torch.equal, parameters, self._copies))
             self._stage = _Stage.ON if is_safe else _Stage.OFF

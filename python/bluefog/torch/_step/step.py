@@ -14,8 +14,11 @@ from torch import Tensor
 from bluefog._gossip.buckets import Buckets, refuse_overlaps
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.swap import Difference
+from bluefog._gossip.windows import BucketWindows
+from bluefog._group.neighbourhood import Edges
 from bluefog._native import Codec
 from bluefog.topology import Schedule
+from bluefog.torch._step.gradient_mean import GradientMean
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.local import LocalStep
 
@@ -28,6 +31,8 @@ class Combiner:
 
     #: A 16-bit codec, which then compresses the step's other exchanges too.
     cast: Codec | None = None
+    #: The optimizer sets this before it calls any method.
+    gossip: Gossip
     #: Whether `start` has been called since the last `combine`.
     is_started = False
 
@@ -67,42 +72,70 @@ class Step(LocalStep):
     @property
     def round(self) -> int:
         """How many earlier steps were due. It is the place in the schedule."""
-        return self.gossip.round
+        return self._gossip.round
 
     @contextmanager
     def out_of_turn(self, round: int) -> Iterator[None]:
         """In the block this step counts as due, and has that round's edges. The schedule stays."""
-        earlier, self.gossip.round, self._is_out_of_turn = self.gossip.round, round, True
+        earlier, self._gossip.round, self._is_out_of_turn = self._gossip.round, round, True
         try:
             yield
         finally:
-            self.gossip.round, self._is_out_of_turn = earlier, False
+            self._gossip.round, self._is_out_of_turn = earlier, False
 
     @property
     def name(self) -> str:
         """The optimizer's name, which is the same on every rank."""
-        return self.gossip.name
+        return self._gossip.name
 
     @property
     def topology(self) -> Schedule:
         """The schedule that applies while no weights are assigned. It still has any lost ranks."""
-        return self.gossip.routing.topology()
+        return self._gossip.routing.topology()
 
     def buckets(self) -> Buckets:
         """The parameters, grouped for sending."""
-        return self.gossip.buckets()
+        return self._gossip.buckets()
+
+    def draining_ranks(self) -> list[int]:
+        """Those that are known to wait in `bf.join()`."""
+        return self.group.job.draining()
+
+    def edges(self) -> tuple[float, Edges, Edges]:
+        """This round's own weight, and the rank and weight of each edge in and of each edge out.
+        It is for an algorithm whose `needs` rule out assigned weights, such as `SHARES`."""
+        return self._gossip.routing.fixed_edges(self.round)
+
+    def barrier(self) -> None:
+        """Wait for all ranks. It cannot meet a barrier of the program's."""
+        self._gossip.barrier()
+
+    def require_static_graph(self) -> None:
+        """Raise if the topology changes from round to round."""
+        self._gossip.routing.static_graph()
+
+    def windows(self, prefix: str = "", *, is_first: bool = False) -> BucketWindows:
+        """A window on each bucket. Collective, unless they are open on the same parameters. With
+        `is_first`, it frees those that an earlier optimizer has left."""
+        if is_first:
+            self._gossip.free_unused_windows()
+        return self._gossip.open_windows(prefix)
+
+    def gradient_mean(self) -> GradientMean:
+        """Makes what averages the gradients, bucket by bucket as backward reaches them."""
+        return GradientMean(self._gossip)
 
     def refuse_overlaps(self) -> None:
         """Raise if parameters share a part of their memory, which adding to each would change
         twice. `state` checks that too."""
-        refuse_overlaps(self.gossip.adapter, self.parameters())
+        refuse_overlaps(self._gossip.adapter, self.parameters())
 
     @contextmanager
     def _with_inner_state(self, move: Callable[[str, Sequence[Tensor]], None]) -> Iterator[None]:
         """After the block has mixed the parameters, call `move` on the inner optimizer's state."""
         state = self._inner.state
         # Ranks that count their calls per edge need not meet in a collective.
-        if not state or not self.communicates or self.gossip.routing.counts_per_edge:
+        if not state or not self.communicates or self._gossip.routing.counts_per_edge:
             yield
             return
         state.follow(self.parameters())
@@ -129,7 +162,7 @@ class Step(LocalStep):
         if self.has_combined or not self.is_due:
             return
         self.has_combined = True
-        with self._with_inner_state(self.gossip.mix):
+        with self._with_inner_state(self._gossip.mix):
             self._combiner.combine(self)
 
     def _sends(self) -> bool:
@@ -140,11 +173,11 @@ class Step(LocalStep):
     def mix(self, name: str, tensors: Sequence[Tensor]) -> None:
         """t <- W t for other tensors. Of the compressions, only casts apply."""
         if self._sends():
-            self.gossip.mix(name, tensors)
+            self._gossip.mix(name, tensors)
 
     def average(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
         """Overwrite the tensors with their exact mean over all ranks."""
-        average = self.gossip.average
+        average = self._gossip.average
         if tensors is not None and self._sends():
             average(name, tensors)
         elif self._sends():
@@ -164,7 +197,7 @@ class Step(LocalStep):
         if not self._sends():
             return list
         tensors = self.parameters() if tensors is None else tensors
-        return self.gossip.start_differences(name, tensors).differences
+        return self._gossip.start_differences(name, tensors).differences
 
     def has_regrouped(self, **shared: object) -> bool:
         """Whether state that depends on who takes part must start again. All ranks get the same.
@@ -175,5 +208,5 @@ class Step(LocalStep):
         """
         if self._has_regrouped is None and self._sends():
             named = {name.replace("_", " "): value for name, value in shared.items()}
-            self._has_regrouped = self.gossip.has_regrouped(named)
+            self._has_regrouped = self._gossip.has_regrouped(named)
         return bool(self._has_regrouped)

@@ -50,11 +50,10 @@ class _OnWindows(Algorithm):
         step.adapt()
 
     def check(self, step: Step) -> None:
-        step.gossip.routing.static_graph()
+        step.require_static_graph()
 
     def begin(self, step: Step) -> None:
-        step.gossip.free_unused_windows()
-        self._windows = step.gossip.open_windows(self._prefix)
+        self._windows = step.windows(self._prefix, is_first=True)
 
     def end(self, step: Step) -> None:
         self._windows.free()
@@ -62,12 +61,12 @@ class _OnWindows(Algorithm):
     def on_change(self, step: Step, change: Change) -> None:
         if change is Change.PARAMETERS:
             self._windows.free()
-            step.gossip.open_windows(self._prefix)
+            step.windows(self._prefix)
             self._writes = Writes(is_resumed=True)
 
     def _meet(self, step: Step) -> None:
         if step.optimizer.force_barrier:
-            step.gossip.barrier()
+            step.barrier()
 
     def step(self, step: Step) -> None:
         step.evaluate()
@@ -75,7 +74,7 @@ class _OnWindows(Algorithm):
             self._drop_slots(written)
         if step.is_due and step.communicates:
             step.has_combined = True
-            step.gossip.open_windows(self._prefix).load(publish=self._is_read)
+            step.windows(self._prefix).load(publish=self._is_read)
             self._meet(step)
             self._transfer(step)
             self._meet(step)

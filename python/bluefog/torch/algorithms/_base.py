@@ -70,7 +70,7 @@ class Algorithm(ABC):
 
     def on_change(self, step: Step, change: Change) -> None:
         """The members or the parameters have changed. Drop what no longer holds. All ranks call
-        this together, so it may communicate."""
+        this. It may communicate, except under `Change.EXCHANGES`."""
 
     def state_dict(self) -> dict[str, Any]:
         """What to add to the optimizer's state, beside the tensors of `Step.state`."""

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bluefog._gossip.needs import Needs
+from bluefog.torch._step.gradient_mean import GradientMean
 from bluefog.torch._step.step import Step
 from bluefog.torch._tensors.private_api import at_end_of_backward
 from bluefog.torch.algorithms._base import Algorithm, Change
-from bluefog.torch.algorithms._gradient_mean import GradientMean, mean_loss
 
 
 class GradientAllreduce(Algorithm):
@@ -37,7 +39,7 @@ class GradientAllreduce(Algorithm):
         if self._mean is None or not (
             self._is_checked or self._mean.buckets.hold(step.trainable())
         ):
-            self._mean = GradientMean(step)
+            self._mean = step.gradient_mean()
         self._is_checked = True
         return self._mean
 
@@ -69,7 +71,7 @@ class GradientAllreduce(Algorithm):
         self._averaged = None
         loss = closure()
         self._ensure_mean(step)
-        return mean_loss(step, loss) if step.is_due else loss
+        return _mean_loss(step, loss) if step.is_due else loss
 
     def step(self, step: Step) -> None:
         if step.communicates and step.closure:
@@ -77,3 +79,14 @@ class GradientAllreduce(Algorithm):
         elif step.communicates:
             self._ensure_mean(step)
         step.adapt()
+
+
+def _mean_loss(step: Step, loss: Any) -> Any:
+    """The mean of what the ranks' closures returned. What is not one number stays as it is."""
+    is_number = loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, Real)
+    value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_number else 0.0
+    pair = torch.tensor([value, is_number], dtype=torch.float64, device="cpu")
+    total, count = step.group.allreduce_(pair, average=False, name=f"{step.name}.loss").tolist()
+    if not is_number:
+        return loss
+    return torch.full_like(loss, total / count) if isinstance(loss, Tensor) else total / count

@@ -104,7 +104,7 @@ class StochasticGradientPush(Algorithm):
         for copy, x in zip(sent, step.parameters(), strict=True):
             copy.copy_(x)
         differences = step.start_differences(f"slot{slot}", sent)
-        own, sources, destinations = step.gossip.routing.fixed_edges(step.round)
+        own, sources, destinations = step.edges()
         parts = [own, *dict(destinations).values()]
         is_even = own <= 0 or min(parts) < 0 or abs(sum(parts) - 1) > 1e-6
         unit = self._weight / (len(parts) if is_even else sum(parts))

@@ -51,7 +51,7 @@ class ClippedGossip(Algorithm):
 
     def step(self, step: Step) -> None:
         step.adapt()
-        xs, drained = step.parameters(), step.group.job.joined()
+        xs, drained = step.parameters(), step.draining_ranks()
         neighbours = [
             (it, length(it.tensors)) for it in step.differences() if it.rank not in drained
         ]

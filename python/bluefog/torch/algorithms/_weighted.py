@@ -16,7 +16,7 @@ def adapt_weighted(step: Step, weights: Iterable[tuple[Tensor, float]], is_stead
     A rank's weight can fall to almost 0 if it runs ahead (not `is_steady`), or if ranks in `join`
     disconnect the graph. In those cases the factor 1 / weight is capped at 2.
     """
-    least = LEAST_WEIGHT if is_steady and not step.group.job.joined() else 0.5
+    least = LEAST_WEIGHT if is_steady and not step.draining_ranks() else 0.5
     starts = [(x, x.clone(), max(weight, least)) for x, weight in weights if weight != 1]
     step.adapt()
     for x, start, weight in starts:

@@ -1,8 +1,5 @@
 """Allreduces the gradients bucket by bucket during backward, for `gradient_allreduce`."""
 
-from numbers import Real
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdRef
@@ -10,10 +7,10 @@ from torch.utils.weak import WeakIdRef
 from bluefog import _native
 from bluefog._gossip.buckets import Bucket
 from bluefog._gossip.exchanges import wait_for_all
+from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.routing import mean
 from bluefog._group.calls import Handle
 from bluefog.torch._step.finite import not_finite
-from bluefog.torch._step.step import Step
 from bluefog.torch._tensors.private_api import not_compiled, sparse_values, version_of
 
 
@@ -26,10 +23,10 @@ def _stamps(bucket: Bucket) -> list[object]:
 class GradientMean:
     """Averages each bucket as soon as backward has reached all its parameters."""
 
-    def __init__(self, step: Step) -> None:
-        self._name, self._group = step.name, step.group
+    def __init__(self, gossip: Gossip) -> None:
+        self._name, self._group = gossip.name, gossip.group
         # The staging buffers hold gradients, since backward may add to them while a bucket travels.
-        self.buckets = step.gossip.buckets("gradients", staged=True)
+        self.buckets = gossip.buckets("gradients", staged=True)
         self._pairs = [pair for b in self.buckets for pair in zip(b.tensors, b.dense, strict=True)]
         self._bucket_of = {id(p): bucket for bucket in self.buckets for p in bucket.tensors}
         self._reset()
@@ -99,14 +96,3 @@ class GradientMean:
             elif count:
                 parameter.grad = value.to_sparse(dims // count) if dims >= count else value.clone()
         return next(((r, self._pairs[n - 1][0]) for r, n in enumerate(blame) if n), None)
-
-
-def mean_loss(step: Step, loss: Any) -> Any:
-    """The mean of what the ranks' closures returned. What is not one number stays as it is."""
-    is_number = loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, Real)
-    value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_number else 0.0
-    pair = torch.tensor([value, is_number], dtype=torch.float64, device="cpu")
-    total, count = step.group.allreduce_(pair, average=False, name=f"{step.name}.loss").tolist()
-    if not is_number:
-        return loss
-    return torch.full_like(loss, total / count) if isinstance(loss, Tensor) else total / count
