@@ -54,7 +54,7 @@ def test_empty_means_unset():
     [
         ("OPS_ON_CPU", "maybe", "one of 1, true"),
         ("LOG_HIDE_TIME", "2", "one of 1, true"),
-        ("TRANSPORT", "tcp", "one of auto, mpi"),
+        ("TRANSPORT", "udp", "one of auto, mpi, tcp"),
         ("LOG_LEVEL", "loud", "one of trace, debug"),
         ("NODES_PER_MACHINE", "0", "at least 1"),
         ("NODES_PER_MACHINE", "1.5", "whole number"),
