@@ -13,6 +13,7 @@ from bluefog._group import Group
 from bluefog._group.base import NOT_INITIALIZED
 from bluefog._process import exit
 from bluefog._process.launch import find_launch, is_under_mpi
+from bluefog._process.libmpi import load_libmpi
 from bluefog._process.rank_lock import is_spawned_child_starting, lock_rank
 from bluefog._process.refusals import refuse_lone_process, refuse_torch_spawn
 from bluefog._process.rendezvous import meet
@@ -42,6 +43,8 @@ def connect(settings: Settings) -> Group:
                 "use one of those, or unset it"
             )
         lock_rank(launch, os.environ)
+        if uses_mpi:
+            load_libmpi()
         secret = os.fsencode(settings.secret)
         rendezvous = meet(launch, secret, os.environ, settings.timeout) if launch else None
         job = _native.Job(
