@@ -5,10 +5,10 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use bluefog_links::{SharedDoorbells, ShmLink, route};
+use bluefog_links::{SharedDoorbells, ShmLink, TcpLink, route};
 use bluefog_mpi::{MpiLink, Session};
 use bluefog_rendezvous::{Rendezvous, gather};
-use bluefog_tcp::{Contact, Secret, TcpLink, bind};
+use bluefog_tcp::{Contact, Mesh, Secret, bind};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,7 @@ pub(crate) fn connect(
     transport: Transport,
     mpi: Option<&Session>,
     timeout: Option<Duration>,
+    is_supervised: bool,
 ) -> Result<(Communicator, Vec<Rank>), SetupError> {
     let (rank, own) = (rendezvous.rank(), (rendezvous.host(), transport));
     let (names, transports): (Vec<_>, Vec<_>) = gather(rendezvous, &own)?.into_iter().unzip();
@@ -51,8 +52,8 @@ pub(crate) fn connect(
         let of_host = |all: Vec<u64>| local.iter().map(|&peer| all[peer]).collect();
         near = ShmLink::connect(local.clone(), rank, |it| gather(rendezvous, &it).map(of_host))?;
     }
-    // mpirun ends the job if a rank dies, and bfrun tells the others.
-    near.iter_mut().filter(|_| mpi.is_none()).for_each(ShmLink::watch_peers);
+    // mpirun ends the job if a rank dies, and a supervisor tells the others.
+    near.iter_mut().filter(|_| mpi.is_none() && !is_supervised).for_each(ShmLink::watch_peers);
     let mpi = mpi.filter(|_| transport != Transport::Tcp);
     let far_link = if mpi.is_some() { "MPI" } else { "TCP" };
     let local_link = if near.is_some() { "shared memory" } else { far_link };
@@ -62,8 +63,7 @@ pub(crate) fn connect(
         Some(session) => route(near, size, |_| MpiLink::open(session))?,
         None if transport == Transport::Mpi => return Err(SetupError::NoMpi),
         None => route(near, size, |doorbells| {
-            open_tcp(rendezvous, &hosts, shares_memory, doorbells)
-                .map(|it| it.with_timeout(timeout))
+            open_tcp(rendezvous, &hosts, shares_memory, timeout, doorbells)
         })?,
     };
     Ok((Communicator::new(rank, size, links)?, hosts))
@@ -74,6 +74,7 @@ fn open_tcp(
     rendezvous: &mut dyn Rendezvous,
     hosts: &[Rank],
     shares_memory: bool,
+    timeout: Option<Duration>,
     doorbells: SharedDoorbells,
 ) -> Result<TcpLink, SetupError> {
     let listen = || -> io::Result<_> {
@@ -84,35 +85,39 @@ fn open_tcp(
     let (socket, address, drawn) = listen().map_err(SetupError::during("listen for peers"))?;
     let all = gather(rendezvous, &(address, drawn))?;
     let (rank, secret) = (rendezvous.rank(), rendezvous.secret().combined_with(&all[0].1));
-    let contact = |&(address, _)| Contact { address, is_reachable: true };
-    let mut contacts: Vec<Contact> = all.iter().map(contact).collect();
+    let addresses: Vec<SocketAddr> = all.iter().map(|&(address, _)| address).collect();
 
     // Rank 0 tries the ports of the other hosts, and the first rank of those tries rank 0's host.
     let first_remote = hosts.iter().position(|&host| host != 0);
     let prober_of = |peer: Rank| if hosts[peer] == 0 { first_remote } else { Some(0) };
     let probed: Vec<Rank> =
         (0..hosts.len()).filter(|&peer| prober_of(peer) == Some(rank)).collect();
-    for peer in gather(rendezvous, &unreachable_among(&probed, &contacts))?.concat() {
-        contacts[peer].is_reachable = false;
-    }
-    let mut closed = (0..hosts.len()).filter(|&peer| !contacts[peer].is_reachable);
+    let shielded = gather(rendezvous, &unreachable_among(&probed, &addresses))?.concat();
+    let mut closed = shielded.iter().copied();
     if let (0, Some(first)) = (rank, closed.next())
         && let Some(second) = closed.find(|&peer| hosts[peer] != hosts[first])
     {
-        let [one, other] = [first, second].map(|peer| contacts[peer].address);
+        let [one, other] = [first, second].map(|peer| addresses[peer]);
         tracing::warn!(
             "neither rank {first} at {one} nor rank {second} at {other} can be dialled, so their \
              calls with each other will wait; have a firewall admit all ports between the hosts"
         );
     }
-    let is_far = |&peer: &Rank| peer != rank && !(shares_memory && hosts[peer] == hosts[rank]);
-    TcpLink::new(rank, socket, contacts, (0..hosts.len()).filter(is_far), &secret, doorbells)
-        .map_err(SetupError::during("open the TCP link"))
+    let mut contacts: Vec<_> = addresses.iter().copied().map(Contact::At).collect();
+    shielded.iter().for_each(|&peer| contacts[peer] = Contact::Shielded(addresses[peer]));
+    let failed = SetupError::during("open the TCP link");
+    let mut mesh = Mesh::new(rank, Some(socket), contacts, &secret).map_err(&failed)?;
+    if shielded.contains(&rank) {
+        let is_near = |peer: Rank| shares_memory && hosts[peer] == hosts[rank];
+        let peers = (0..hosts.len()).filter(|peer| !is_near(*peer) && !shielded.contains(peer));
+        peers.for_each(|peer| mesh.connect(peer));
+    }
+    TcpLink::new(mesh.with_timeout(timeout), doorbells).map_err(failed)
 }
 
-fn unreachable_among(ranks: &[Rank], contacts: &[Contact]) -> Vec<Rank> {
+fn unreachable_among(ranks: &[Rank], addresses: &[SocketAddr]) -> Vec<Rank> {
     let probe =
-        |rank: Rank| TcpStream::connect_timeout(&contacts[rank].address, PROBE).err().map(|_| rank);
+        |rank: Rank| TcpStream::connect_timeout(&addresses[rank], PROBE).err().map(|_| rank);
     let probe_all = |ranks: &[Rank]| {
         thread::scope(|threads| {
             let probes: Vec<_> = ranks.iter().map(|&it| threads.spawn(move || probe(it))).collect();

@@ -11,7 +11,7 @@ pub enum SetupError {
     #[error(transparent)]
     Mpi(#[from] MpiError),
     /// The MPI link was asked for in a job that MPI has not started.
-    #[error("the MPI link needs a job that mpirun has started")]
+    #[error("the MPI link needs a job that `bfrun --mpi` or mpirun has started")]
     NoMpi,
     /// The ranks have not met.
     #[error(transparent)]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bluefog_mpi::Session;
-use bluefog_rendezvous::Rendezvous;
+use bluefog_rendezvous::{Interrupted, Rendezvous, at_launcher};
 use parking_lot::Mutex;
 
 use crate::connect::{Transport, connect};
@@ -20,9 +20,9 @@ use crate::{
 /// The other ranks of a job.
 #[derive(Default)]
 pub enum Peers {
-    /// Those that `mpirun` has started, if it has started this process.
+    /// Those that `bfrun` or `mpirun` has started, if one of them has started this process.
     #[default]
-    OfMpi,
+    OfLauncher,
     /// Those that have met here.
     Met(Box<dyn Rendezvous + Send>),
     /// There are none, whatever the environment says.
@@ -36,8 +36,11 @@ pub struct Start {
     pub transport: Transport,
     /// Who the other ranks are.
     pub peers: Peers,
-    /// How long the TCP link may be without a connection to a peer, if there is a limit.
+    /// How long to wait for the other ranks under `bfrun`, and how long the TCP link may be without
+    /// a connection to a peer, if there is a limit.
     pub timeout: Option<Duration>,
+    /// Whether to stop waiting for them sooner.
+    pub is_interrupted: Option<Interrupted>,
     /// Under `mpirun`: text that all ranks have, and that goes into the TCP link's secret.
     pub secret: Vec<u8>,
     /// Under `mpirun`: any address on the network that the TCP link should use.
@@ -70,15 +73,19 @@ impl Job {
 
     /// The same, with all choices.
     pub fn join_with(start: Start) -> Result<Arc<Self>, SetupError> {
-        let Start { transport, peers, timeout, secret, network, supervisor } = start;
-        let uses_mpi = matches!(peers, Peers::OfMpi) && Session::is_launched();
+        let Start { transport, mut peers, timeout, is_interrupted, secret, network, supervisor } =
+            start;
+        if matches!(peers, Peers::OfLauncher) {
+            peers = at_launcher(timeout, is_interrupted)?.map_or(peers, Peers::Met);
+        }
+        let uses_mpi = matches!(peers, Peers::OfLauncher) && Session::is_launched();
         let session = uses_mpi.then(Session::start).transpose()?;
+        let connect = |rendezvous: &mut dyn Rendezvous| {
+            connect(rendezvous, transport, session.as_ref(), timeout, supervisor.is_some())
+        };
         let (communicator, hosts) = match (peers, &session) {
-            (Peers::Met(mut rendezvous), _) => connect(&mut *rendezvous, transport, None, timeout)?,
-            (_, Some(mpi)) => {
-                let rendezvous = &mut MpiRendezvous::new(mpi, &secret, network);
-                connect(rendezvous, transport, Some(mpi), timeout)?
-            }
+            (Peers::Met(mut rendezvous), _) => connect(&mut *rendezvous)?,
+            (_, Some(mpi)) => connect(&mut MpiRendezvous::new(mpi, &secret, network))?,
             _ => (Communicator::local(1)?.remove(0), vec![0]),
         };
         let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());

@@ -33,6 +33,10 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Subcommand, Failure> {
             let text = format!("--min-np is {least}, but the job has only {ranks} ranks");
             Err(UsageError(text).into())
         }
+        Ok(Subcommand::Launch(Options { ranks, stdin, .. })) if stdin >= ranks => {
+            let text = format!("--stdin is {stdin}, but the job's last rank is {}", ranks - 1);
+            Err(UsageError(text).into())
+        }
         Ok(parsed) => Ok(parsed),
         Err(text) if !text.use_stderr() => Ok(Subcommand::Print(text.to_string())),
         Err(error) => {

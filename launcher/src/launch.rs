@@ -6,13 +6,13 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::agent;
+use crate::agent::{self, Agent};
 use crate::checks::{self, Findings, Problem, Target};
 use crate::diagnosis::{Context, Diagnose, Diagnosis, Failure};
 use crate::options::Options;
 use crate::output::{Tee, print_error_text, print_notice, print_text};
-use crate::plan::Plan;
-use crate::supervise::{self, CheckedHost};
+use crate::plan::{Plan, Site};
+use crate::supervise;
 use crate::variables::{Environment, RESTARTS};
 use crate::words::{counted, listed};
 
@@ -37,10 +37,10 @@ pub fn run(options: &Options) -> Result<(), Failure> {
         return Ok(print_text(Plan::new(options, &environment, &[])?.describe())?);
     }
     let (plan, findings) = check(options, &environment)?;
-    let hosts = checked_hosts(&plan, findings)?;
+    let (agents, sites) = accept(&plan, findings)?;
     let tee = Tee::new(options, plan.ranks(), plan.restarts > 0)?;
     let was_signalled = Arc::default();
-    let Err(error) = supervise::run(&plan, hosts, tee, &was_signalled) else { return Ok(()) };
+    let Err(error) = supervise::run(&plan, agents, &sites, tee, &was_signalled) else { return Ok(()) };
     let mut failure = Failure(vec![error.diagnose()]);
     if let Some(host) = error.rank().and_then(|rank| plan.host_of(rank)) {
         failure.0[0].error += &format!(" (on {})", host.name);
@@ -74,7 +74,8 @@ fn check<'a>(
             options: &options.cluster,
             environment,
             executable: &plan.executable,
-            mpirun: Some(&plan.installation.mpirun),
+            mpirun: plan.mpirun.as_ref().map(|it| it.installation.mpirun.as_path()),
+            uses_mpi: plan.mpirun.is_some(),
             is_thorough: false,
         });
         if findings.problems.is_empty() {
@@ -93,20 +94,18 @@ fn check<'a>(
     }
 }
 
-fn checked_hosts(plan: &Plan, findings: Findings) -> Result<Vec<CheckedHost>, Failure> {
+/// For findings without problems, which have an agent and a site for every host.
+fn accept(plan: &Plan, findings: Findings) -> Result<(Vec<Agent>, Vec<Site>), Failure> {
     let Findings { agents, info, endpoints, notices, .. } = findings;
     notices.iter().try_for_each(|notice| print_notice(notice))?;
-    let mut hosts = Vec::new();
-    for (index, (host, agent)) in plan.hosts.iter().zip(agents.into_iter().flatten()).enumerate() {
-        let endpoint = endpoints[index].clone();
+    for (host, endpoint) in plan.hosts.iter().zip(&endpoints) {
         if let Some(endpoint) = endpoint.as_ref().filter(|_| plan.options.verbose) {
             print_error_text(format!("network: {} uses {endpoint}\n", host.name))?;
         }
-        let cores = info[index].as_ref().map_or(1, |info| info.cores);
-        let spec = plan.spec(host, cores, endpoint.as_ref(), endpoints[plan.local()].as_ref());
-        hosts.push(CheckedHost { agent, endpoint, spec });
     }
-    Ok(hosts)
+    let sites = info.into_iter().flatten().zip(endpoints);
+    let sites = sites.map(|(info, endpoint)| Site { info, endpoint });
+    Ok((agents.into_iter().flatten().collect(), sites.collect()))
 }
 
 /// bfrun replaces itself, so that no thread or signal handler of the failed attempt remains.

@@ -1,18 +1,18 @@
-//! `bfrun`: starts a job's ranks through Open MPI and supervises them.
+//! `bfrun`: starts a job's ranks and supervises them.
 //!
 //! One executable plays three roles. Its first argument selects the agent or the wrapper.
 //!
 //! ```text
-//! bfrun                        makes all decisions, and owns the terminal
-//! ├─ host agent                runs the checks; removes processes and files, even if bfrun dies
-//! │  └─ mpirun                 gives the ranks their MPI world, and nothing else
-//! │     └─ rank wrapper        one for each rank: runs it, relays its output, reports its exit
-//! │        └─ the user's command
-//! └─ ssh or srun               one for each other host
-//!    └─ host agent
-//!       └─ Open MPI's daemon
-//!          └─ rank wrapper
+//! bfrun                     makes all decisions, and owns the terminal
+//! ├─ host agent             runs the checks; removes processes and files, even if bfrun dies
+//! │  └─ rank wrapper        one for each rank: runs it, relays its output, reports its exit
+//! │     └─ the user's command
+//! └─ ssh or srun            one for each other host
+//!    └─ host agent          also carries its host's control connections, through the `tunnel`
+//!       └─ rank wrapper
 //! ```
+//!
+//! Under `--mpi` the first agent runs a plain `mpirun`, and that starts all the wrappers.
 //!
 //! A launch goes through `command_line`, `hosts`, `plan`, `checks` and `supervise`, in that order.
 //! `losses` decides what happens when a rank fails. `protocol` has the messages between the roles.
@@ -32,8 +32,10 @@ mod probe;
 mod process;
 mod protocol;
 mod report;
+mod scratch;
 mod supervise;
 mod timeouts;
+mod tunnel;
 mod values;
 mod variables;
 mod words;
@@ -46,8 +48,8 @@ pub use bluefog_control::{Loss, Member, Notice, notify};
 use command_line::Subcommand;
 use diagnosis::Failure;
 use output::print_text;
-use plan::daemon;
-use probe::gpu;
+use serde_json::json;
+use probe::{gpu, infiniband};
 
 /// Runs `bfrun` with these arguments, which exclude the program's name.
 ///
@@ -60,9 +62,9 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
 fn dispatch(arguments: Vec<OsString>) -> Result<u8, Failure> {
     match arguments.first().and_then(|first| first.to_str()) {
         Some(protocol::AGENT_MODE) => agent::run()?,
-        Some(protocol::WRAPPER_MODE) => return wrapper::run(),
-        Some(daemon::MODE) => daemon::run(&arguments[1..])?,
-        Some(gpu::MODE) => print_text(format!("\n{}\n", serde_json::json!(gpu::query())))?,
+        Some(protocol::WRAPPER_MODE) => return wrapper::run(&arguments[1..]),
+        Some(gpu::MODE) => print_text(format!("\n{}\n", json!(gpu::query())))?,
+        Some(infiniband::MODE) => print_text(format!("\n{}\n", json!(infiniband::load_verbs())))?,
         _ => match command_line::parse(arguments)? {
             Subcommand::Launch(options) => launch::run(&options)?,
             Subcommand::Doctor(options) => return doctor::run(&options),

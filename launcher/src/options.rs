@@ -8,6 +8,7 @@ use clap::{ArgAction, Args, Parser, ValueEnum};
 
 use crate::diagnosis::{Diagnose, Diagnosis};
 use crate::values::{Network, parse_count, parse_network, parse_user};
+use crate::variables::{Environment, TRANSPORT};
 
 /// A mistake on the command line.
 pub struct UsageError(pub String);
@@ -52,14 +53,21 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     #[arg(allow_negative_numbers = true)]
     pub grace_period: Duration,
+    /// How long a host may be out of reach before it is lost. By default 300, or 30 with --min-np
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(allow_negative_numbers = true)]
+    host_timeout: Option<u32>,
     #[command(flatten)]
     pub cluster: ClusterOptions,
-    /// More flags for mpirun, split as a shell would
+    /// More flags for mpirun, split as a shell would. Implies --mpi
     #[arg(long, value_name = "FLAGS", value_parser = split_flags, allow_hyphen_values = true)]
     pub extra_mpi_flags: Option<Words>,
     /// Set BLUEFOG_TIMELINE for the ranks; `bfrun report FILE` reads what they write
     #[arg(long, value_name = "FILE")]
     pub timeline_filename: Option<OsString>,
+    /// The rank that gets bfrun's input, as for `breakpoint()`
+    #[arg(long, value_name = "RANK", default_value = "0", allow_negative_numbers = true)]
+    pub stdin: usize,
     /// Start each line of output with its rank
     #[arg(long)]
     pub tag_output: bool,
@@ -129,16 +137,19 @@ pub struct ClusterOptions {
     /// The network between hosts, as interface names or subnets. By default, routes decide
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_network)]
     pub network_interface: Vec<Network>,
-    /// Have MPI use InfiniBand, through UCX
+    /// Start through mpirun and use MPI between hosts, for InfiniBand and for mpi4py
+    #[arg(long)]
+    pub mpi: bool,
+    /// Have MPI use InfiniBand, through UCX. Implies --mpi
     #[arg(long)]
     pub use_infiniband: bool,
-    /// How GPU tensors travel
+    /// How GPU tensors travel. `mpi` implies --mpi
     #[arg(long, value_name = "NAME", default_value = "auto")]
     pub backend: Backend,
     /// How long a host may take to answer each check before launch
     #[arg(long, value_name = "SECONDS", default_value = "20", value_parser = parse_seconds)]
     pub check_timeout: Duration,
-    /// Use the Open MPI whose mpirun is FOLDER/bin/mpirun
+    /// Use the Open MPI whose mpirun is FOLDER/bin/mpirun. Implies --mpi
     #[arg(long, value_name = "FOLDER")]
     pub prefix: Option<PathBuf>,
 }
@@ -150,7 +161,34 @@ pub enum Backend {
     Mpi,
 }
 
+impl Options {
+    /// What has asked for MPI, if anything has.
+    pub fn why_mpi(&self, environment: &Environment) -> Option<&'static str> {
+        let flags = self.extra_mpi_flags.as_ref().map(|_| "--extra-mpi-flags");
+        self.cluster.why_mpi(environment).or(flags)
+    }
+
+    /// A job of fixed size has nothing better to do than to wait.
+    pub fn host_timeout(&self) -> Duration {
+        let default = if self.min_ranks.is_some() { 30 } else { 300 };
+        Duration::from_secs(self.host_timeout.unwrap_or(default).into())
+    }
+}
+
 impl ClusterOptions {
+    /// What has asked for MPI, if anything has.
+    pub fn why_mpi(&self, environment: &Environment) -> Option<&'static str> {
+        let transport = environment.text(TRANSPORT).unwrap_or_default();
+        let reasons = [
+            (self.mpi, "--mpi"),
+            (self.use_infiniband, "--use-infiniband"),
+            (self.backend == Backend::Mpi, "--backend mpi"),
+            (self.prefix.is_some(), "--prefix"),
+            (transport.trim().eq_ignore_ascii_case("mpi"), "BLUEFOG_TRANSPORT=mpi"),
+        ];
+        reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    }
+
     /// The flags with which another bfrun reaches hosts as this one does.
     pub fn access_flags(&self) -> Vec<OsString> {
         let networks = self.network_interface.iter().map(|it| Some(it.to_string().into()));
@@ -164,7 +202,9 @@ impl ClusterOptions {
         let valued = valued.into_iter().chain(networks.map(|it| ("--network-interface", it)));
         let flags = valued
             .filter_map(|(flag, value)| Some([OsString::from(flag), value?].join(OsStr::new("="))));
-        flags.chain(self.use_infiniband.then(|| "--use-infiniband".into())).collect()
+        let uses_mpi = self.mpi || self.backend == Backend::Mpi;
+        let switches = [(uses_mpi, "--mpi"), (self.use_infiniband, "--use-infiniband")];
+        flags.chain(switches.into_iter().filter(|it| it.0).map(|it| it.1.into())).collect()
     }
 }
 

@@ -1,23 +1,32 @@
 //! The messages between bfrun and its helper processes: the host agents and the rank wrappers.
 //!
-//! Each is sent as a `bluefog_control::frame`: to an agent over its stdin and stdout, and to a
-//! wrapper over a control connection. That crate has the messages for the library in a rank.
+//! Each is sent as a `bluefog_control::frame`. Until the launch, an agent has its stdin and stdout
+//! for that. All else goes over control connections.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::time::Duration;
 
+use bluefog_control::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::probe::Query;
 use crate::probe::network::Listener;
 use crate::process::Exit;
+use crate::scratch::Folders;
+use crate::tunnel::Entrance;
 use crate::variables::Variables;
 
 /// The first arguments that make the executable a host agent, and a rank wrapper.
 pub const AGENT_MODE: &str = "__agent";
 pub const WRAPPER_MODE: &str = "__wrapper";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The name of a host's control socket. `job` is random.
+pub fn socket_name(job: &str, hostname: &str) -> String {
+    format!("bfrun-{job}-{hostname}")
+}
 
 /// An agent's first message. It must never change, so that two versions can tell that they differ.
 #[derive(Serialize, Deserialize)]
@@ -36,34 +45,62 @@ pub enum Request {
     Listen(IpAddr),
     /// Connect to each within the time, and reply with `Vec<Result<(), String>>`.
     Connect(Vec<Listener>, Duration),
-    /// The last request. Reply with the command's `Exit`, once nothing is left of it.
+    /// The last request. If it starts mpirun, reply with its `Exit`, once nothing is left of it.
     Launch(LaunchSpec),
 }
 
-/// What an agent runs: mpirun on the launching host, and mpirun's daemon on the others.
-#[derive(Clone, Default, Serialize, Deserialize)]
+/// An agent's part in the job.
+#[derive(Serialize, Deserialize)]
 pub struct LaunchSpec {
-    pub command: Vec<OsString>,
-    /// Changes to the environment of the command, and so of the ranks. `None` unsets a variable.
-    pub environment: Vec<(OsString, Option<OsString>)>,
-    /// Variables for this host's ranks, where they have none of that name.
-    pub defaults: Variables,
-    /// Names this host's temporary folders.
-    pub token: String,
+    /// The first part of the [`socket_name`].
+    pub job: String,
+    /// The host's place in the list.
+    pub host: usize,
+    /// `None` on the launching host.
+    pub tunnel: Option<Entrance>,
+    /// The ranks whose wrappers it starts itself.
+    pub ranks: Range<Rank>,
+    /// The command and its whole environment, on the launching host under `--mpi`.
+    pub mpirun: Option<(Vec<OsString>, Variables)>,
+    /// Under `--mpi`.
+    pub folders: Option<Folders>,
 }
 
-/// From bfrun to a wrapper. Closing the connection ends both the rank and the wrapper.
+/// From an agent to bfrun, once the job runs.
+#[derive(Serialize, Deserialize)]
+pub enum AgentReport {
+    /// Someone has signalled the agent, as Slurm does to every process of a step.
+    Signalled(i32),
+    /// A wrapper that it started has ended.
+    WrapperEnded(Rank),
+}
+
+/// What the ranks of one host run. It bypasses mpirun, which would interpret arguments such as `:`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<OsString>,
+    pub variables: Variables,
+    /// Patterns for those of the wrapper's own variables that go on top.
+    pub inherited: String,
+    /// The rank that gets bfrun's stdin.
+    pub stdin: Rank,
+    /// Those of the host. `None` if mpirun places the ranks.
+    pub ranks: Option<Range<Rank>>,
+}
+
+/// From bfrun to a wrapper, which has sent its host name, and been sent its [`Program`]. Closing
+/// the connection ends both the rank and the wrapper.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Run this command. It bypasses mpirun, which would interpret arguments such as `:`.
-    Start(Vec<OsString>),
+    /// Run the program.
+    Start,
     /// The process with this id has called `bf.init()`. The command may be a script around it.
     Attached(i32),
     /// Signal the rank.
     Signal(i32),
     /// Kill the rank and all its descendants.
     Kill,
-    /// Exit with the rank's code, which lets mpirun see it.
+    /// Exit with the rank's code. Only then does an mpirun see it.
     Release,
 }
 
@@ -73,7 +110,7 @@ pub enum Report {
     Ended(Exit),
     /// The command could not be run, with this `errno`.
     NotStarted(i32),
-    /// The wrapper was told to terminate, as mpirun does after `MPI_Abort`.
+    /// mpirun has told the wrapper to terminate, as it does after `MPI_Abort`.
     Aborted,
     /// The rank's descendants have ended too, and all output has been sent.
     CleanedUp,

@@ -7,17 +7,12 @@ use crate::variables::Environment;
 
 #[derive(Clone, Copy, Default)]
 pub struct Timeouts {
-    /// Between probes of an idle connection to another host, in whole seconds. A host is lost
-    /// after six of these intervals.
-    pub keepalive: Duration,
     /// For the rank that caused a failure to fail too, and for a rank that has raised to exit.
     pub root_cause: Duration,
     /// For the ranks that have heard of a loss to raise an exception, before they are signalled.
     pub raise: Duration,
     /// For a wrapper to confirm that it has killed its rank.
     pub confirmation: Duration,
-    /// For a rank to get through MPI's start or end, which can hang once another rank is lost.
-    pub mpi_after_loss: Duration,
     /// For a stop to finish, before bfrun says which ranks it is waiting for.
     pub reminder: Duration,
     /// For the processes that a rank leaves behind, from SIGTERM to SIGKILL. Python's resource
@@ -34,11 +29,9 @@ impl Timeouts {
             Duration::from_millis(given.and_then(|it| it.parse().ok()).unwrap_or(default).into())
         };
         Self {
-            keepalive: read("KEEPALIVE", 5_000),
             root_cause: read("ROOT_CAUSE", 2_000),
             raise: read("RAISE", 1_000),
             confirmation: read("CONFIRMATION", 5_000),
-            mpi_after_loss: read("MPI_AFTER_LOSS", 10_000),
             reminder: read("REMINDER", 5_000),
             leftovers: read("LEFTOVERS", 1_000),
             last_output: read("LAST_OUTPUT", 2_000),

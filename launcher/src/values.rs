@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-/// Open MPI counts a host's ranks in 16 bits.
+/// Open MPI counts a host's ranks in 16 bits, and no job without it needs more.
 pub const MAX_RANKS: usize = 65_535;
 
 /// A number of ranks or slots.

@@ -16,8 +16,10 @@ pub const OPS_ON_CPU: &str = "BLUEFOG_OPS_ON_CPU";
 pub const LAUNCHER_ADDRESS: &str = "BLUEFOG_LAUNCHER_ADDRESS";
 /// How often the job has been started again.
 pub const RESTARTS: &str = "BLUEFOG_RESTARTS";
-/// Internal: the prefix of the variables that an agent passes to its wrappers.
-pub const FOR_RANKS: &str = "BLUEFOG_FOR_RANKS_";
+/// Which links the ranks use.
+pub const TRANSPORT: &str = "BLUEFOG_TRANSPORT";
+/// What keeps the TCP link's secret from those who can read MPI's traffic.
+pub const SECRET: &str = "BLUEFOG_SECRET";
 
 /// Names and values, in the form that crosses to another host.
 pub type Variables = Vec<(OsString, OsString)>;
@@ -39,6 +41,15 @@ impl Environment {
     /// An empty variable counts as unset.
     pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsString> {
         self.0.get(name.as_ref()).filter(|value| !value.is_empty())
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    /// Takes out the variables that [`matches()`] finds.
+    pub fn remove(&mut self, patterns: &str) {
+        self.0.retain(|name, _| !matches(name, patterns));
     }
 
     pub fn text(&self, name: &str) -> Option<String> {

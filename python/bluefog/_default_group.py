@@ -12,11 +12,11 @@ from bluefog import _native
 from bluefog._group import Group
 from bluefog._group.base import NOT_INITIALIZED
 from bluefog._process import exit
-from bluefog._process.launch import find_launch, is_under_mpi
+from bluefog._process.launch import find_launch, is_under_bfrun, is_under_mpi
 from bluefog._process.libmpi import load_libmpi
 from bluefog._process.rank_lock import is_spawned_child_starting, lock_rank
-from bluefog._process.refusals import refuse_lone_process, refuse_torch_spawn
-from bluefog._process.rendezvous import meet
+from bluefog._process.refusals import refuse_lone_mpi4py, refuse_lone_process, refuse_torch_spawn
+from bluefog._process.rendezvous import lateness, meet
 from bluefog._process.settings import Settings, read_settings
 from bluefog._process.timeline import open_timeline
 
@@ -29,27 +29,35 @@ _group: Group | None = None
 _began_in_spawning = False
 
 
+def _join_job(settings: Settings) -> _native.Job:
+    launch, uses_mpi = find_launch(os.environ), is_under_mpi(os.environ)
+    has_launcher = uses_mpi or is_under_bfrun(os.environ)
+    if not (launch or has_launcher):
+        refuse_lone_process(os.environ)
+    refuse_lone_mpi4py(os.environ)
+    if launch and settings.transport == "mpi":
+        raise ValueError(
+            "BLUEFOG_TRANSPORT is 'mpi', but neither bfrun nor mpirun has started this job; "
+            "use one of those, or unset it"
+        )
+    lock_rank(launch, os.environ)
+    if uses_mpi:
+        load_libmpi()
+    secret, timeout = os.fsencode(settings.secret), settings.timeout
+    rendezvous = meet(launch, secret, os.environ, timeout) if launch else None
+    network = settings.launcher_address or None
+    try:
+        return _native.Job(settings.transport, timeout, rendezvous, has_launcher, secret, network)
+    except TimeoutError as error:
+        place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+        raise lateness(error, *((launch.rank, launch.size) if launch else place), timeout) from None
+
+
 def connect(settings: Settings) -> Group:
     """Connect to the other ranks, unless connected already: a process joins only once."""
     global _group
     if _group is None:
-        launch, network = find_launch(os.environ), settings.launcher_address or None
-        uses_mpi = is_under_mpi(os.environ)
-        if not (launch or uses_mpi):
-            refuse_lone_process(os.environ)
-        if launch and settings.transport == "mpi":
-            raise ValueError(
-                "BLUEFOG_TRANSPORT is 'mpi', but neither bfrun nor mpirun has started this job; "
-                "use one of those, or unset it"
-            )
-        lock_rank(launch, os.environ)
-        if uses_mpi:
-            load_libmpi()
-        secret = os.fsencode(settings.secret)
-        rendezvous = meet(launch, secret, os.environ, settings.timeout) if launch else None
-        job = _native.Job(
-            settings.transport, settings.timeout, rendezvous, uses_mpi, secret, network
-        )
+        job = _join_job(settings)
         exit.register(job)
         _group = Group(job)
     if _group.size == 1:

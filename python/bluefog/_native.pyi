@@ -371,7 +371,7 @@ class Job:
         transport: str,
         timeout: float,
         rendezvous: Rendezvous | None,
-        is_under_mpi: bool,
+        has_launcher: bool,
         secret: bytes,
         network: str | None,
     ) -> Job: ...

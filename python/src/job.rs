@@ -16,7 +16,7 @@ use crate::membership::MembershipView;
 use crate::memory::Memory;
 use crate::operation::Operation;
 use crate::pending::Pending;
-use crate::rendezvous::{Rendezvous, setup_exception};
+use crate::rendezvous::{Rendezvous, has_signal_raised, setup_exception};
 use crate::stats::flatten;
 use crate::timeline::Timeline;
 use crate::waiter::Program;
@@ -68,7 +68,7 @@ impl Job {
         transport: &str,
         timeout: f64,
         rendezvous: Option<&Rendezvous>,
-        is_under_mpi: bool,
+        has_launcher: bool,
         secret: Vec<u8>,
         network: Option<IpAddr>,
     ) -> PyResult<Self> {
@@ -79,14 +79,14 @@ impl Job {
         };
         let peers = match rendezvous.and_then(|it| it.met.lock().take()) {
             Some(rendezvous) => Peers::Met(rendezvous),
-            None if is_under_mpi => Peers::OfMpi,
+            None if has_launcher => Peers::OfLauncher,
             None => Peers::None,
         };
         let supervisor = py.detach(|| bluefog_bfrun::attach(duration(timeout)));
         let supervisor = supervisor
             .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
-        let start =
-            Start { transport, peers, timeout: duration(timeout), secret, network, supervisor };
+        let (timeout, is_interrupted) = (duration(timeout), Some(Box::new(has_signal_raised) as _));
+        let start = Start { transport, peers, timeout, is_interrupted, secret, network, supervisor };
         let job = py.detach(|| bluefog_core::Job::join_with(start));
         let job = job.map_err(|error| setup_exception(py, error))?;
         // The tensors of unfinished calls outlive the interpreter, since we hold references to them.

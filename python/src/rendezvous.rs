@@ -23,6 +23,11 @@ fn address(ip: IpAddr, port: Port) -> Address {
     }
 }
 
+/// Runs the handlers of signals. Their exception waits in the interpreter, for `setup_exception`.
+pub fn has_signal_raised() -> bool {
+    Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
+}
+
 pub fn setup_exception(py: Python<'_>, error: impl Into<SetupError>) -> PyErr {
     match error.into() {
         SetupError::Rendezvous(Error::Interrupted) => PyErr::fetch(py),
@@ -50,15 +55,13 @@ pub struct Rendezvous {
 impl Rendezvous {
     fn member(&self) -> Member {
         let Self { rank, size, secret, deadline, .. } = *self;
-        // The exception waits in the interpreter, for `setup_exception`.
-        let check = |py: Python<'_>| py.check_signals().map_err(|error| error.restore(py)).is_err();
         Member {
             rank,
             size,
             job: self.job.clone(),
             secret,
             deadline,
-            is_interrupted: Box::new(move || Python::attach(check)),
+            is_interrupted: Box::new(has_signal_raised),
         }
     }
 }

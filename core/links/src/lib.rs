@@ -9,8 +9,10 @@ mod doorbell;
 mod router;
 mod shm;
 mod simulated;
+mod tcp;
 
 pub use doorbell::{Armed, Doorbell, Doorbells, SharedDoorbells};
 pub use router::{Links, route};
 pub use shm::ShmLink;
 pub use simulated::{Network, SimulatedLink, Traffic};
+pub use tcp::TcpLink;

@@ -1,10 +1,15 @@
 //! The *rendezvous*: how the ranks of a job find one another as it starts.
 //!
 //! Start-up needs only the [`Rendezvous`] trait, through which the ranks tell one another their
-//! hosts and addresses. This crate has the provider that needs nothing but one address: rank 0 runs
-//! a [`Server`] there, and each other rank is a [`Client`]. The runtime has another, over MPI.
+//! hosts and addresses. It has three providers:
+//!
+//! - One that needs nothing but an address. Rank 0 runs a [`Server`] there, and each other rank is
+//!   a [`Client`].
+//! - `bfrun`, by [`at_launcher`].
+//! - MPI, in the runtime.
 #![forbid(unsafe_code)]
 
+mod bfrun;
 mod client;
 mod protocol;
 mod provider;
@@ -12,6 +17,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 
+pub use bfrun::at_launcher;
 pub use bluefog_tcp::Secret;
 pub use client::Client;
 pub use protocol::{Address, Member};

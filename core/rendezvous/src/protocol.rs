@@ -2,18 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bluefog_membership::Rank;
 use bluefog_tcp::{Connection, PROTOCOL, Poller, Secret};
 use serde::{Deserialize, Serialize};
 use socket2::SockAddr;
 
-use crate::provider::{Error, Interrupted};
+use crate::provider::{Error, Interrupted, TICK};
 
 /// The most that one rank may give to an `allgather`.
 pub(crate) const MAX_ENTRY: usize = 16 << 10;
-const TICK: Duration = Duration::from_millis(50);
 
 /// Where rank 0 listens.
 #[derive(Clone, Debug)]

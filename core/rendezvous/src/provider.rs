@@ -2,11 +2,25 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use bluefog_membership::Rank;
 use bluefog_tcp::Secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+/// How often a rank that waits asks whether it is [`Interrupted`].
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// How often the log hears who is missing.
+pub(crate) const WARNING: Duration = Duration::from_secs(60);
+
+/// As in "ranks 1, 4 and 7 more".
+pub(crate) fn in_words(mut ranks: impl Iterator<Item = Rank>) -> String {
+    let first: Vec<_> = ranks.by_ref().take(16).map(|rank| rank.to_string()).collect();
+    let rest = Some(ranks.count()).filter(|&count| count > 0).map(|it| format!(" and {it} more"));
+    let plural = if first.len() > 1 { "s" } else { "" };
+    format!("rank{plural} {}{}", first.join(", "), rest.unwrap_or_default())
+}
 
 /// Why the ranks have not met.
 #[derive(Debug, thiserror::Error)]

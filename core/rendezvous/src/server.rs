@@ -9,11 +9,10 @@ use bluefog_membership::Rank;
 use bluefog_tcp::{Connection, Listener, Poller, Secret, Tls, Token, bind};
 
 use crate::protocol::{Address, Hello, MAX_ENTRY, Member, Reply, encoded, host, version};
-use crate::provider::{Error, Rendezvous};
+use crate::provider::{Error, Rendezvous, WARNING, in_words};
 
-/// How often the clients hear who is missing, and how often the log does.
+/// How often the clients hear who is missing.
 const NEWS: Duration = Duration::from_millis(250);
-const WARNING: Duration = Duration::from_secs(60);
 
 /// Rank 0's connections to all others.
 pub struct Server {
@@ -24,14 +23,6 @@ pub struct Server {
     clients: BTreeMap<Rank, Connection>,
     /// At which the ranks of other hosts have reached it.
     ip: IpAddr,
-}
-
-/// As in "ranks 1, 4 and 7 more".
-fn in_words(mut ranks: impl Iterator<Item = Rank>) -> String {
-    let first: Vec<_> = ranks.by_ref().take(16).map(|rank| rank.to_string()).collect();
-    let rest = Some(ranks.count()).filter(|&count| count > 0).map(|it| format!(" and {it} more"));
-    let plural = if first.len() > 1 { "s" } else { "" };
-    format!("rank{plural} {}{}", first.join(", "), rest.unwrap_or_default())
 }
 
 impl Server {

@@ -21,7 +21,13 @@ const READ_AHEAD: usize = 128 << 10;
 const KERNEL_BACKLOG: u32 = 512 << 10;
 /// A connection whose other end is silent for so long counts as broken. TCP by itself would go on
 /// trying, but at intervals of up to two minutes.
-const SILENCE: Duration = Duration::from_secs(15);
+pub(crate) const SILENCE: Duration = Duration::from_secs(15);
+
+pub(crate) fn limit_silence(socket: &Socket, limit: Duration) -> io::Result<()> {
+    let [first, later] = [limit / 3, limit / 5].map(|it| it.max(Duration::from_secs(1)));
+    socket.set_tcp_user_timeout(Some(limit))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(first).with_interval(later))
+}
 
 /// Puts the frames of a stream together again, from pieces of any length.
 pub(crate) struct Deframer {
@@ -96,9 +102,7 @@ impl Connection {
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_notsent_lowat(KERNEL_BACKLOG)?;
-            socket.set_tcp_user_timeout(Some(SILENCE))?;
-            let probes = TcpKeepalive::new().with_time(SILENCE / 3).with_interval(SILENCE / 5);
-            socket.set_tcp_keepalive(&probes)?;
+            limit_silence(&socket, SILENCE)?;
         }
         tls.set_buffer_limit(None);
         poller.add(&socket, token, EventFlags::IN)?;

@@ -1,4 +1,5 @@
-//! The TCP link, which is encrypted and outlasts broken connections.
+//! Messages over TCP, encrypted, and with no loss when a connection breaks. They carry the ranks'
+//! TCP link, and bfrun's control traffic between hosts.
 //!
 //! | File | Its job |
 //! |---|---|
@@ -9,15 +10,15 @@
 //! | `listener.rs` | Accepts connections, and bounds what strangers can cost |
 //! | `session.rs` | Numbers, acknowledges and reorders frames, so that none is lost. No I/O. |
 //! | `peer.rs` | The connections to one peer: dialling, and spreading frames over them |
-//! | `link.rs` | The [`TcpLink`] of one rank to all its peers |
+//! | `mesh.rs` | The [`Mesh`] of one process and all its peers |
 //!
 //! The rendezvous uses the first five too.
 #![forbid(unsafe_code)]
 
 mod connection;
 pub mod inherited;
-mod link;
 mod listener;
+mod mesh;
 mod peer;
 mod poller;
 mod secret;
@@ -26,8 +27,8 @@ mod session;
 mod tests;
 
 pub use connection::Connection;
-pub use link::{Contact, TcpLink};
 pub use listener::{Listener, bind};
-pub use peer::PROTOCOL;
-pub use poller::{Poller, Token};
+pub use mesh::{Lost, Mesh};
+pub use peer::{CHUNK, Contact, MAX_MESSAGE, PROTOCOL};
+pub use poller::{Poller, Token, Waker};
 pub use secret::{Secret, Tls};

@@ -5,12 +5,12 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use bluefog_engine::Rank;
+use bluefog_membership::Rank;
 use bytes::Bytes;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, limit_silence};
 use crate::listener::HANDSHAKE;
 use crate::poller::{Poller, Token};
 use crate::secret::Tls;
@@ -19,8 +19,9 @@ use crate::session::{HEAD, Session};
 /// The version of all that ranks send one another. Raise it with any change of a message.
 pub const PROTOCOL: u32 = 1;
 /// The largest payload of one message.
-pub(crate) const CHUNK: usize = 64 << 10;
-const MAX_FRAME: usize = HEAD + bluefog_engine::wire::MAX_ENCODED + CHUNK;
+pub const CHUNK: usize = 64 << 10;
+/// That, and room for its sender's header.
+pub const MAX_MESSAGE: usize = CHUNK + (16 << 10);
 
 /// Linux's buffers let one connection have about 3 MB in flight. So a path gets one connection for
 /// each so much of its round trip, which allows 2.4 Gbit/s.
@@ -52,6 +53,18 @@ fn hello(from: Rank, to: Rank) -> Vec<u8> {
     postcard::to_stdvec(&Hello { protocol: PROTOCOL, from, to }).expect("a vector has room")
 }
 
+/// How a process is reached.
+#[derive(Clone, Copy, Debug)]
+pub enum Contact {
+    /// It listens here.
+    At(SocketAddr),
+    /// It listens here, but behind a firewall or NAT. It must connect from the start, since others
+    /// could not when they first have a message for it. A refusal says nothing about its process.
+    Shielded(SocketAddr),
+    /// It does not listen.
+    Nowhere,
+}
+
 /// What all of a rank's peers share.
 pub(crate) struct Local {
     pub rank: Rank,
@@ -59,6 +72,8 @@ pub(crate) struct Local {
     pub poller: Poller,
     /// How long an outage may last.
     pub timeout: Duration,
+    /// How long a connection may be silent before it counts as broken.
+    pub silence: Duration,
     /// Whether this rank will soon exit, so that its peers must not wait for acknowledgements.
     pub is_closing: bool,
     /// Messages that have come, in order for each peer.
@@ -92,9 +107,7 @@ impl Outage {
 
 pub(crate) struct Peer {
     rank: Rank,
-    address: SocketAddr,
-    /// Whether it can be dialled. If not, a refusal says nothing about its process.
-    is_reachable: bool,
+    contact: Contact,
     pub session: Session,
     connections: Vec<Connection>,
     /// The connection that had the last long frame.
@@ -108,18 +121,11 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub fn new(
-        local: &Local,
-        rank: Rank,
-        address: SocketAddr,
-        is_reachable: bool,
-        now: Instant,
-    ) -> Self {
+    pub fn new(local: &Local, rank: Rank, contact: Contact, now: Instant) -> Self {
         let (session, connections, turn, dialling, outage, failure) = Default::default();
         let mut peer = Self {
             rank,
-            address,
-            is_reachable,
+            contact,
             session,
             connections,
             turn,
@@ -135,6 +141,13 @@ impl Peer {
     fn begin_outage(&mut self, local: &Local, was_closed: bool, now: Instant) {
         self.next_dial = now + HEAD_START * u32::from(local.rank > self.rank);
         self.outage = Some(Outage::new(now, was_closed));
+    }
+
+    fn address(&self) -> Option<SocketAddr> {
+        match self.contact {
+            Contact::At(address) | Contact::Shielded(address) => Some(address),
+            Contact::Nowhere => None,
+        }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -158,7 +171,8 @@ impl Peer {
     }
 
     fn open(&mut self, local: &Local, mut connection: Connection, now: Instant) {
-        if connection.admit(self.rank as Token, MAX_FRAME).is_err() {
+        let admitted = connection.admit(self.rank as Token, HEAD + MAX_MESSAGE);
+        if admitted.and(limit_silence(connection.socket(), local.silence)).is_err() {
             return;
         }
         if self.outage.take().is_some_and(|outage| outage.is_logged) {
@@ -176,6 +190,9 @@ impl Peer {
         self.session.resend();
         if self.connections.is_empty() {
             self.begin_outage(local, error.kind() == ErrorKind::UnexpectedEof, now);
+            if let (Some(outage), ErrorKind::TimedOut) = (&mut self.outage, error.kind()) {
+                outage.since = now.checked_sub(local.silence).unwrap_or(now);
+            }
         }
     }
 
@@ -230,8 +247,8 @@ impl Peer {
             if now - since > HANDSHAKE {
                 self.on_failed_dial(ErrorKind::TimedOut.into(), now);
             }
-        } else if is_short && now >= self.next_dial {
-            let (address, token) = (self.address.into(), self.rank as Token);
+        } else if let Some(address) = self.address().filter(|_| is_short && now >= self.next_dial) {
+            let (address, token) = (address.into(), self.rank as Token);
             match Connection::dial(&address, &local.tls, &local.poller, token) {
                 Ok(mut connection) => {
                     connection.send(&[], &hello(local.rank, self.rank));
@@ -250,7 +267,7 @@ impl Peer {
         match connection.receive() {
             Ok(None) => self.dialling = Some((connection, since)),
             Ok(Some(frame)) if local.greeted_by(&frame) == Some(self.rank) => {
-                self.is_reachable = true;
+                self.contact = self.address().map_or(self.contact, Contact::At);
                 self.open(local, connection, now);
             }
             Ok(Some(_)) => self.on_failed_dial(io::Error::other("another rank answered"), now),
@@ -273,32 +290,38 @@ impl Peer {
             error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none();
         let is_refused = error.kind() == ErrorKind::ConnectionRefused || has_other_secret;
         // After an orderly close any failure counts, since a pod's address goes when its process does.
-        let is_gone = outage.was_closed || is_refused && self.is_reachable;
+        let is_gone = outage.was_closed || is_refused && matches!(self.contact, Contact::At(_));
         outage.refused_since = is_gone.then(|| outage.refused_since.unwrap_or(now));
         outage.last_error = Some(error);
     }
 
     fn judge_outage(&mut self, local: &Local, now: Instant) {
+        let address = self.address();
         let Some(outage) = &mut self.outage else { return };
-        let Some(error) = &outage.last_error else { return };
-        let is_sure =
-            outage.was_closed && self.is_reachable && error.kind() == ErrorKind::ConnectionRefused;
+        let (refused_since, is_sure) = match (self.contact, &outage.last_error) {
+            (Contact::Nowhere, _) => (outage.was_closed.then_some(outage.since), true),
+            (Contact::At(_), Some(error)) if error.kind() == ErrorKind::ConnectionRefused => {
+                (outage.refused_since, outage.was_closed)
+            }
+            _ => (outage.refused_since, false),
+        };
         let patience = if is_sure { REFUSED_AFTER_CLOSING } else { REFUSED };
-        if outage.refused_since.is_some_and(|since| now - since >= patience) {
-            self.failure = Some(format!("its process has ended ({}: {error})", self.address));
+        let attempt = address.zip(outage.last_error.as_ref());
+        let detail = || attempt.map_or(String::new(), |(at, error)| format!(" ({at}: {error})"));
+        if refused_since.is_some_and(|since| now - since >= patience) {
+            self.failure = Some(format!("its process has ended{}", detail()));
         } else if now - outage.since >= local.timeout {
-            let (seconds, address) = (local.timeout.as_secs_f32(), self.address);
-            self.failure =
-                Some(format!("there was no connection for {seconds} s ({address}: {error})"));
+            let seconds = local.timeout.as_secs_f32();
+            self.failure = Some(format!("there was no connection for {seconds} s{}", detail()));
         } else if now - outage.since >= NOTEWORTHY && !outage.is_logged {
-            outage.is_logged = true;
             tracing::warn!(
-                "rank {} has had no connection to rank {} for {} s, and keeps trying ({}: {error})",
+                "rank {} has had no connection to rank {} for {} s, and keeps trying{}",
                 local.rank,
                 self.rank,
                 NOTEWORTHY.as_secs(),
-                self.address,
+                detail(),
             );
+            outage.is_logged = true;
         }
     }
 }

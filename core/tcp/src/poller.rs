@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -23,7 +23,8 @@ impl Poller {
         Ok(Self(epoll::create(CreateFlags::CLOEXEC)?.into()))
     }
 
-    pub(crate) fn add(&self, socket: impl AsFd, token: Token, on: EventFlags) -> io::Result<()> {
+    /// Closing the socket removes it again.
+    pub fn add(&self, socket: impl AsFd, token: Token, on: EventFlags) -> io::Result<()> {
         Ok(epoll::add(&self.0, socket, EventData::new_u64(token), on)?)
     }
 
@@ -45,11 +46,17 @@ impl Poller {
     }
 }
 
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// A thread that waits for a poller's sockets in place of a rank's threads. Those sleep on a futex,
 /// which the ranks of their host wake, and nothing can wait for a futex and for sockets at once.
 ///
 /// It acts once for each [`arm`](Self::arm), so a rank that polls by itself pays nothing for it.
-pub(crate) struct Waker {
+pub struct Waker {
     sockets: Poller,
     outer: Poller,
     stop: Arc<OwnedFd>,
@@ -59,6 +66,7 @@ pub(crate) struct Waker {
 const STOP: Token = 2;
 
 impl Waker {
+    /// The thread ends when this is dropped.
     pub fn start(sockets: Poller, wake: impl Fn(bool) + Send + 'static) -> io::Result<Self> {
         let (outer, stop) = (Poller::new()?, Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?));
         outer.add(&sockets.0, 0, EventFlags::ONESHOT)?;

@@ -29,11 +29,10 @@ pub enum Purpose {
         /// The process that has called `bf.init()`.
         pid: i32,
     },
-    /// From bfrun's agent on a host. Nothing follows: when it closes, the agent knows that bfrun
-    /// is gone.
-    Keepalive,
-    /// From the command that mpirun takes for its ssh. One message follows, with its arguments.
-    Daemon,
+    /// From the library in a rank, as it starts. The messages of [`meeting`](crate::meeting) follow.
+    Meeting,
+    /// From bfrun's agent on a host, which sends reports. When it closes, the job is over.
+    Agent,
 }
 
 /// One of a process's two outputs.

@@ -28,6 +28,16 @@ pub enum AgentError {
     Garbled(io::Error),
 }
 
+impl AgentError {
+    /// Whether sshd hung up before its greeting, as it does when too many logins begin at once.
+    pub fn was_turned_away(&self) -> bool {
+        let signs = ["_exchange_identification", "during banner exchange", "UNKNOWN port 65535"];
+        let is_shown_by = |words: &str| signs.iter().any(|sign| words.contains(sign));
+        matches!(self, Self::Ended(Exit::Code(255), words) if is_shown_by(words)
+            && !words.contains("Permission denied") && !words.contains("Host key"))
+    }
+}
+
 pub struct Agent {
     /// The agent itself, or the ssh or srun that leads to it.
     child: Child,
@@ -79,13 +89,13 @@ impl Agent {
         }
     }
 
-    /// What Open MPI says on that host from now on. Login banners and the like are dropped.
+    /// What the agent, its login and any mpirun say from now on. Login banners and the like are dropped.
     pub fn take_output(&mut self) -> Option<ChildStderr> {
         self.stderr_so_far();
         self.child.stderr.take()
     }
 
-    /// Calls back with the exit of the launched command, or with `None` if the agent is lost first.
+    /// Calls back with mpirun's exit, or with `None` if the agent or its login ends without one.
     pub fn on_end(&self, call: impl FnOnce(Option<Exit>) + Send + 'static) {
         let replies = self.replies.clone();
         thread::spawn(move || call(replies.recv().ok().and_then(|it| from_value(it.ok()?).ok())));
@@ -113,7 +123,7 @@ impl Agent {
     }
 }
 
-/// Has the agents remove what is left, all at once, and waits for that.
+/// Waits for agents to end, all at once. Those that have launched must have been disconnected.
 pub fn shut_down(agents: impl IntoIterator<Item = Agent>) {
     let close_stdin = |agent| Agent { requests: None, ..agent };
     let deadline = Instant::now() + GRACE_PERIOD;

@@ -1,83 +1,73 @@
-//! The agent's last task: run Open MPI's process for this host, and remove all that it leaves.
+//! The agent's last task: start this host's wrappers or mpirun, and remove all that they leave.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::process::{Command, Stdio};
-use std::time::Duration;
-use std::{io, thread};
+use std::{env, io};
 
-use bluefog_control::{Client, Purpose, set_keepalive};
-use crossbeam_channel::{Receiver, Sender, select};
-use rustix::process::{Pid, Resource};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
+use bluefog_control::{Client, Purpose, RANK, Rank, frame};
+use crossbeam_channel::{Receiver, select};
+use rustix::process::Pid;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
-use super::passthrough;
-use super::scratch::Scratch;
 use crate::diagnosis::{Context, SystemError};
+use crate::probe::system::hostname;
 use crate::process::{self, Exit, ProcessTree};
-use crate::protocol::LaunchSpec;
+use crate::protocol::{AgentReport, LaunchSpec, WRAPPER_MODE, socket_name};
+use crate::scratch::Scratch;
 use crate::timeouts::Timeouts;
-use crate::variables::Environment;
+use crate::tunnel;
+use crate::variables::{Environment, Variables};
 
-/// Where Open MPI's components put shared memory. `vader` is the name of `sm` in Open MPI 4.
-const BACKING_FOLDERS: [&str; 3] =
-    ["btl_vader_backing_directory", "osc_sm_backing_directory", "osc_rdma_backing_directory"];
-
-/// Returns the command's exit. A message from `disconnect` to `disconnected` means that bfrun is
-/// done or gone, and kills the command.
-pub fn run(
-    mut spec: LaunchSpec,
-    mut environment: Environment,
-    disconnect: Sender<()>,
-    disconnected: &Receiver<()>,
-) -> Result<Exit, SystemError> {
-    for (name, value) in spec.environment {
-        match value {
-            Some(value) => environment.0.insert(name, value),
-            None => environment.0.remove(&name),
-        };
+/// Lasts until bfrun is done or gone, or mpirun ends. Returns mpirun's exit in the last case.
+pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, SystemError> {
+    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let name = socket_name(&spec.job, &hostname());
+    if let Some(entrance) = &spec.tunnel {
+        tunnel::connect(entrance, spec.host, &name).context("open the tunnel to bfrun")?;
     }
-    let timeouts = Timeouts::new(&environment);
-    watch_bfrun(&environment, timeouts.keepalive, disconnect).context("reach bfrun")?;
-    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
-    let scratch = Scratch::new(&spec.token, &environment);
-    scratch.create()?;
+    let _scratch = spec.folders.map(Scratch::create).transpose()?;
+    let control = Client { name, number: spec.host }.connect(Purpose::Agent, None);
+    let control = control.context("reach bfrun")?;
+    let closed: Receiver<()> = frame::subscribe(control.try_clone().context("watch bfrun")?);
+    let report = |report| _ = frame::send(&control, &report); // If bfrun is gone, `closed` says so.
+
     let tree = ProcessTree::adopt()?;
-    process::raise_limit(Resource::Memlock); // InfiniBand pins the memory that it sends.
-
-    for name in BACKING_FOLDERS.map(|parameter| format!("OMPI_MCA_{parameter}")) {
-        if environment.get(name.replace("vader", "sm")).is_none() {
-            spec.defaults.push((name.into(), scratch.shared_memory.clone().into()));
-        }
-    }
-    let mut command = Command::new(&spec.command[0]);
-    // Our stdout is for replies.
-    command.args(&spec.command[1..]).stdin(Stdio::null()).stdout(io::stderr());
-    command.env_clear().envs(passthrough::pack(environment, spec.defaults).0);
-    let child = process::die_with_parent(command.env("TMPDIR", &scratch.session)).spawn();
-    let child = Pid::from_child(&child.context(format!("run {}", spec.command[0].display()))?);
-
-    let mut exit = None;
-    while exit.is_none() {
+    let start = |rank| Ok((start_wrapper(&spec.job, rank)?, rank));
+    let wrappers: HashMap<Pid, Rank> = spec.ranks.map(start).collect::<Result<_, _>>()?;
+    let mpirun = spec.mpirun.map(start_mpirun).transpose()?;
+    let mut mpirun_exit = None;
+    while mpirun_exit.is_none() {
         select! {
-            recv(disconnected) -> _ => break,
-            recv(signals) -> signal => match signal {
-                Ok(SIGCHLD) => exit = tree.exit_of(child),
-                _ => break,
+            recv(closed) -> _ => break,
+            recv(signals) -> signal => if let Ok(signal) = signal && signal.number != SIGCHLD {
+                report(AgentReport::Signalled(signal.number));
             },
+        }
+        for (pid, exit) in tree.reap() {
+            mpirun_exit = mpirun_exit.or((Some(pid) == mpirun).then_some(exit));
+            wrappers.get(&pid).into_iter().for_each(|&it| report(AgentReport::WrapperEnded(it)));
         }
     }
     // Given SIGTERM, mpirun would take a second, and report the ranks that we stop as failures.
-    tree.terminate(exit.is_none().then_some(child), timeouts.leftovers);
-    Ok(exit.unwrap_or(Exit::Signal(SIGKILL)))
+    tree.terminate(mpirun.filter(|_| mpirun_exit.is_none()), Timeouts::new(environment).leftovers);
+    Ok(mpirun_exit)
 }
 
-/// If the launching host loses power our stdin stays open, but TCP's keepalive notices.
-fn watch_bfrun(environment: &Environment, interval: Duration, lost: Sender<()>) -> io::Result<()> {
-    let client = Client::new(|name| environment.text(name)).ok_or(io::ErrorKind::InvalidInput)?;
-    let mut connection = client.connect(Purpose::Keepalive, None)?;
-    set_keepalive(&connection, interval)?;
-    thread::spawn(move || {
-        let _ = io::copy(&mut connection, &mut io::sink());
-        lost.send(())
-    });
-    Ok(())
+fn start_wrapper(job: &str, rank: Rank) -> Result<Pid, SystemError> {
+    let mut command = Command::new(env::current_exe().context("find the bfrun executable")?);
+    command.args([WRAPPER_MODE, job]).env(RANK, rank.to_string());
+    spawn(&mut command).context(format!("start rank {rank}"))
+}
+
+fn start_mpirun((words, variables): (Vec<OsString>, Variables)) -> Result<Pid, SystemError> {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env_clear().envs(variables);
+    spawn(process::die_with_parent(&mut command)).context(format!("run {}", words[0].display()))
+}
+
+fn spawn(command: &mut Command) -> io::Result<Pid> {
+    // Our stdout is for replies.
+    let child = command.stdin(Stdio::null()).stdout(io::stderr()).spawn()?;
+    Ok(Pid::from_child(&child))
 }

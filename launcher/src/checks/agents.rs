@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use serde::de::DeserializeOwned;
 
@@ -9,6 +10,9 @@ use super::problem::Problem;
 use crate::agent::{self, Agent, AgentError};
 use crate::hosts::Host;
 use crate::protocol::{Hello, Request, VERSION};
+
+/// After each round of logins in which all were turned away, in milliseconds.
+const PAUSES: [u64; 3] = [100, 400, 1500];
 
 pub struct Agents<'a> {
     pub hosts: &'a [Host],
@@ -20,23 +24,38 @@ pub struct Agents<'a> {
 
 impl<'a> Agents<'a> {
     /// Starts the agents, and keeps those of our own version.
+    ///
+    /// An sshd, such as a jump host's, admits only ten logins at a time by default. So the logins
+    /// that it turns away are tried again, until that has helped none of them for a while.
     pub fn start(hosts: &'a [Host], limit: Duration, login: impl Fn(&Host) -> Command) -> Self {
-        let mut agents = Self { hosts, problems: Vec::new(), handles: Vec::new(), limit };
-        let started: Vec<_> = hosts.iter().map(|it| Agent::start(login(it), it.access)).collect();
-        let deadline = Instant::now() + limit;
-        for (index, agent) in started.into_iter().enumerate() {
-            agents.handles.push(None);
-            match agent.and_then(|it| agents.handles[index].insert(it).reply(deadline)) {
-                Ok(Hello { bfrun_version }) if bfrun_version == VERSION => {}
-                Ok(Hello { bfrun_version: theirs }) => {
-                    let (host, ours) = (hosts[index].name.clone(), VERSION.into());
-                    agents.problems.push(Problem::Version { host, of: "bluefog-rs", theirs, ours });
-                    agent::shut_down(agents.handles[index].take());
+        let handles = hosts.iter().map(|_| None).collect();
+        let mut agents = Self { hosts, problems: Vec::new(), handles, limit };
+        let (mut waiting, mut pauses) = (Vec::from_iter(0..hosts.len()), PAUSES.iter());
+        while !waiting.is_empty() {
+            let start = |&index: &usize| Agent::start(login(&hosts[index]), hosts[index].access);
+            let started: Vec<_> = waiting.iter().map(start).collect();
+            let (deadline, count, pause) = (Instant::now() + limit, waiting.len(), pauses.next());
+            for (index, agent) in mem::take(&mut waiting).into_iter().zip(started) {
+                match agent.and_then(|it| agents.handles[index].insert(it).reply(deadline)) {
+                    Ok(hello) => agents.compare_versions(index, hello),
+                    Err(error) if error.was_turned_away() && pause.is_some() => waiting.push(index),
+                    Err(error) => agents.give_up(index, error),
                 }
-                Err(error) => agents.give_up(index, error),
+            }
+            match pause {
+                Some(&pause) if waiting.len() == count => thread::sleep(Duration::from_millis(pause)),
+                _ => pauses = PAUSES.iter(),
             }
         }
         agents
+    }
+
+    fn compare_versions(&mut self, index: usize, Hello { bfrun_version: theirs }: Hello) {
+        if theirs != VERSION {
+            let (host, ours) = (self.hosts[index].name.clone(), VERSION.into());
+            self.problems.push(Problem::Version { host, of: "bluefog-rs", theirs, ours });
+            agent::shut_down(self.handles[index].take());
+        }
     }
 
     /// The reply of each host for whose index there is a request.

@@ -3,6 +3,7 @@
 //! Unless the user names a network, routes decide. The launching host takes the address from which
 //! it reaches the first other host, and each other host the address from which it reaches that one.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ pub fn choose(
     agents: &mut Agents,
     info: &[Option<HostInfo>],
     options: &ClusterOptions,
+    uses_mpi: bool,
 ) -> Vec<Option<Endpoint>> {
     let endpoints = match &options.network_interface[..] {
         [] => by_route(agents, info),
@@ -35,7 +37,7 @@ pub fn choose(
             agents.hosts.iter().zip(info).map(find).collect()
         }
     };
-    test_connections(agents, &endpoints, CONNECT_LIMIT.min(options.check_timeout / 3));
+    test_connections(agents, &endpoints, CONNECT_LIMIT.min(options.check_timeout / 3), uses_mpi);
     endpoints
 }
 
@@ -79,7 +81,7 @@ fn by_route(agents: &mut Agents, info: &[Option<HostInfo>]) -> Vec<Option<Endpoi
     let answered = |is_local| {
         let mut all = hosts.iter().zip(info).enumerate();
         all.find_map(|(i, (host, it))| {
-            Some((i, it.as_ref().filter(|_| host.is_local() == is_local)?))
+            Some((i, it.as_ref().filter(|_| host.is_local == is_local)?))
         })
     };
     let Some(((local, ours), (first, theirs))) = answered(true).zip(answered(false)) else {
@@ -134,7 +136,8 @@ fn candidates(theirs: &[Interface], known: &[IpAddr], ours: &[Interface]) -> Vec
     all.into_iter().map(|endpoint| endpoint.address).collect()
 }
 
-fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: Duration) {
+/// The TCP link allows a host that nobody can dial, if it can dial all others. MPI does not.
+fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: Duration, uses_mpi: bool) {
     let hosts = agents.hosts;
     let replies = agents
         .ask::<Result<Listener, String>>(|i| Some(Request::Listen(endpoints[i].as_ref()?.address)));
@@ -148,15 +151,21 @@ fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: 
     }
     let targets = |from: usize| {
         let others = (1..hosts.len()).map(move |step| (step, (from + step) % hosts.len()));
-        let others = others.filter(|(step, to)| *step <= MOST_PEERS || hosts[*to].is_local());
+        let others = others.filter(|(step, to)| *step <= MOST_PEERS || hosts[*to].is_local);
         others.filter_map(|(_, to)| Some((to, listeners[to].clone()?)))
     };
     let results = agents.ask::<Vec<Result<(), String>>>(|from| {
         listeners[from].as_ref()?;
         Some(Request::Connect(targets(from).map(|(_, listener)| listener).collect(), limit))
     });
-    for (from, results) in results.into_iter().enumerate() {
-        for ((to, _), result) in targets(from).zip(results.unwrap_or_default()) {
+    let results = results.into_iter().enumerate().flat_map(|(from, results)| {
+        targets(from).zip(results.unwrap_or_default()).map(move |((to, _), it)| (from, to, it))
+    });
+    let results: Vec<_> = results.collect();
+    let reached: HashSet<_> = results.iter().filter(|it| it.2.is_ok()).map(|it| it.1).collect();
+    let shielded: Vec<_> = (0..hosts.len()).filter(|host| !reached.contains(host)).collect();
+    let is_allowed = |to: usize| shielded == [to] && !hosts[to].is_local && !uses_mpi;
+    for (from, to, result) in results.into_iter().filter(|it| !is_allowed(it.1)) {
             if let (Err(mut reason), Some(endpoint)) = (result, endpoints[to].clone()) {
                 if Endpoint::address_of(endpoints[from].as_ref()) == endpoint.address {
                     reason = "both have that address, so this network does not join them".into();
@@ -164,7 +173,6 @@ fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: 
                 let [host, to] = [from, to].map(|index| hosts[index].name.clone());
                 agents.problems.push(Problem::Unreachable { host, to, endpoint, reason });
             }
-        }
     }
 }
 

@@ -42,6 +42,10 @@ pub enum Problem {
     TooFewGpus { host: String, shortage: String },
     #[error("{host} has no active InfiniBand port")]
     NoActivePort { host: String, ports: Vec<Port> },
+    #[error("{host} lacks InfiniBand's library")]
+    NoVerbs { host: String, reason: String },
+    #[error("a process on {host} may open only {limit} files, but this job needs {needed}")]
+    OpenFiles { host: String, limit: u64, needed: u64 },
     #[error("ranks on {host} may lock only {} of memory", bytes(*limit))]
     LockedMemory { host: String, limit: u64 },
 }
@@ -72,7 +76,7 @@ impl Diagnose for Problem {
                 .hint("ranks run in bfrun's working directory; start from one that every host has"),
             Self::NoMpi { reason, .. } => problem.cause(reason).hint(SAME_INSTALLATION),
             Self::SameName { .. } => {
-                problem.cause("Open MPI tells hosts apart by their host names").hint(
+                problem.cause("ranks and GPUs are counted for each host, which is known by that name").hint(
                     "list each host under one name only, and give different hosts different \
                     host names",
                 )
@@ -111,6 +115,13 @@ impl Diagnose for Problem {
                 "see `ibstat`: DOWN means no link, and INIT no subnet manager; without \
                 --use-infiniband the job uses TCP",
             ),
+            Self::NoVerbs { reason, .. } => problem
+                .cause(reason)
+                .hint("install rdma-core, or libibverbs1 and ibverbs-providers"),
+            Self::OpenFiles { .. } => problem.hint(
+                "raise the hard limit of `ulimit -n`, in /etc/security/limits.conf or by \
+                `docker run --ulimit nofile=`",
+            ),
             Self::LockedMemory { .. } => {
                 problem.cause("InfiniBand locks the memory that it transfers").hint(
                     "set memlock to unlimited, in /etc/security/limits.conf, by \
@@ -146,6 +157,9 @@ fn agent_hint(access: Access, error: &AgentError) -> Option<&'static str> {
         (Access::Srun, AgentError::NotStarted(_)) => "put Slurm's commands on PATH",
         (_, AgentError::TimedOut(_)) => {
             "check that the host is up; --check-timeout allows more time"
+        }
+        (Access::Ssh, error) if error.was_turned_away() => {
+            "an sshd hung up each time; see whether the host is up, and MaxStartups on any jump host"
         }
         // ssh's own failures. Any other code is the remote shell's.
         (Access::Ssh, AgentError::Ended(Exit::Code(255), words)) if words.contains("Host key") => {

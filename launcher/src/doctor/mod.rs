@@ -15,7 +15,7 @@ use crate::options::{ClusterOptions, DoctorOptions};
 use crate::output::print_text;
 use crate::plan::Installation;
 use crate::probe::software;
-use crate::variables::Environment;
+use crate::variables::{Environment, OPS_ON_CPU};
 use report::{Exchange, Report};
 
 /// Allowed for each pair of hosts, beyond the time for the job's own checks and start.
@@ -27,17 +27,19 @@ pub fn run(options: &DoctorOptions) -> Result<u8, Failure> {
     let hosts = hosts::place(cluster, options.ranks, &[], &environment, true)?;
     let executable = env::current_exe().context("find the bfrun executable")?;
     let installation = Installation::find(cluster.prefix.as_deref(), &executable, &environment);
+    let uses_mpi = cluster.why_mpi(&environment).is_some();
     let findings = checks::run(&Target {
         hosts: &hosts,
         options: cluster,
         environment: &environment,
         executable: &executable,
         mpirun: installation.as_ref().ok().map(|it| it.mpirun.as_path()),
+        uses_mpi,
         is_thorough: true,
     });
     agent::shut_down(findings.agents.into_iter().flatten());
 
-    let mut problems = installation.err().map_or(Vec::new(), |failure| failure.0);
+    let mut problems = installation.err().filter(|_| uses_mpi).map_or(Vec::new(), |failure| failure.0);
     problems.extend(findings.problems.iter().map(Problem::diagnose));
     let mut exchanges = Vec::new();
     if problems.is_empty() && !options.no_exchange {
@@ -67,14 +69,16 @@ fn exchange(
         workers.push(only);
     }
     let mut job = Command::new(executable);
-    job.args(["--backend=mpi", "-np", &workers.len().to_string()]).args(options.access_flags());
+    job.args(["-np", &workers.len().to_string()]).args(options.access_flags());
     for Host { name, user, .. } in &workers {
         let user = user.as_ref().map_or(String::new(), |user| format!("{user}@"));
         job.arg(format!("--hosts={user}{name}"));
     }
     job.arg(software::python()).args(["-c", include_str!("exchange.py")]);
     let limit = options.check_timeout * 2 + PAIR_LIMIT * workers.len() as u32;
-    let mut exchanges: Vec<Exchange> = software::ask(&mut job, environment, limit)?;
+    let mut environment = environment.clone();
+    environment.set(OPS_ON_CPU, "1"); // The GPUs have been counted already.
+    let mut exchanges: Vec<Exchange> = software::ask(&mut job, &environment, limit)?;
     for (exchange, host) in exchanges.iter_mut().zip(&workers[1..]) {
         exchange.hosts = [workers[0].name.clone(), host.name.clone()];
     }

@@ -34,7 +34,7 @@ pub struct Exchange {
 
 impl Report {
     pub fn json(&self) -> Value {
-        let local = self.hosts.iter().find(|(host, ..)| host.is_local());
+        let local = self.hosts.iter().find(|(host, ..)| host.is_local);
         let ours = local.and_then(|(.., endpoint)| endpoint.as_ref());
         let address = (self.hosts.len() == 1 || ours.is_some()).then(|| Endpoint::address_of(ours));
         let hosts = self.hosts.iter().map(|(host, info, endpoint)| {

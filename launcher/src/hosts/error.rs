@@ -5,7 +5,10 @@ use std::path::PathBuf;
 
 use super::list::BadEntry;
 use crate::diagnosis::{Diagnose, Diagnosis};
-use crate::words::counted;
+use crate::words::{bytes, counted};
+
+/// Enough for a line of 64 bytes for each rank of the largest job.
+pub const HOSTFILE_LIMIT: u64 = 4 << 20;
 
 pub type Result<T> = std::result::Result<T, HostError>;
 
@@ -17,12 +20,14 @@ pub enum HostError {
     Line { path: PathBuf, entry: BadEntry },
     #[error("cannot read the hostfile {}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
+    #[error("the hostfile {} is longer than {}", .0.display(), bytes(HOSTFILE_LIMIT))]
+    TooLong(PathBuf),
     #[error("{0} names no host")]
     Empty(String),
     #[error("cannot place {ranks} ranks")]
     TooFewSlots { ranks: usize, slots: usize },
     #[error("cannot read Slurm's allocation")]
-    Slurm { variable: &'static str, value: String },
+    Slurm { variable: String, value: String },
     #[error("srun has started {0} copies of bfrun")]
     Copies(usize),
     #[error("another launcher has started {0} copies of bfrun (WORLD_SIZE={0})")]
@@ -40,7 +45,7 @@ impl Diagnose for HostError {
             }
             Self::Line { entry, .. } => error.cause(&entry.reason).hint(HOSTFILE),
             Self::Unreadable { source, .. } => error.cause(source).hint(HOSTFILE),
-            Self::Empty(_) => error.hint(HOSTFILE),
+            Self::Empty(_) | Self::TooLong(_) => error.hint(HOSTFILE),
             Self::TooFewSlots { slots, .. } => error
                 .cause(format!("the hosts offer {}", counted(*slots, "slot")))
                 .hint(format!("add a host, give one more slots (`a:4`), or pass `-np {slots}`")),

@@ -1,5 +1,6 @@
 //! Reads `-H` and hostfiles. Both are lists of entries such as `me@host:4` and `host slots=4`.
 
+use std::collections::HashMap;
 use std::net::Ipv6Addr;
 
 use crate::values::{parse_count, parse_host, parse_user, parse_word};
@@ -38,17 +39,23 @@ pub fn parse_file(bytes: &[u8]) -> Result<Vec<Entry>, BadEntry> {
 
 /// A repeated host keeps its first position, and its slots add up.
 fn parse_all<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Vec<Entry>, BadEntry> {
-    let mut entries = Vec::<Entry>::new();
+    let (mut entries, mut places) = (Vec::<Entry>::new(), HashMap::new());
     for (number, text) in (1..).zip(texts.map(str::trim)).filter(|(_, text)| !text.is_empty()) {
-        let refuse = |reason| BadEntry { number, text: text.into(), reason };
+        let refuse = |reason: String| BadEntry { number, text: shortened(text), reason: shortened(&reason) };
         let entry = parse_entry(text).map_err(refuse)?;
-        match entries.iter_mut().find(|it| it.name.eq_ignore_ascii_case(&entry.name)) {
+        let place = *places.entry(entry.name.to_ascii_lowercase()).or_insert(entries.len());
+        match entries.get_mut(place) {
             Some(first) if first.user == entry.user => first.slots += entry.slots,
             Some(_) => return Err(refuse("this host is listed before, with another user".into())),
             None => entries.push(entry),
         }
     }
     Ok(entries)
+}
+
+/// A file that is no hostfile may be one long line.
+fn shortened(text: &str) -> String {
+    text.char_indices().nth(200).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 fn parse_entry(text: &str) -> Parsed<Entry> {

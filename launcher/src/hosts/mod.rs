@@ -6,7 +6,8 @@ mod local;
 mod slurm;
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::net::IpAddr;
 use std::ops::Range;
 
@@ -15,7 +16,7 @@ use bluefog_control::Rank;
 use crate::options::ClusterOptions;
 use crate::probe::system::hostname;
 use crate::variables::Environment;
-use error::{HostError, Result};
+use error::{HOSTFILE_LIMIT, HostError, Result};
 use list::Entry;
 
 /// How bfrun starts a process on a host.
@@ -33,17 +34,15 @@ pub struct Host {
     pub user: Option<String>,
     pub ranks: Range<Rank>,
     pub access: Access,
+    /// Whether it is the launching host.
+    pub is_local: bool,
     /// What the name resolves to on the launching host.
     pub resolved: Vec<IpAddr>,
-    /// The GPUs that srun must ask for.
-    pub gres: Option<String>,
+    /// What srun must be told, to give the agent all that the job has there.
+    pub srun_flags: Vec<String>,
 }
 
 impl Host {
-    pub fn is_local(&self) -> bool {
-        self.access == Access::Local
-    }
-
     /// Such as `b: ranks 2-3`.
     pub fn describe(&self) -> String {
         let Range { start, end } = self.ranks;
@@ -86,28 +85,33 @@ pub fn place(
 
     let is_this_host = local::matcher(environment);
     let mut resolved = vec![Vec::new(); entries.len()];
-    let mut gpus = HashMap::new();
-    if may_ask && entries.iter().any(|entry| !is_this_host(&entry.name, &[])) {
+    let is_spread = entries.iter().any(|entry| !is_this_host(&entry.name, &[]));
+    if may_ask && is_spread {
         resolved = local::resolve(entries.iter().map(|entry| entry.name.clone()));
-        gpus = slurm::gpus(environment, options.check_timeout);
     }
-    let mut hosts = Vec::<Host>::new();
+    let nodes: HashMap<_, _> = allocation.iter().map(|node| (&node.entry.name, node)).collect();
+    let is_confined = slurm::has_one_tasks_gpus(environment);
+    let must_ask = may_ask && (is_spread || is_confined);
+    let gpus = must_ask.then(|| slurm::gpus(&allocation, environment, options.check_timeout));
+    let (gpus, mut hosts) = (gpus.unwrap_or_default(), Vec::<Host>::new());
     for (Entry { name, user, slots }, resolved) in entries.into_iter().zip(resolved) {
-        let is_allocated = allocation.iter().any(|node| node.name == name);
-        let access = match is_this_host(&name, &resolved) {
-            true => Access::Local,
-            false if is_allocated => Access::Srun,
-            false => Access::Ssh,
+        let (is_local, node) = (is_this_host(&name, &resolved), nodes.get(&name));
+        let access = match node {
+            Some(_) if !is_local || is_confined => Access::Srun,
+            _ if is_local => Access::Local,
+            _ => Access::Ssh,
         };
-        let gres = gpus.remove(&name);
-        match hosts.iter_mut().find(|host| host.is_local() && access == Access::Local) {
+        let group = node.and_then(|node| node.group).map(|it| format!("--het-group={it}"));
+        let srun_flags = group.into_iter().chain(gpus.get(&name).map(|it| format!("--gres={it}")));
+        let (ranks, srun_flags) = (0..slots, srun_flags.collect());
+        match is_local.then(|| hosts.iter_mut().find(|host| host.is_local)).flatten() {
             Some(first) => first.ranks.end += slots,
-            None => hosts.push(Host { name, user, ranks: 0..slots, access, resolved, gres }),
+            None => hosts.push(Host { name, user, ranks, access, is_local, resolved, srun_flags }),
         }
     }
-    if !hosts.iter().any(Host::is_local) {
-        let (name, access, resolved) = (hostname(), Access::Local, Vec::new());
-        hosts.push(Host { name, user: None, ranks: 0..0, access, resolved, gres: None });
+    if !hosts.iter().any(|host| host.is_local) {
+        let (name, access, (user, resolved, srun_flags)) = (hostname(), Access::Local, Default::default());
+        hosts.push(Host { name, user, ranks: 0..0, access, is_local: true, resolved, srun_flags });
     }
     number_ranks(&mut hosts);
     Ok(hosts)
@@ -115,7 +119,7 @@ pub fn place(
 
 /// Gives the launching host's ranks the lowest numbers.
 pub fn put_local_first(hosts: &mut [Host]) {
-    hosts.sort_by_key(|host| !host.is_local());
+    hosts.sort_by_key(|host| !host.is_local);
     number_ranks(hosts);
 }
 
@@ -131,7 +135,11 @@ fn listed(options: &ClusterOptions) -> Result<Option<Vec<Entry>>> {
     let (entries, source) = match options.hostfile.clone() {
         Some(path) => {
             let unreadable = |source| HostError::Unreadable { path: path.clone(), source };
-            let bytes = fs::read(&path).map_err(unreadable)?;
+            let mut bytes = Vec::new();
+            let file = File::open(&path).map(|file| file.take(HOSTFILE_LIMIT + 1));
+            if file.and_then(|mut it| it.read_to_end(&mut bytes)).map_err(unreadable)? as u64 > HOSTFILE_LIMIT {
+                return Err(HostError::TooLong(path));
+            }
             let source = path.display().to_string();
             (list::parse_file(&bytes).map_err(|entry| HostError::Line { path, entry })?, source)
         }
@@ -157,7 +165,7 @@ fn fill(mut entries: Vec<Entry>, ranks: Option<usize>) -> Result<Vec<Entry>> {
 
 /// Slurm's nodes, or else this host. Neither limits the number of ranks.
 fn unlisted(
-    allocation: &[Entry],
+    allocation: &[slurm::Node],
     ranks: Option<usize>,
     environment: &Environment,
 ) -> Result<Vec<Entry>> {
@@ -166,7 +174,7 @@ fn unlisted(
     if let Some(copies @ 2..) = copies.filter(|_| environment.get("RANK").is_some()) {
         return Err(HostError::Pods(copies));
     }
-    let mut entries = allocation.to_vec();
+    let mut entries: Vec<_> = allocation.iter().map(|node| node.entry.clone()).collect();
     if entries.is_empty() {
         entries.push(Entry { name: "localhost".into(), user: None, slots: 1 });
     }

@@ -1,6 +1,7 @@
 //! The hosts of the Slurm allocation that bfrun runs in.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
 use std::process::Command;
 use std::time::Duration;
 use std::{iter, mem};
@@ -9,18 +10,50 @@ use super::error::{HostError, Result};
 use super::list::Entry;
 use crate::process::output_within;
 use crate::values::{parse_count, parse_host};
-use crate::variables::Environment;
+use crate::variables::{Environment, matches};
 
 const NODES: &str = "SLURM_JOB_NODELIST";
 const TASKS: &str = "SLURM_TASKS_PER_NODE";
+const GPUS_BY_TASK: &str = "SLURM_GPUS_PER_TASK* SLURM_NTASKS_PER_GPU*";
 
-/// The allocation's nodes, each with its tasks as slots. Empty outside an allocation.
-pub fn allocation(environment: &Environment) -> Result<Vec<Entry>> {
-    let Some(nodes) = environment.text(NODES) else { return Ok(Vec::new()) };
-    let unreadable = |variable, value: &str| HostError::Slurm { variable, value: value.into() };
-    let names = expand_nodes(&nodes).ok_or_else(|| unreadable(NODES, &nodes))?;
-    let tasks = match environment.text(TASKS) {
-        Some(tasks) => expand_tasks(&tasks).ok_or_else(|| unreadable(TASKS, &tasks))?,
+#[derive(Clone)]
+pub struct Node {
+    /// With its tasks as slots.
+    pub entry: Entry,
+    /// In a heterogeneous job, the first component that has it.
+    pub group: Option<usize>,
+}
+
+/// A heterogeneous job has each of Slurm's variables once for each of its components.
+fn variable(name: &str, group: Option<usize>) -> String {
+    group.map_or(name.into(), |group| format!("{name}_HET_GROUP_{group}"))
+}
+
+/// The allocation's nodes. Empty outside an allocation.
+pub fn allocation(environment: &Environment) -> Result<Vec<Node>> {
+    let has_group = |group: &Option<usize>| environment.get(variable(NODES, *group)).is_some();
+    let mut groups: Vec<_> = (0..).map(Some).take_while(has_group).collect();
+    groups.extend([None].into_iter().filter(|it| groups.is_empty() && has_group(it)).collect::<Vec<_>>());
+    let (mut nodes, mut places) = (Vec::<Node>::new(), HashMap::new());
+    for group in groups {
+        for entry in component(environment, group)? {
+            let place = *places.entry(entry.name.clone()).or_insert(nodes.len());
+            match nodes.get_mut(place) {
+                Some(node) => node.entry.slots += entry.slots,
+                None => nodes.push(Node { entry, group }),
+            }
+        }
+    }
+    Ok(nodes)
+}
+
+fn component(environment: &Environment, group: Option<usize>) -> Result<Vec<Entry>> {
+    let [nodes, tasks] = [NODES, TASKS].map(|name| variable(name, group));
+    let text = |name: &str| environment.text(name).unwrap_or_default();
+    let unreadable = |name: &str| HostError::Slurm { variable: name.into(), value: text(name) };
+    let names = expand_nodes(&text(&nodes)).ok_or_else(|| unreadable(&nodes))?;
+    let tasks = match environment.text(&tasks) {
+        Some(counts) => expand_tasks(&counts).ok_or_else(|| unreadable(&tasks))?,
         None => Vec::new(),
     };
     // Inside a step, the counts cover only that step's nodes.
@@ -28,18 +61,34 @@ pub fn allocation(environment: &Environment) -> Result<Vec<Entry>> {
     Ok(iter::zip(names, tasks).map(|(name, slots)| Entry { name, user: None, slots }).collect())
 }
 
+/// Whether bfrun was typed in the shell of an `srun --pty` whose tasks each have their own GPUs.
+pub fn has_one_tasks_gpus(environment: &Environment) -> bool {
+    environment.get("SLURM_PTY_PORT").is_some() && environment.0.keys().any(|it| matches(it, GPUS_BY_TASK))
+}
+
 /// Each node's GPUs, as `srun --gres` takes them, if a step on that node has to ask for them.
 ///
 /// A step inherits the job's request. For one task on one node, `--gpus-per-task` would then give
 /// too few, and `--gpus` be refused. Should Slurm not answer, the checks show either.
-pub fn gpus(environment: &Environment, limit: Duration) -> HashMap<String, String> {
-    let requests = ["SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"];
-    let must_ask = requests.iter().any(|name| environment.get(name).is_some());
-    let details = environment.get("SLURM_JOB_ID").filter(|_| must_ask).and_then(|job| {
+pub fn gpus(nodes: &[Node], environment: &Environment, limit: Duration) -> HashMap<String, String> {
+    let is_request = |name: &OsString| matches(name, GPUS_BY_TASK) || matches(name, "SLURM_GPUS SLURM_GPUS_HET*");
+    let must_ask = environment.0.keys().any(is_request);
+    let groups: BTreeSet<_> = nodes.iter().map(|node| node.group).filter(|_| must_ask).collect();
+    let ask = |group| {
+        let job = environment.text(&variable("SLURM_JOB_ID", group))?;
         let mut scontrol = Command::new("scontrol");
-        output_within(scontrol.args(["--details", "show", "job"]).arg(job), limit).ok()
-    });
-    details.unwrap_or_default().lines().filter_map(gpus_in).flatten().collect()
+        let details = output_within(scontrol.args(["--details", "show", "job", &job]), limit).ok()?;
+        Some(gpus_of(&job, &details))
+    };
+    // The first component of a node wins.
+    groups.into_iter().rev().filter_map(ask).flatten().collect()
+}
+
+/// The id of an array's last task, and of a first component, also stands for all the others.
+fn gpus_of(job: &str, details: &str) -> Vec<(String, String)> {
+    let start = format!("JobId={job} ");
+    let lines = details.lines().skip_while(|line| !line.starts_with(&start)).skip(1);
+    lines.take_while(|line| !line.starts_with("JobId=")).filter_map(gpus_in).flatten().collect()
 }
 
 /// A line such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic:1(IDX:0)`.
@@ -117,7 +166,8 @@ mod tests {
     use super::*;
 
     fn placed(nodes: &str, tasks: &str, ranks: usize) -> String {
-        let mut entries = allocation(&Environment::of(&[(NODES, nodes), (TASKS, tasks)])).unwrap();
+        let nodes = allocation(&Environment::of(&[(NODES, nodes), (TASKS, tasks)])).unwrap();
+        let mut entries: Vec<_> = nodes.into_iter().map(|node| node.entry).collect();
         share(&mut entries, ranks);
         let entries: Vec<_> =
             entries.iter().map(|it| format!("{}*{}", it.name, it.slots)).collect();
@@ -146,6 +196,13 @@ mod tests {
         assert_eq!(read(line), Some(expected.into()));
         assert_eq!(read("  Nodes=n3 CPU_IDs=0 Mem=0 GRES="), None);
         assert_eq!(read("  JOB_GRES=gpu:6"), None);
+    }
+
+    #[test]
+    fn the_last_task_of_an_array_reads_only_its_own_record() {
+        let record = |job, gpus| format!("JobId={job} ArrayJobId=7\n  Nodes=n CPU_IDs=0 GRES=gpu:{gpus}\n\n");
+        let details = [record(71, 1), record(7, 2), record(8, 3)].concat();
+        assert_eq!(gpus_of("7", &details), [("n".into(), "gpu:2".into())]);
     }
 
     #[test]

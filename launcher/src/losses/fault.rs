@@ -25,8 +25,6 @@ pub enum Fault {
     Vanished(Rank),
     #[error("rank {rank} exited without calling bf.init()")]
     NoInit { rank: Rank, waiting: Rank },
-    #[error("rank {0} cannot finish bf.init(), since another rank has died")]
-    StuckStarting(Rank),
     /// `rank` has failed only because of `peer`, which has not. No `exit` if it was slow to end.
     #[error("rank {peer} {} rank {rank} waiting for a call", if *is_stall { "kept" } else { "left" })]
     Followed { peer: Rank, is_stall: bool, rank: Rank, exit: Option<Exit> },
@@ -56,7 +54,7 @@ impl Fault {
             WrapperKilled(rank) | Unreachable(rank) | Frozen { rank, .. } => Some(*rank),
             NoInit { rank, .. } | Followed { peer: rank, .. } => Some(*rank),
             Needed(loss, _) | TooFew { loss, .. } | LostAtEnd(loss) => loss.rank(),
-            StuckStarting(_) | HostLost { .. } => None,
+            HostLost { .. } => None,
         }
     }
 
@@ -64,7 +62,7 @@ impl Fault {
     pub(super) fn dead_rank(&self) -> Option<Rank> {
         match *self {
             Self::Followed { rank, .. } | Self::HostLost { first_rank: rank, .. } => Some(rank),
-            Self::NoInit { .. } => None, // The others are in MPI's start, where they hear nothing.
+            Self::NoInit { .. } => None, // The others are still starting, when they hear nothing.
             _ => self.rank(),
         }
     }

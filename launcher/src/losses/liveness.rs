@@ -21,8 +21,6 @@ pub enum Stage {
 
 pub struct Member {
     pub stage: Stage,
-    /// When it reached that stage.
-    pub since: Instant,
     pub last_heartbeat: Instant,
     /// How long it may go without a heartbeat.
     pub timeout: Option<Duration>,
@@ -39,7 +37,7 @@ pub struct Liveness {
 impl Liveness {
     pub fn attach(&mut self, now: Instant, rank: Rank) {
         let member =
-            Member { stage: Stage::Starting, since: now, last_heartbeat: now, timeout: None };
+            Member { stage: Stage::Starting, last_heartbeat: now, timeout: None };
         self.members.insert(rank, member);
         self.next_check.get_or_insert(now + CHECK_INTERVAL);
     }
@@ -52,12 +50,6 @@ impl Liveness {
         }
         self.next_check = Some(now + CHECK_INTERVAL);
         true
-    }
-
-    /// The ranks that have been at `stage` since `time` or longer.
-    pub fn stuck(&self, stage: Stage, time: Instant) -> Vec<Rank> {
-        let members = self.members.iter().filter(|(_, it)| it.stage == stage && it.since <= time);
-        members.map(|(&rank, _)| rank).collect()
     }
 
     /// The ranks that have been silent for this share of their timeouts, each with that time.

@@ -37,11 +37,10 @@ pub struct Policy {
     timeouts: Timeouts,
     root_cause: RootCause,
     liveness: Liveness,
-    /// The ranks that are being killed: since when, and why. No fault if their work was done.
-    evictions: BTreeMap<Rank, (Instant, Option<Fault>)>,
+    /// The ranks that are being killed: since when, and why.
+    evictions: BTreeMap<Rank, (Instant, Fault)>,
     /// Those that the job has survived.
     losses: Vec<Fault>,
-    first_loss: Option<Instant>,
     /// The latest from each rank that counts its calls. It stays after the rank has ended.
     progress: Vec<Option<Progress>>,
     announced: Vec<Loss>,
@@ -69,9 +68,14 @@ impl Policy {
         self.min_ranks.is_some()
     }
 
-    /// A running rank has called `bf.init()`.
-    pub fn handle_attach(&mut self, now: Instant, rank: Rank) {
+    /// A rank waits for all others to call `bf.init()`.
+    pub fn handle_arrival(&mut self, rank: Rank) {
         self.root_cause.initialized.insert(rank);
+    }
+
+    /// A running rank has begun to send heartbeats, as it does before it waits.
+    pub fn handle_attach(&mut self, now: Instant, rank: Rank) {
+        self.handle_arrival(rank);
         self.liveness.attach(now, rank);
         self.decisions.extend(self.announced.iter().map(|it| Decision::Announce(rank, it.clone())));
     }
@@ -88,8 +92,8 @@ impl Policy {
         self.root_cause.handle_notice(now, rank, notice);
         match (notice, self.liveness.members.get_mut(&rank)) {
             (Notice::Progress(it), _) => self.progress[rank] = self.progress[rank].max(Some(it)),
-            (Notice::Ready, Some(it)) => (it.stage, it.since) = (Stage::Ready, now),
-            (Notice::Finished, Some(it)) => (it.stage, it.since) = (Stage::Finished, now),
+            (Notice::Ready, Some(it)) => it.stage = Stage::Ready,
+            (Notice::Finished, Some(it)) => it.stage = Stage::Finished,
             // A wait may begin before its peer freezes, and so time out before that is evicted.
             (Notice::Stalled(_), _) if self.stopped_at.is_none() => self.evict_silent(now, 0.5),
             _ => {}
@@ -103,7 +107,7 @@ impl Policy {
             self.fault = Some(Fault::Failed(rank, exit));
         }
         let fault = match self.evictions.remove(&rank) {
-            Some((_, why)) => why,
+            Some((_, why)) => Some(why),
             None if exit != Exit::SUCCESS => Some(Fault::Failed(rank, exit)),
             None => (stage == Some(Stage::Ready)).then_some(Fault::Vanished(rank)),
         };
@@ -129,7 +133,6 @@ impl Policy {
                 self.announce(rank, fault.to_string());
                 let notice = format!("{fault}; going on with {}", counted(left, "rank"));
                 self.decisions.push(Decision::GoOn(notice));
-                self.first_loss.get_or_insert(now);
                 self.losses.push(fault);
             }
             Some(least) => {
@@ -191,7 +194,7 @@ impl Policy {
         match self.open_verdict().filter(|&(_, at)| now >= at) {
             Some((Fault::Raised(rank), _)) if self.survives() => {
                 self.root_cause.forget(rank);
-                self.evict(now, rank, Some(Fault::Stuck(rank)));
+                self.evict(now, rank, Fault::Stuck(rank));
             }
             Some((fault, _)) => self.handle_fault(now, fault),
             None => {}
@@ -254,26 +257,17 @@ impl Policy {
         if let Some((&rank, _)) = self.evictions.iter().find(|(_, it)| is_unconfirmed(it.0)) {
             self.handle_fault(now, Fault::Unreachable(rank));
         }
-        let long_ago = now.checked_sub(self.timeouts.mpi_after_loss);
-        if let Some(time) = long_ago.filter(|&time| self.first_loss.is_some_and(|at| at <= time)) {
-            for rank in self.liveness.stuck(Stage::Finished, time) {
-                self.evict(now, rank, None);
-            }
-            if let Some(&rank) = self.liveness.stuck(Stage::Starting, time).first() {
-                self.handle_fault(now, Fault::StuckStarting(rank));
-            }
-        }
     }
 
     /// Evicts the ranks that have been silent for this share of their timeouts.
     fn evict_silent(&mut self, now: Instant, share: f64) {
         for (rank, silence) in self.liveness.silent(now, share) {
-            self.evict(now, rank, Some(Fault::Frozen { rank, silence }));
+            self.evict(now, rank, Fault::Frozen { rank, silence });
         }
     }
 
     /// Has a rank killed. That stops the job too, unless it may survive.
-    fn evict(&mut self, now: Instant, rank: Rank, why: Option<Fault>) {
+    fn evict(&mut self, now: Instant, rank: Rank, why: Fault) {
         if self.evictions.contains_key(&rank) {
             return;
         }
@@ -281,7 +275,7 @@ impl Policy {
             self.evictions.insert(rank, (now, why));
         } else {
             self.root_cause.forget_followers();
-            self.stop(now, why, true);
+            self.handle_fault(now, why);
         }
         self.decisions.push(Decision::Kill(rank));
     }

@@ -1,8 +1,8 @@
 //! Merges many writers into one destination without mixing their lines. No I/O and no clock.
 //!
 //! A finished line is shown whole. An unfinished one is held back, except for a progress bar (it
-//! has a `\r`) and what may be a prompt (it is rank 0's, which has stdin). Such a line is then
-//! *open*, and others must wait for it or break it. A broken line is shown again from its start
+//! has a `\r`) and what may be a prompt (it is from the rank that has stdin). Such a line is
+//! then *open*, and others must wait for it or break it. A broken line is shown again from its start
 //! when it goes on, so it too appears whole.
 
 use std::collections::BTreeMap;
@@ -21,13 +21,15 @@ const WAITING_LIMIT: usize = 64 << 20;
 /// A writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source {
-    /// `None` is mpirun, its daemons and their logins.
+    /// `None` is the agents, their logins and any mpirun.
     pub rank: Option<Rank>,
     pub stream: Stream,
 }
 
 #[derive(Default)]
 pub struct Lines {
+    /// The rank that has stdin.
+    reader: Rank,
     tails: BTreeMap<Source, Tail>,
     open: Option<Open>,
     /// Finished lines that wait for the open one, and since when.
@@ -54,6 +56,10 @@ struct Open {
 }
 
 impl Lines {
+    pub fn new(reader: Rank) -> Self {
+        Self { reader, ..Self::default() }
+    }
+
     pub fn write(&mut self, now: Instant, source: Source, bytes: &[u8]) {
         let end = bytes.iter().rposition(|&byte| byte == b'\n');
         let (finished, rest) = bytes.split_at(end.map_or(0, |end| end + 1));
@@ -128,7 +134,7 @@ impl Lines {
                 false => SHOW_AFTER,
             };
             let since = tail.unseen_since?;
-            (tail.is_bar || source.rank == Some(0)).then_some((source, since + delay))
+            (tail.is_bar || source.rank == Some(self.reader)).then_some((source, since + delay))
         })
     }
 

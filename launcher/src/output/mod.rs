@@ -58,10 +58,11 @@ pub struct Printer {
 
 impl Printer {
     /// The receiver gets the errors from writing, and disconnects when the printer has finished.
-    pub fn start() -> (Self, Receiver<OutputError>) {
+    /// `reader` is the rank that has bfrun's input.
+    pub fn start(reader: Rank) -> (Self, Receiver<OutputError>) {
         let (sender, messages) = bounded(QUEUE);
         let (failed, errors) = bounded(2); // At most one from each destination.
-        thread::spawn(move || print(&messages, &failed));
+        thread::spawn(move || print(&messages, &failed, reader));
         let is_mpirun_muted = Arc::default();
         (Self { sender, is_mpirun_muted }, errors)
     }
@@ -133,14 +134,14 @@ struct Destination<'a> {
     has_failed: bool,
 }
 
-fn print(messages: &Receiver<Message>, failed: &Sender<OutputError>) {
+fn print(messages: &Receiver<Message>, failed: &Sender<OutputError>, reader: Rank) {
     let (stdout, stderr) = (io::stdout(), io::stderr());
     let mut fds = vec![stdout.as_fd(), stderr.as_fd()];
     // On a terminal, or after `2>&1`, a line on one stream could land in a line on the other.
     fds.dedup_by_key(|fd| fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)));
     let last = fds.len() - 1;
     let index = |source: Source| (source.stream as usize).min(last);
-    let destination = |fd| Destination { fd, lines: Lines::default(), has_failed: false };
+    let destination = |fd| Destination { fd, lines: Lines::new(reader), has_failed: false };
     let mut destinations: Vec<_> = fds.into_iter().map(destination).collect();
 
     let (mut open, mut finish) = (0, None);

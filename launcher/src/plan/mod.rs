@@ -1,7 +1,7 @@
-//! The plan of a launch: the hosts, the mpirun command and the ranks' variables. All of it is
-//! decided before a process starts, and `--dry-run` prints it.
+//! The plan of a launch: the hosts, what each of them starts, and the ranks' variables. All that
+//! does not depend on the checks is decided before a process starts, and `--dry-run` prints it.
 
-pub mod daemon;
+mod mpi_settings;
 mod mpirun;
 mod settings;
 
@@ -10,36 +10,45 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::{env, io, iter};
 
-use bluefog_control::Rank;
+use bluefog_control::{Rank, random_token};
 
 use crate::agent::login::{self, quote};
 use crate::diagnosis::{Context, Failure};
 use crate::hosts::{self, Host};
 use crate::options::{Options, UsageError, flag_name};
 use crate::probe::network::Endpoint;
-use crate::probe::system;
-use crate::protocol::LaunchSpec;
+use crate::probe::{HostInfo, system};
+use crate::protocol::{LaunchSpec, Program};
 use crate::timeouts::Timeouts;
-use crate::variables::{Environment, LAUNCHER_ADDRESS, RESTARTS};
+use crate::tunnel::Entrance;
+use crate::variables::{Environment, RESTARTS};
+use mpi_settings::MpiChooser;
 pub use mpirun::Installation;
-use settings::{Chooser, Setting};
+use mpirun::Mpirun;
+use settings::{Chooser, Settings};
+
+/// What the checks have found on a host.
+pub struct Site {
+    pub info: HostInfo,
+    /// `None` in a job of one host.
+    pub endpoint: Option<Endpoint>,
+}
 
 pub struct Plan<'a> {
     pub options: &'a Options,
     pub hosts: Vec<Host>,
-    /// What mpirun calls each host.
-    pub labels: Vec<String>,
+    /// Random, and new for each attempt.
+    pub job: String,
     /// How often this job has been started again.
     pub restarts: u32,
     pub timeouts: Timeouts,
     /// The path of bfrun itself, which is the same on every host.
     pub executable: PathBuf,
-    pub installation: Installation,
-    /// mpirun and its arguments.
-    pub mpirun: Vec<OsString>,
-    chooser: Chooser<'a>,
-    /// For every rank.
-    settings: Vec<Setting>,
+    /// Under `--mpi`.
+    pub mpirun: Option<Mpirun>,
+    users: &'a Environment,
+    /// The size of bfrun's terminal, in columns and lines.
+    terminal: Option<(u16, u16)>,
 }
 
 impl<'a> Plan<'a> {
@@ -49,33 +58,27 @@ impl<'a> Plan<'a> {
         users: &'a Environment,
         lost: &[String],
     ) -> Result<Self, Failure> {
+        let why_mpi = options.why_mpi(users);
+        if let Some(reason) = why_mpi.filter(|_| options.min_ranks.is_some()) {
+            let text = format!("--min-np cannot go with {reason}, since a loss ends a job of MPI");
+            return Err(UsageError(text).into());
+        }
         let mut hosts =
             hosts::place(&options.cluster, Some(options.ranks), lost, users, !options.dry_run)?;
         let executable = env::current_exe().context("find the bfrun executable")?;
-        let installation =
-            Installation::find(options.cluster.prefix.as_deref(), &executable, users)?;
-        if options.min_ranks.is_some() && hosts.len() > 1 && !installation.tolerates_faults(options)
-        {
-            return Err(UsageError("--min-np across hosts needs Open MPI 5 and TCP".into()).into());
-        }
-        if installation.is_version_4() {
-            hosts::put_local_first(&mut hosts); // It would, whatever we asked for.
-        }
-        let chooser = Chooser { options, users, is_spread: hosts.len() > 1 };
+        let mpirun = why_mpi.map(|_| Mpirun::new(options, &mut hosts, &executable, users));
         let terminal = rustix::termios::tcgetwinsize(io::stderr()).ok();
-        let terminal = terminal.map(|size| (size.ws_col, size.ws_row));
         let restarts = users.text(RESTARTS).and_then(|text| text.parse().ok());
         Ok(Self {
+            job: random_token().context("draw a name for the job")?,
             restarts: restarts.unwrap_or(0).min(options.max_restarts),
             timeouts: Timeouts::new(users),
-            settings: chooser.for_job(&installation, terminal),
-            mpirun: installation.command_line(options, &hosts, &executable),
-            labels: mpirun::labels(&hosts),
+            terminal: terminal.map(|size| (size.ws_col, size.ws_row)),
+            mpirun: mpirun.transpose()?,
             options,
             hosts,
             executable,
-            installation,
-            chooser,
+            users,
         })
     }
 
@@ -85,36 +88,57 @@ impl<'a> Plan<'a> {
 
     /// The index of the launching host.
     pub fn local(&self) -> usize {
-        self.hosts.iter().position(Host::is_local).expect("one host is local")
+        self.hosts.iter().position(|host| host.is_local).expect("one host is local")
     }
 
-    /// The variables for a host, given what the checks found there and on the launching host.
-    pub fn spec(
-        &self,
-        host: &Host,
-        cores: usize,
-        endpoint: Option<&Endpoint>,
-        ours: Option<&Endpoint>,
-    ) -> LaunchSpec {
-        let mut for_ranks = self.settings.clone();
-        for_ranks.extend(self.chooser.for_cores(cores, host.ranks.len()));
-        for_ranks.push((LAUNCHER_ADDRESS, Endpoint::address_of(ours).to_string().into()));
-        for_ranks.push((RESTARTS, self.restarts.to_string().into()));
-        let mut for_daemon = Vec::new();
-        if let Some(endpoint) = endpoint {
-            for_ranks.extend(self.chooser.for_endpoint(endpoint));
-            for_daemon.extend(self.chooser.for_daemon(endpoint));
-            for_daemon.extend(daemon::settings().into_iter().filter(|_| host.is_local()));
-        }
-        // Only a flag's setting can meet a value of the user's here, and it is to win.
-        let replaced = for_ranks.iter().map(|(name, _)| OsString::from(name));
-        let replaced = replaced.filter(|name| self.chooser.users.get(name).is_some());
-        let unset = replaced.chain(self.chooser.overruled()).map(|name| (name, None));
-        let set = for_daemon.into_iter().map(|(name, value)| (name.into(), Some(value)));
+    /// The rank that gets bfrun's input. A restart may have fewer ranks than the user asked for.
+    pub fn stdin(&self) -> Rank {
+        self.options.stdin.min(self.ranks() - 1)
+    }
+
+    /// What the agent of the host with this index is to do. `sites` has an item for each host.
+    pub fn spec(&self, index: usize, sites: &[Site], tunnel: Option<&Entrance>) -> LaunchSpec {
+        let (host, info) = (&self.hosts[index], &sites[index].info);
+        let mpirun = self.mpirun.as_ref().filter(|_| host.is_local).map(|mpirun| {
+            let endpoints: Vec<_> = sites.iter().flat_map(|site| &site.endpoint).collect();
+            let variables = self.mpi_chooser(mpirun).for_mpirun(&endpoints, &info.folders);
+            (mpirun.command(&self.job), variables.0.into_iter().collect())
+        });
         LaunchSpec {
-            environment: unset.chain(set).collect(),
-            defaults: for_ranks.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-            ..LaunchSpec::default()
+            job: self.job.clone(),
+            host: index,
+            tunnel: tunnel.filter(|_| !host.is_local).cloned(),
+            ranks: if self.mpirun.is_some() { 0..0 } else { host.ranks.clone() },
+            mpirun,
+            folders: self.mpirun.as_ref().map(|_| info.folders.clone()),
+        }
+    }
+
+    /// What the ranks of that host are to run.
+    pub fn program(&self, index: usize, sites: &[Site]) -> Program {
+        let (host, Site { info, endpoint }) = (&self.hosts[index], &sites[index]);
+        let mut variables = Environment(info.variables.iter().cloned().collect());
+        let (chooser, ranks) = (self.chooser(), host.ranks.len());
+        let mut settings = self.settings(Some((info.cores, ranks)));
+        let address = |index: usize| Endpoint::address_of(sites[index].endpoint.as_ref());
+        let workers: Vec<_> = self.workers().map(|(index, _)| index).collect();
+        let master = (address(workers[0]), sites[workers[0]].info.free_port);
+        let node = workers.iter().position(|&worker| worker == index).unwrap_or_default();
+        settings.add(chooser.for_job(self.ranks(), self.restarts, address(self.local())));
+        settings.add(chooser.for_torch(&self.job, self.restarts, master, node, workers.len()));
+        endpoint.iter().for_each(|endpoint| settings.add(chooser.for_endpoint(endpoint)));
+        let mpi = self.mpirun.as_ref().map(|mpirun| self.mpi_chooser(mpirun));
+        settings.add(match &mpi {
+            Some(mpi) => mpi.for_site(endpoint.as_ref(), &info.folders, &variables),
+            None => mpi_settings::without_mpi(self.ranks()),
+        });
+        settings.apply_to(&mut variables);
+        Program {
+            command: self.options.command.clone(),
+            inherited: mpi.as_ref().map_or(String::new(), |mpi| mpi.inherited(&variables)),
+            variables: variables.0.into_iter().collect(),
+            stdin: self.stdin(),
+            ranks: mpi.is_none().then(|| host.ranks.clone()),
         }
     }
 
@@ -126,24 +150,43 @@ impl<'a> Plan<'a> {
         self.hosts.iter().find(|host| is_known && host.ranks.contains(&rank))
     }
 
-    /// Each host's ranks, their command and settings, the logins, and last the mpirun command.
+    /// Each host's ranks, their command and settings, the logins, and last any mpirun command.
     pub fn describe(&self) -> Vec<u8> {
-        let workers = self.hosts.iter().filter(|host| !host.ranks.is_empty());
-        let mut lines: Vec<OsString> = workers.map(|host| host.describe().into()).collect();
+        let mut lines: Vec<OsString> = self.workers().map(|it| it.1.describe().into()).collect();
         lines.push(line("command: ", &self.options.command));
-        let mut settings = self.settings.clone();
-        if let [host] = &self.hosts[..] {
-            settings.splice(..0, self.chooser.for_cores(system::cores(), host.ranks.len()));
-        }
-        for (name, value) in &settings {
+        let load = (self.hosts.len() == 1).then(|| (system::cores(), self.ranks()));
+        for (name, value) in self.settings(load).changes_to(self.users) {
             lines.push(line(&format!("setting: {name}="), [value]));
         }
-        for host in self.hosts.iter().filter(|host| !host.is_local()) {
+        for host in self.hosts.iter().filter(|host| host.access != hosts::Access::Local) {
             let login = login::command(host, &self.options.cluster, &self.executable);
             lines.push(line("login: ", iter::once(login.get_program()).chain(login.get_args())));
         }
-        lines.extend([line("", &self.mpirun), OsString::new()]);
+        lines.extend(self.mpirun.iter().map(|mpirun| line("", mpirun.command("JOB"))));
+        lines.push(OsString::new());
         lines.join("\n".as_ref()).into_vec()
+    }
+
+    /// The hosts that run ranks, each with its index.
+    fn workers(&self) -> impl Iterator<Item = (usize, &Host)> {
+        self.hosts.iter().enumerate().filter(|(_, host)| !host.ranks.is_empty())
+    }
+
+    /// Those that `--dry-run` shows. `load` is a host's number of cores, and of ranks.
+    fn settings(&self, load: Option<(usize, usize)>) -> Settings {
+        let mut settings = self.chooser().for_user(load, self.terminal);
+        if let Some(mpirun) = &self.mpirun {
+            settings.add(self.mpi_chooser(mpirun).for_job(self.hosts.len() > 1, load));
+        }
+        settings
+    }
+
+    fn chooser(&self) -> Chooser<'_> {
+        Chooser { options: self.options, users: self.users }
+    }
+
+    fn mpi_chooser<'b>(&'b self, mpirun: &'b Mpirun) -> MpiChooser<'b> {
+        MpiChooser { options: self.options, users: self.users, mpirun }
     }
 }
 

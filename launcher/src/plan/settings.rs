@@ -1,124 +1,123 @@
-//! What bfrun adds to the environment of the ranks, and of Open MPI's own processes.
+//! What bfrun adds to the environment of the ranks. `mpi_settings` has Open MPI's part.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 
-use super::mpirun::Installation;
 use crate::options::{Backend, Options};
 use crate::probe::network::Endpoint;
 use crate::variables::{self, Environment};
 
-/// How the user may have chosen the network for the ranks, and for Open MPI's daemons.
-const RANKS_NETWORK: [&str; 2] = ["btl_tcp_if_include", "btl_tcp_if_exclude"];
-const DAEMONS_NETWORK: [&str; 4] =
-    ["oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude"];
+/// Changes to an environment. A default gives way to the user's value; a fixed setting does not.
+#[derive(Default)]
+pub struct Settings {
+    /// Each with whether it is fixed.
+    values: Vec<(String, OsString, bool)>,
+    /// Patterns for the variables to take out first.
+    pub removed: Vec<String>,
+}
 
-pub type Setting = (&'static str, OsString);
+impl Settings {
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>, is_fixed: bool) {
+        self.values.push((name.into(), value.into(), is_fixed));
+    }
 
-/// Chooses settings. A default gives way to the user's environment; what a flag asks for does not.
+    pub fn suggest(&mut self, name: &str, value: impl Into<OsString>) {
+        self.set(name, value, false);
+    }
+
+    pub fn fix(&mut self, name: &str, value: impl Into<OsString>) {
+        self.set(name, value, true);
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.values.extend(other.values);
+        self.removed.extend(other.removed);
+    }
+
+    /// The values that take effect.
+    pub fn changes_to(self, environment: &Environment) -> Vec<(String, OsString)> {
+        let values = self.values.into_iter();
+        let effective = values.filter(|(name, _, is_fixed)| *is_fixed || environment.get(name).is_none());
+        effective.map(|(name, value, _)| (name, value)).collect()
+    }
+
+    pub fn apply_to(self, environment: &mut Environment) {
+        environment.remove(&self.removed.join(" "));
+        for (name, value) in self.changes_to(environment) {
+            environment.set(&name, value);
+        }
+    }
+}
+
 pub struct Chooser<'a> {
     pub options: &'a Options,
     pub users: &'a Environment,
-    /// Whether the job has more than one host, counting the launching one.
-    pub is_spread: bool,
 }
 
 impl Chooser<'_> {
-    /// For the ranks of every host. `terminal` is the size of bfrun's, in columns and lines.
-    pub fn for_job(&self, mpi: &Installation, terminal: Option<(u16, u16)>) -> Vec<Setting> {
-        let cluster = &self.options.cluster;
-        let mut settings = vec![("PYTHONUNBUFFERED", "1".into())];
-        if !cluster.use_infiniband {
-            settings.push(("OMPI_MCA_pml", "ob1".into()));
+    /// What the user would otherwise have to set. `load` is a host's number of cores, and of ranks.
+    pub fn for_user(&self, load: Option<(usize, usize)>, terminal: Option<(u16, u16)>) -> Settings {
+        let mut settings = Settings::default();
+        if let Some((cores, ranks)) = load {
+            settings.suggest("OMP_NUM_THREADS", (cores / ranks.max(1)).max(1).to_string());
         }
-        // Without TCP no rank opens a port. Open MPI 5 accepts `vader` for its `sm`.
-        let uses_tcp = self.is_spread && !cluster.use_infiniband;
-        let transports = if uses_tcp { "self,vader,tcp" } else { "self,vader" };
-        settings.push(("OMPI_MCA_btl", transports.into()));
-        if self.options.min_ranks.is_some() {
-            // Finalizing must not wait for a rank that has died.
-            settings.push(("OMPI_MCA_async_mpi_finalize", "1".into()));
-        }
+        settings.suggest("PYTHONUNBUFFERED", "1");
         if let Some((columns @ 1.., lines @ 1..)) = terminal {
             // The ranks write to pipes, so this is how a progress bar learns its width.
-            settings.push(("COLUMNS", columns.to_string().into()));
-            settings.push(("LINES", lines.to_string().into()));
+            settings.suggest("COLUMNS", columns.to_string());
+            settings.suggest("LINES", lines.to_string());
         }
-        settings.extend(mpi.library.clone().map(|library| ("MPI4PY_LIBMPI", library.into())));
-        let mut settings = self.defaults(settings);
-
-        let asked = [
-            (variables::MPI_PREFIX, mpi.prefix.clone().map(Into::into)),
-            (variables::TIMELINE, self.options.timeline_filename.clone()),
-            (variables::OPS_ON_CPU, (cluster.backend == Backend::Mpi).then(|| "1".into())),
-            ("OMPI_MCA_pml", cluster.use_infiniband.then(|| "ucx".into())),
-        ];
-        settings.extend(asked.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        if let Some(file) = &self.options.timeline_filename {
+            settings.fix(variables::TIMELINE, file);
+        }
+        if self.options.cluster.backend == Backend::Mpi {
+            settings.fix(variables::OPS_ON_CPU, "1");
+        }
         settings
     }
 
-    /// For the ranks of one host.
-    pub fn for_cores(&self, cores: usize, ranks: usize) -> Vec<Setting> {
-        let threads = (cores / ranks.max(1)).max(1);
-        let mut settings = vec![("OMP_NUM_THREADS", threads.to_string().into())];
-        if ranks > cores {
-            settings.push(("OMPI_MCA_mpi_yield_when_idle", "1".into()));
-        }
-        self.defaults(settings)
+    /// What describes the job. A rank's wrapper adds its own place in it.
+    pub fn for_job(&self, ranks: usize, restarts: u32, launcher: IpAddr) -> Settings {
+        let mut settings = Settings::default();
+        settings.fix("OMPI_COMM_WORLD_SIZE", ranks.to_string());
+        settings.fix(variables::LAUNCHER_ADDRESS, launcher.to_string());
+        settings.fix(variables::RESTARTS, restarts.to_string());
+        settings
+    }
+
+    /// The rest of torchrun's variables, for the host that is `node` among the `nodes` with ranks.
+    pub fn for_torch(
+        &self,
+        job: &str,
+        restarts: u32,
+        (address, port): (IpAddr, Option<u16>),
+        node: usize,
+        nodes: usize,
+    ) -> Settings {
+        let mut settings = Settings::default();
+        // Beside a rank, an address is that of an outer job.
+        let is_nested = self.users.get("RANK").is_some();
+        settings.set("MASTER_ADDR", address.to_string(), is_nested);
+        port.iter().for_each(|port| settings.set("MASTER_PORT", port.to_string(), is_nested));
+        settings.fix("GROUP_RANK", node.to_string());
+        settings.fix("GROUP_WORLD_SIZE", nodes.to_string());
+        settings.fix("ROLE_NAME", "default");
+        settings.fix("TORCHELASTIC_RUN_ID", job);
+        settings.fix("TORCHELASTIC_RESTART_COUNT", restarts.to_string());
+        settings.fix("TORCHELASTIC_MAX_RESTARTS", self.options.max_restarts.to_string());
+        settings.fix("TORCHELASTIC_USE_AGENT_STORE", "False");
+        settings
     }
 
     /// For the ranks of the host that has this endpoint.
-    pub fn for_endpoint(&self, endpoint: &Endpoint) -> Vec<Setting> {
-        let mut settings = Vec::new();
-        if self.may_choose(&RANKS_NETWORK) {
-            let other_family = if endpoint.address.is_ipv4() { "6" } else { "4" };
-            settings.push(("OMPI_MCA_btl_tcp_if_include", endpoint.interface.clone().into()));
-            settings.extend(
-                self.defaults(vec![("OMPI_MCA_btl_tcp_disable_family", other_family.into())]),
-            );
-        }
-        if self.has_network_flag() || self.users.get("NCCL_SOCKET_IFNAME").is_none() {
-            // Without the `=`, NCCL takes eth1 to mean eth10 too.
-            settings.push(("NCCL_SOCKET_IFNAME", format!("={}", endpoint.interface).into()));
-        }
+    pub fn for_endpoint(&self, Endpoint { interface, .. }: &Endpoint) -> Settings {
+        let mut settings = Settings::default();
+        let is_chosen = !self.options.cluster.network_interface.is_empty();
+        // Without the `=`, NCCL takes eth1 to mean eth10 too.
+        settings.set("NCCL_SOCKET_IFNAME", format!("={interface}"), is_chosen);
+        settings.set("GLOO_SOCKET_IFNAME", interface, is_chosen);
         settings
     }
-
-    /// For mpirun or its daemon on that host, under the names of Open MPI 5 and 4.
-    pub fn for_daemon(&self, endpoint: &Endpoint) -> Vec<Setting> {
-        let names = ["PRTE_MCA_prte_if_include", "OMPI_MCA_oob_tcp_if_include"];
-        let names = names.into_iter().filter(|_| self.may_choose(&DAEMONS_NETWORK));
-        names.map(|name| (name, endpoint.interface.clone().into())).collect()
-    }
-
-    /// The user's variables that would contradict `--network-interface`.
-    pub fn overruled(&self) -> Vec<OsString> {
-        let parameters = RANKS_NETWORK.iter().chain(&DAEMONS_NETWORK).copied();
-        let parameters = parameters.filter(|_| self.is_spread && self.has_network_flag());
-        parameters.flat_map(spellings).map(Into::into).collect()
-    }
-
-    fn has_network_flag(&self) -> bool {
-        !self.options.cluster.network_interface.is_empty()
-    }
-
-    /// Open MPI refuses to both include and exclude, so any choice by the user replaces ours.
-    fn may_choose(&self, parameters: &[&str]) -> bool {
-        let flags = self.options.extra_mpi_flags.as_deref().unwrap_or_default();
-        let is_set = |parameter: &&str| {
-            flags.iter().any(|word| word == parameter)
-                || spellings(parameter).iter().any(|name| self.users.get(name).is_some())
-        };
-        self.has_network_flag() || !parameters.iter().any(is_set)
-    }
-
-    fn defaults(&self, mut settings: Vec<Setting>) -> Vec<Setting> {
-        settings.retain(|(name, _)| self.users.get(name).is_none());
-        settings
-    }
-}
-
-fn spellings(parameter: &str) -> [String; 2] {
-    ["OMPI", "PRTE"].map(|project| format!("{project}_MCA_{parameter}"))
 }
 
 #[cfg(test)]
@@ -126,42 +125,16 @@ mod tests {
     use super::*;
     use crate::command_line::options;
 
-    /// For four ranks on a host with eth0 and that many cores.
-    fn setting(name: &str, flags: &str, users: &[(&str, &str)], cores: usize) -> Option<String> {
-        let (options, users) = (options(&format!("-np 4 {flags} true")), Environment::of(users));
-        let chooser = Chooser { options: &options, users: &users, is_spread: true };
-        let endpoint = Endpoint { interface: "eth0".into(), address: [10, 0, 0, 1].into() };
-        let job = chooser.for_job(&Installation::default(), None);
-        let all = [job, chooser.for_cores(cores, 4), chooser.for_endpoint(&endpoint)].concat();
-        all.into_iter().find(|setting| setting.0 == name)?.1.into_string().ok()
-    }
-
     #[test]
-    fn cores_are_divided_and_mpi_yields_once_they_run_out() {
-        for (cores, threads, yields) in
-            [(32, 8, false), (11, 2, false), (4, 1, false), (3, 1, true)]
-        {
-            let get = |name| setting(name, "", &[], cores);
-            assert_eq!(get("OMP_NUM_THREADS"), Some(threads.to_string()));
-            assert_eq!(get("OMPI_MCA_mpi_yield_when_idle").is_some(), yields);
+    fn cores_are_divided_and_a_flag_beats_the_environment_which_beats_a_default() {
+        let options = options("-np 4 --timeline-filename flag true");
+        for (cores, threads) in [(32, "8"), (11, "2"), (3, "1")] {
+            let mut ranks = Environment::of(&[(variables::TIMELINE, "a"), ("PYTHONUNBUFFERED", "0")]);
+            let chooser = Chooser { options: &options, users: &ranks.clone() };
+            chooser.for_user(Some((cores, 4)), None).apply_to(&mut ranks);
+            let expected =
+                [(variables::TIMELINE, "flag"), ("PYTHONUNBUFFERED", "0"), ("OMP_NUM_THREADS", threads)];
+            assert_eq!(ranks.0, Environment::of(&expected).0);
         }
-    }
-
-    #[test]
-    fn a_flag_beats_the_environment_which_beats_a_default() {
-        let names = ["OMPI_MCA_btl", variables::TIMELINE, "OMPI_MCA_pml"];
-        let users = names.map(|name| (name, "mine"));
-        let get = |name| setting(name, "--timeline-filename flag --use-infiniband", &users, 1);
-        assert_eq!(names.map(get), [None, Some("flag".into()), Some("ucx".into())]);
-    }
-
-    #[test]
-    fn the_users_own_network_for_mpi_gives_way_only_to_the_flag() {
-        let get = |flags, users| setting("OMPI_MCA_btl_tcp_if_include", flags, users, 1);
-        let users = [("OMPI_MCA_btl_tcp_if_exclude", "lo")];
-        assert_eq!(get("", &[]), Some("eth0".into()));
-        assert_eq!(get("", &users), None);
-        assert_eq!(get("--extra-mpi-flags '--mca btl_tcp_if_exclude lo'", &[]), None);
-        assert_eq!(get("--network-interface eth0", &users), Some("eth0".into()));
     }
 }

@@ -1,13 +1,21 @@
-//! The RDMA ports of this host, and how much memory a rank may lock for them.
+//! The RDMA ports of this host, their library, and how much memory a rank may lock for them.
+#![allow(unsafe_code)]
 
 use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 use std::{fmt, fs};
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 
+use super::software;
 use super::system::entries;
+use crate::variables::Environment;
+
+/// The argument that makes the executable print what [`load_verbs`] gives.
+pub const MODE: &str = "__verbs";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Infiniband {
@@ -47,4 +55,15 @@ pub fn inspect() -> Infiniband {
     // The agent raises the soft limit to the hard one.
     let limit = getrlimit(Resource::Memlock).maximum;
     Infiniband { ports, locked_memory_limit: limit.filter(|_| !is_exempt) }
+}
+
+/// In a process of its own, whose loader searches where that of a rank will.
+pub fn try_verbs(environment: &Environment, limit: Duration) -> Result<(), String> {
+    software::ask(Command::new("/proc/self/exe").arg(MODE), environment, limit)?
+}
+
+pub fn load_verbs() -> Result<(), String> {
+    // SAFETY: the library's initialisers ask nothing of their caller.
+    let library = unsafe { libloading::Library::new("libibverbs.so.1") };
+    library.map(drop).map_err(|error| error.to_string())
 }

@@ -11,13 +11,14 @@ use bluefog_control::random_token;
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
 
 use super::system::entries;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interface {
     pub name: String,
-    /// IPv4 first. Endpoint-local IPv6 addresses are left out, since Open MPI ignores them.
+    /// IPv4 first. Link-local IPv6 addresses are left out, since they need an interface's name.
     pub addresses: Vec<IpNet>,
     /// The bridge or bond that holds it.
     pub master: Option<String>,
@@ -79,6 +80,23 @@ pub fn source_towards(target: IpAddr) -> Option<IpAddr> {
     let socket = UdpSocket::bind(any).ok()?;
     socket.connect((target, 9)).ok()?;
     Some(socket.local_addr().ok()?.ip())
+}
+
+/// A port that the system gives to nobody else, but on which nothing listens. A server that asks
+/// for it with `SO_REUSEADDR` gets it, as torch's does.
+pub struct ReservedPort {
+    pub number: u16,
+    _socket: Socket,
+}
+
+impl ReservedPort {
+    pub fn new() -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into())?;
+        let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported)?;
+        Ok(Self { number: address.port(), _socket: socket })
+    }
 }
 
 /// A port that answers with a random token, so a host that connects knows whom it has reached.

@@ -7,6 +7,10 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
 /// This honours both the affinity mask and a cgroup's quota.
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)

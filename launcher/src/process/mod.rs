@@ -10,7 +10,8 @@ use std::thread;
 use crossbeam_channel::{Receiver, unbounded};
 use procfs::process::Process;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
 
 use crate::diagnosis::{Context, SystemError};
 pub use capture::{output_within, quoted_lines};
@@ -18,11 +19,30 @@ pub use exit::{Exit, signal_name};
 pub use spawn::{die_with_parent, new_session};
 pub use tree::ProcessTree;
 
+/// A signal that has come.
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub number: i32,
+    sender: Option<i32>,
+}
+
+impl Received {
+    /// Slurm sends its signals to every process of a step.
+    pub fn is_from_slurm(self) -> bool {
+        let stat = self.sender.and_then(|pid| Process::new(pid).ok()?.stat().ok());
+        stat.is_some_and(|stat| stat.comm == "slurmstepd")
+    }
+}
+
 /// From now on these signals arrive as messages.
-pub fn watch_signals(signals: &[i32]) -> Result<Receiver<i32>, SystemError> {
-    let mut signals = Signals::new(signals).context("handle signals")?;
+pub fn watch_signals(signals: &[i32]) -> Result<Receiver<Received>, SystemError> {
+    let mut signals = SignalsInfo::<WithOrigin>::new(signals).context("handle signals")?;
     let (sender, receiver) = unbounded();
-    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    thread::spawn(move || {
+        signals.forever().try_for_each(|origin| {
+            sender.send(Received { number: origin.signal, sender: origin.process.map(|it| it.pid) })
+        })
+    });
     Ok(receiver)
 }
 

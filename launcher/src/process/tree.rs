@@ -34,12 +34,10 @@ impl ProcessTree {
         Ok(Self::default())
     }
 
-    /// Reaps the children that have ended, and returns the exit of `child` if it is among them.
-    pub fn exit_of(&self, child: Pid) -> Option<Exit> {
-        iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten())
-            .filter(|(pid, _)| *pid == child)
-            .last()
-            .map(|(_, status)| ExitStatus::from_raw(status.as_raw()).into())
+    /// Reaps the children that have ended.
+    pub fn reap(&self) -> Vec<(Pid, Exit)> {
+        let ended = iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten());
+        ended.map(|(pid, status)| (pid, ExitStatus::from_raw(status.as_raw()).into())).collect()
     }
 
     // A process may have just ended, so these three ignore errors.

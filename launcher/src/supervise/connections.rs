@@ -1,12 +1,15 @@
 //! Serves the control connections, each on its own thread, and turns what arrives into events.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufReader, IsTerminal, Read, Write};
 use std::net::Shutdown;
-use std::sync::{Arc, OnceLock};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use bluefog_control::{Connection, Loss, Purpose, Rank, Server, Stream, frame, set_keepalive};
+use bluefog_control::meeting::Place;
+use bluefog_control::{Connection, Loss, Purpose, Rank, Server, Stream, frame};
 use crossbeam_channel::Sender;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{read, retry_on_intr};
@@ -14,46 +17,102 @@ use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 
 use super::job::Event;
+use super::meeting::Meeting;
 use crate::diagnosis::{Context, SystemError};
 use crate::output::{Printer, Source, Tee};
-use crate::plan::Plan;
-use crate::protocol::Order;
+use crate::plan::{Plan, Site};
+use crate::probe::network::Endpoint;
+use crate::protocol::{AgentReport, Order, Program};
 
-/// A wrapper that leaves an order unread for this long is frozen, and must not freeze bfrun.
+/// A process that leaves a message unread for this long is frozen, and must not freeze bfrun.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct RankConnections {
     wrapper: OnceLock<Connection>,
-    member: OnceLock<Connection>,
+    /// The latest, since a script may run several programs in turn.
+    member: Mutex<Option<Arc<Connection>>>,
     /// By [`Stream`].
-    outputs: [OnceLock<Connection>; 2],
+    outputs: [OnceLock<Arc<Connection>>; 2],
+}
+
+struct HostConnections {
+    name: String,
+    hostname: String,
+    ranks: Range<Rank>,
+    place: Place,
+    program: Program,
+    agent: OnceLock<Connection>,
 }
 
 pub struct Connections {
-    server: Server,
     ranks: Vec<RankConnections>,
+    hosts: Vec<HostConnections>,
+    meeting: Meeting,
     survives: bool,
-    keepalive: Duration,
+    is_over: AtomicBool,
     events: Sender<Event>,
     printer: Printer,
     tee: Tee,
+}
+
+/// A rank's output. It closes at its end, by which the wrapper knows that all has arrived.
+struct Output(Arc<Connection>);
+
+impl Read for Output {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&*self.0).read(buffer)
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
 }
 
 impl Connections {
     pub fn serve(
         server: Server,
         plan: &Plan,
+        sites: &[Site],
         events: Sender<Event>,
         printer: Printer,
         tee: Tee,
     ) -> Arc<Self> {
-        let ranks = (0..plan.ranks()).map(|_| RankConnections::default()).collect();
-        let (survives, keepalive) = (plan.options.min_ranks.is_some(), plan.timeouts.keepalive);
-        let this = Arc::new(Self { server, ranks, survives, keepalive, events, printer, tee });
+        let host = |(index, site): (usize, &Site)| HostConnections {
+            name: plan.hosts[index].name.clone(),
+            hostname: site.info.hostname.clone(),
+            ranks: plan.hosts[index].ranks.clone(),
+            place: Place { host: index, address: Endpoint::address_of(site.endpoint.as_ref()) },
+            program: plan.program(index, sites),
+            agent: OnceLock::new(),
+        };
+        let this = Arc::new(Self {
+            ranks: (0..plan.ranks()).map(|_| RankConnections::default()).collect(),
+            hosts: sites.iter().enumerate().map(host).collect(),
+            meeting: Meeting::new(plan.ranks()),
+            survives: plan.options.min_ranks.is_some(),
+            is_over: AtomicBool::new(false),
+            events,
+            printer,
+            tee,
+        });
         let shared = Arc::clone(&this);
-        thread::spawn(move || shared.accept_all().map_err(|error| shared.fail(error)));
+        thread::spawn(move || shared.accept_all(&server).map_err(|error| shared.fail(error)));
         this
+    }
+
+    /// Whether the agent of the host with this index has ever connected.
+    pub fn has_agent(&self, host: usize) -> bool {
+        self.hosts[host].agent.get().is_some()
+    }
+
+    /// Makes the agents end all that is left of the job, and themselves.
+    pub fn disconnect_agents(&self) {
+        self.is_over.store(true, Ordering::SeqCst);
+        let agents = self.hosts.iter().filter_map(|host| host.agent.get());
+        agents.for_each(|agent| _ = agent.shutdown(Shutdown::Both));
     }
 
     /// A wrapper that cannot be reached is disconnected, which its own thread then reports.
@@ -65,7 +124,8 @@ impl Connections {
 
     /// A rank that cannot hear this is dead or frozen, which its wrapper or its silence shows.
     pub fn announce(&self, rank: Rank, loss: &Loss) {
-        let _ = self.ranks[rank].member.get().map(|member| frame::send(member, loss));
+        let member = self.ranks[rank].member.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let _ = member.map(|member| frame::send(&*member, loss));
     }
 
     /// Makes a wrapper end its rank and itself.
@@ -84,51 +144,58 @@ impl Connections {
         (0..self.ranks.len()).for_each(|rank| self.order(rank, order));
     }
 
-    fn accept_all(self: &Arc<Self>) -> Result<(), SystemError> {
+    fn accept_all(self: &Arc<Self>, server: &Server) -> Result<(), SystemError> {
         loop {
-            let connection = self.server.accept().context("accept a rank's connection")?;
+            let connection = server.accept().context("accept a rank's connection")?;
             let shared = Arc::clone(self);
             let thread = thread::Builder::new().spawn(move || shared.serve_one(connection));
             thread.context("start a thread")?;
         }
     }
 
-    /// An error only closes the connection: it is a stranger's, or its owner has died.
+    /// An error only closes the connection, whose owner has died.
     fn serve_one(&self, connection: Connection) -> io::Result<()> {
-        let (rank, purpose) = self.server.identify(&connection)?;
+        let (number, purpose) = Server::identify(&connection)?;
+        if number >= if purpose == Purpose::Agent { self.hosts.len() } else { self.ranks.len() } {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        if purpose != Purpose::Input {
+            connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
+        }
         match purpose {
-            Purpose::Wrapper => self.serve_wrapper(rank, connection),
-            Purpose::Member { pid } => self.serve_member(rank, pid, connection),
+            Purpose::Agent => self.serve_agent(&self.hosts[number], connection),
+            Purpose::Wrapper => self.serve_wrapper(number, connection),
+            Purpose::Member { pid } => self.serve_member(number, pid, connection.into()),
+            Purpose::Meeting => {
+                Server::acknowledge(&connection)?;
+                frame::send(&connection, &self.host_of(number).place)?;
+                self.emit(Event::Arrived(number));
+                self.meeting.serve(number, connection);
+                Ok(())
+            }
             Purpose::Notice(notice) => {
-                self.emit(Event::Notice(rank, notice));
+                self.emit(Event::Notice(number, notice));
                 Server::acknowledge(&connection)
             }
             Purpose::Output(stream) => {
-                set_keepalive(&connection, self.keepalive)?; // The printer waits for its end.
+                let output = &self.ranks[number].outputs[stream as usize];
+                let connection = output.get_or_init(|| connection.into());
                 // Attached first, so the printer cannot finish without this output.
-                let _ =
-                    self.print(rank, stream, connection.try_clone()?).map_err(|it| self.fail(it));
-                Server::acknowledge(
-                    self.ranks[rank].outputs[stream as usize].get_or_init(|| connection),
-                )
+                let _ = self.print(number, stream, Output(connection.clone())).map_err(|it| self.fail(it));
+                Server::acknowledge(connection)
             }
             Purpose::Input => {
                 Server::acknowledge(&connection)?;
                 self.forward_input(&connection)
             }
-            Purpose::Keepalive => {
-                Server::acknowledge(&connection)?;
-                io::copy(&mut &connection, &mut io::sink()).map(drop)
-            }
-            Purpose::Daemon => {
-                Server::acknowledge(&connection)?;
-                self.emit(Event::DaemonWanted(frame::receive(io::BufReader::new(&connection))?));
-                Ok(())
-            }
         }
     }
 
-    fn print(&self, rank: Rank, stream: Stream, from: Connection) -> Result<(), SystemError> {
+    fn host_of(&self, rank: Rank) -> &HostConnections {
+        self.hosts.iter().find(|host| host.ranks.contains(&rank)).expect("each rank has a host")
+    }
+
+    fn print(&self, rank: Rank, stream: Stream, from: Output) -> Result<(), SystemError> {
         let (mut tee, events) = (self.tee.open(rank, stream)?, self.events.clone());
         self.printer.attach(Source { rank: Some(rank), stream }, from, move |bytes| {
             if let Err(error) = tee.save(bytes) {
@@ -139,9 +206,30 @@ impl Connections {
         Ok(())
     }
 
+    fn serve_agent(&self, host: &HostConnections, connection: Connection) -> io::Result<()> {
+        host.agent.set(connection).map_err(|_| io::ErrorKind::AlreadyExists)?;
+        let agent = host.agent.wait();
+        Server::acknowledge(agent)?;
+        if self.is_over.load(Ordering::SeqCst) {
+            return agent.shutdown(Shutdown::Both);
+        }
+        self.emit(Event::AgentConnected);
+        for report in frame::receive_all(agent) {
+            self.emit(match report {
+                AgentReport::Signalled(signal) => Event::HostSignalled(host.name.clone(), signal),
+                AgentReport::WrapperEnded(rank) => Event::WrapperEnded(rank),
+            });
+        }
+        Ok(())
+    }
+
     fn serve_wrapper(&self, rank: Rank, connection: Connection) -> io::Result<()> {
-        connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
         Server::acknowledge(&connection)?;
+        let hostname: String = frame::receive(BufReader::new(&connection))?;
+        // The user's flags can have mpirun put a rank on another host than we would.
+        let mut hosts = std::iter::once(self.host_of(rank)).chain(&self.hosts);
+        let host = hosts.find(|host| host.hostname == hostname).unwrap_or(self.host_of(rank));
+        frame::send(&connection, &host.program)?;
         let taken = self.ranks[rank].wrapper.set(connection);
         taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
         self.emit(Event::WrapperConnected(rank));
@@ -152,14 +240,14 @@ impl Connections {
         Ok(())
     }
 
-    fn serve_member(&self, rank: Rank, pid: i32, connection: Connection) -> io::Result<()> {
-        connection.set_write_timeout(Some(ORDER_TIMEOUT))?;
+    fn serve_member(&self, rank: Rank, pid: i32, connection: Arc<Connection>) -> io::Result<()> {
         Server::acknowledge(&connection)?;
-        frame::send(&connection, &self.survives)?;
-        let taken = self.ranks[rank].member.set(connection);
-        taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
+        frame::send(&*connection, &self.survives)?;
+        let member = &self.ranks[rank].member;
+        let earlier = member.lock().unwrap_or_else(PoisonError::into_inner).replace(connection.clone());
+        let _ = earlier.map(|earlier| earlier.shutdown(Shutdown::Both));
         self.emit(Event::Attached(rank, pid));
-        for heartbeat in frame::receive_all(self.ranks[rank].member.wait()) {
+        for heartbeat in frame::receive_all(&*connection) {
             self.emit(Event::Heartbeat(rank, heartbeat));
         }
         Ok(())

@@ -23,11 +23,10 @@ pub enum JobError {
     },
     /// With mpirun's exit, unless bfrun gave up waiting for it.
     Mpirun(Option<Exit>),
-    DaemonFailed {
+    HostSignalled {
         host: String,
-        exit: Exit,
+        signal: i32,
     },
-    StrangeDaemon(OsString),
     Signalled(i32),
     Output(OutputError),
     System(SystemError),
@@ -51,7 +50,7 @@ impl JobError {
 
     /// Whether starting the job again might help.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Fault(_) | Self::Mpirun(_) | Self::DaemonFailed { .. })
+        matches!(self, Self::Fault(_) | Self::Mpirun(_) | Self::HostSignalled { .. })
     }
 }
 
@@ -79,14 +78,9 @@ impl Diagnose for JobError {
                 let Some(exit) = exit else { return error };
                 error.cause(format!("mpirun {exit}")).exit_code(exit.code())
             }
-            Self::DaemonFailed { host, exit } => Diagnosis::new(format!(
-                "Open MPI's daemon on {host} {exit} before its ranks started"
-            ))
-            .hint(SEE_MPIRUN),
-            Self::StrangeDaemon(words) => {
-                Diagnosis::new("mpirun asked for something other than one daemon on each host")
-                    .cause(format!("it asked for: {}", words.display()))
-                    .hint("give hosts and ssh options to bfrun, rather than in --extra-mpi-flags")
+            Self::HostSignalled { host, signal } => {
+                let error = Self::Signalled(*signal).diagnose();
+                Diagnosis { error: format!("{} on {host}", error.error), ..error }
             }
             Self::Signalled(signal) => {
                 Diagnosis::new(format!("the job was stopped by {}", signal_name(*signal)))

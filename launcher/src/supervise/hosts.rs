@@ -1,87 +1,84 @@
-//! The hosts of a running job: has each agent start Open MPI's process, and tells when one ends.
+//! The hosts of a running job: has each agent start its part, and tells when one is lost.
 
-use std::ffi::OsString;
-use std::io;
+use std::sync::Arc;
 
-use bluefog_control::{Server, Stream, random_token};
+use bluefog_control::Stream;
 use crossbeam_channel::Sender;
 
-use super::error::JobError;
+use super::connections::Connections;
 use super::job::Event;
-use crate::agent::{self, Agent, Scratch};
+use crate::agent::{self, Agent};
+use crate::diagnosis::{Context, SystemError};
+use crate::hosts::{Access, Host};
 use crate::output::{Printer, Source};
-use crate::plan::Plan;
-use crate::plan::daemon::{Daemon, without_false_alarm};
-use crate::probe::network::Endpoint;
-use crate::process::Exit;
-use crate::protocol::{LaunchSpec, Request};
-use crate::variables::Environment;
+use crate::plan::{Plan, Site};
+use crate::protocol::{Request, socket_name};
+use crate::scratch::Scratch;
+use crate::tunnel;
 
-/// A host that has passed the checks.
-pub struct CheckedHost {
-    pub agent: Agent,
-    pub endpoint: Option<Endpoint>,
-    /// Still without a command and a token.
-    pub spec: LaunchSpec,
-}
-
-pub struct Hosts<'a> {
-    plan: &'a Plan<'a>,
-    hosts: Vec<CheckedHost>,
+pub struct Hosts {
+    agents: Vec<Agent>,
     /// The launching host's folders, in case its agent is killed.
     _scratch: Scratch,
 }
 
-impl<'a> Hosts<'a> {
-    /// Starts mpirun, which will ask for the daemons.
+impl Hosts {
     pub fn start(
-        plan: &'a Plan,
-        mut hosts: Vec<CheckedHost>,
-        server: &Server,
+        plan: &Plan,
+        mut agents: Vec<Agent>,
+        sites: &[Site],
+        connections: &Arc<Connections>,
         printer: &Printer,
         events: &Sender<Event>,
-    ) -> io::Result<Self> {
-        for (CheckedHost { agent, spec, .. }, host) in hosts.iter_mut().zip(plan.hosts.clone()) {
-            spec.token = random_token()?; // Hosts may share their temporary folder.
-            let control = server.environment().map(|(name, it)| (name.into(), Some(it.into())));
-            spec.environment.extend(control);
+    ) -> Result<Self, SystemError> {
+        let (hosts, sender, ours) = (plan.hosts.clone(), events.clone(), &sites[plan.local()]);
+        let on_lost = move |index: usize| _ = sender.send(lost(&hosts[index]));
+        let tunnel = ours.endpoint.as_ref().map(|endpoint| {
+            let others: Vec<_> = (0..sites.len()).filter(|&index| index != plan.local()).collect();
+            let name = socket_name(&plan.job, &ours.info.hostname);
+            tunnel::listen(endpoint.address, name, &others, plan.options.host_timeout(), on_lost)
+        });
+        let tunnel = tunnel.transpose().context("listen for the other hosts")?;
+
+        for (index, (agent, host)) in agents.iter_mut().zip(plan.hosts.clone()).enumerate() {
             if let Some(output) = agent.take_output() {
                 let source = Source { rank: None, stream: Stream::Stderr };
                 printer.attach(source, output, without_false_alarm);
             }
-            let events = events.clone();
-            agent.on_end(move |exit| {
-                let _ = events.send(match host.is_local() {
-                    true => Event::MpirunEnded(exit.unwrap_or(Exit::Code(1))),
-                    false => Event::HostEnded(host.name, host.ranks, exit),
-                });
+            let (events, connections) = (events.clone(), connections.clone());
+            agent.on_end(move |exit| match exit {
+                Some(exit) => _ = events.send(Event::MpirunEnded(exit)),
+                // An ssh may break while its agent goes on. The tunnel tells whether it does.
+                None if host.access == Access::Ssh && connections.has_agent(index) => {}
+                None => _ = events.send(lost(&host)),
             });
         }
-        let CheckedHost { agent, spec, .. } = &mut hosts[plan.local()];
-        spec.command = plan.mpirun.clone();
-        agent.send(Request::Launch(spec.clone()));
-        let scratch = Scratch::new(&spec.token, &Environment::current());
-        Ok(Self { plan, hosts, _scratch: scratch })
-    }
-
-    /// `words` are what mpirun would have given to ssh. Each host runs one daemon at most.
-    pub fn start_daemon(&mut self, words: &[OsString]) -> Result<(), JobError> {
-        let daemon = Daemon::parse(words, &self.plan.labels);
-        let daemon = daemon.filter(|it| self.hosts[it.host].spec.command.is_empty());
-        let mut daemon = daemon.ok_or_else(|| JobError::StrangeDaemon(words.join(" ".as_ref())))?;
-        let endpoint = |index: usize| self.hosts[index].endpoint.as_ref();
-        if let Some((ours, theirs)) = endpoint(self.plan.local()).zip(endpoint(daemon.host)) {
-            daemon.rename_interface(&ours.interface, &theirs.interface);
+        // The wrappers that mpirun starts need their hosts' agents to listen already.
+        let is_held = |index: usize| plan.mpirun.is_some() && index == plan.local();
+        for (index, agent) in agents.iter().enumerate().filter(|(index, _)| !is_held(*index)) {
+            agent.send(Request::Launch(plan.spec(index, sites, tunnel.as_ref())));
         }
-        let CheckedHost { agent, spec, .. } = &mut self.hosts[daemon.host];
-        spec.command = daemon.command;
-        spec.environment.extend(daemon.environment.into_iter().map(|(name, it)| (name, Some(it))));
-        agent.send(Request::Launch(spec.clone()));
-        Ok(())
+        Ok(Self { agents, _scratch: Scratch(ours.info.folders.clone()) })
     }
 
-    /// Has the agents remove what is left, and waits for that.
-    pub fn finish(self) {
-        agent::shut_down(self.hosts.into_iter().map(|host| host.agent));
+    /// Call this once the agents of all other hosts have connected.
+    pub fn start_mpirun(&self, plan: &Plan, sites: &[Site]) {
+        self.agents[plan.local()].send(Request::Launch(plan.spec(plan.local(), sites, None)));
     }
+
+    /// Waits for the agents to remove what is left. They must have been disconnected.
+    pub fn finish(self) {
+        agent::shut_down(self.agents);
+    }
+}
+
+fn lost(host: &Host) -> Event {
+    Event::HostLost(host.name.clone(), host.ranks.clone())
+}
+
+/// Drops a warning that mpirun 5 gives whenever its ssh starts quickly, and itself ignores.
+fn without_false_alarm(output: &[u8]) -> Vec<u8> {
+    let lines = output.split_inclusive(|&byte| byte == b'\n');
+    let is_alarm = |line| String::from_utf8_lossy(line).contains("plm:ssh: Warning: setpgid(");
+    lines.filter(|line| !is_alarm(line)).flatten().copied().collect()
 }

@@ -4,13 +4,12 @@
 //! A stop has three steps. The ranks hear of any death, then get a signal, and are killed once the
 //! grace period is over.
 
-use std::ffi::OsString;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use bluefog_control::{Heartbeat, Loss, Notice, Rank};
-use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::error::JobError;
 use crate::losses::{Decision, Fault, Policy};
@@ -26,6 +25,8 @@ const MPIRUN_EXIT: Duration = Duration::from_secs(3);
 const KILLED_OUTPUT: Duration = Duration::from_secs(1);
 /// A signal that is repeated sooner than this is one signal, which a script has passed on as well.
 const DUPLICATE_SIGNAL: Duration = Duration::from_millis(50);
+/// The same for one that several hosts report.
+const SHARED_SIGNAL: Duration = Duration::from_secs(2);
 
 pub enum Event {
     WrapperConnected(Rank),
@@ -35,15 +36,20 @@ pub enum Event {
     Attached(Rank, i32),
     Heartbeat(Rank, Heartbeat),
     Notice(Rank, Notice),
-    /// bfrun is asked to stop.
+    /// The library in a rank has begun to wait for the others.
+    Arrived(Rank),
+    /// An agent has seen its wrapper's process end, which may never have connected.
+    WrapperEnded(Rank),
+    AgentConnected,
+    /// bfrun has got a signal.
     Signal(i32),
+    /// The agent on this host has.
+    HostSignalled(String, i32),
     /// bfrun itself cannot go on.
     Failed(JobError),
-    /// mpirun wants a daemon on another host. The event loop deals with that.
-    DaemonWanted(Vec<OsString>),
     MpirunEnded(Exit),
-    /// Open MPI's daemon on the host with these ranks has ended. `None` if the agent is lost.
-    HostEnded(String, Range<Rank>, Option<Exit>),
+    /// The agent of the host with these ranks has ended, or is out of reach.
+    HostLost(String, Range<Rank>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +87,9 @@ struct Timers {
 pub struct Job<'a> {
     options: &'a Options,
     timeouts: Timeouts,
+    uses_mpirun: bool,
+    /// The last signal that was passed on to the ranks: when, and whether a host had reported it.
+    passed_on: Option<(i32, Instant, bool)>,
     wrappers: Vec<Wrapper>,
     timers: Timers,
     actions: Vec<Action>,
@@ -91,10 +100,12 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(ranks: usize, options: &'a Options, timeouts: Timeouts) -> Self {
+    pub fn new(ranks: usize, options: &'a Options, timeouts: Timeouts, uses_mpirun: bool) -> Self {
         Self {
             options,
             timeouts,
+            uses_mpirun,
+            passed_on: None,
             wrappers: vec![Wrapper::Expected; ranks],
             timers: Timers::default(),
             actions: Vec::new(),
@@ -108,7 +119,7 @@ impl<'a> Job<'a> {
         match event {
             Event::WrapperConnected(rank) if self.policy.stopped_at.is_none() => {
                 self.wrappers[rank] = Wrapper::Running;
-                self.order([rank], Order::Start(self.options.command.clone()));
+                self.order([rank], Order::Start);
             }
             Event::Report(rank, report) => self.handle_report(now, rank, report),
             Event::WrapperDisconnected(rank) => {
@@ -123,11 +134,16 @@ impl<'a> Job<'a> {
                 self.order([rank], Order::Attached(pid));
                 self.policy.handle_attach(now, rank);
             }
-            // The first two come too late: the job is stopping, or the rank has ended.
-            Event::WrapperConnected(_) | Event::Attached(..) | Event::DaemonWanted(_) => {}
+            Event::WrapperEnded(rank) if self.wrappers[rank] == Wrapper::Expected => {
+                self.policy.handle_fault(now, Fault::WrapperKilled(rank));
+            }
+            Event::Arrived(rank) => self.policy.handle_arrival(rank),
             Event::Heartbeat(rank, heartbeat) => self.policy.handle_heartbeat(now, rank, heartbeat),
             Event::Notice(rank, notice) => self.policy.handle_notice(now, rank, notice),
+            Event::Signal(signal @ (SIGUSR1 | SIGUSR2)) => self.pass_on(now, signal, false),
+            Event::HostSignalled(_, signal @ (SIGUSR1 | SIGUSR2)) => self.pass_on(now, signal, true),
             Event::Signal(signal) => self.handle_signal(now, signal),
+            Event::HostSignalled(host, signal) => self.stop(now, JobError::HostSignalled { host, signal }),
             Event::Failed(error) => self.stop(now, error),
             Event::MpirunEnded(exit) => {
                 if exit != Exit::SUCCESS || !self.all_are(Wrapper::Released) {
@@ -138,16 +154,12 @@ impl<'a> Job<'a> {
                 }
                 self.give_up_by(now);
             }
-            Event::HostEnded(host, ranks, None) => {
+            Event::HostLost(host, ranks) if !self.all_are(Wrapper::Released) => {
                 self.policy.handle_fault(now, Fault::HostLost { host, first_rank: ranks.start });
             }
-            Event::HostEnded(host, ranks, Some(exit)) => {
-                // mpirun would wait for ever for a daemon that never connected. It notices others.
-                let is_early = self.wrappers[ranks].iter().all(|&it| it == Wrapper::Expected);
-                if is_early && exit != Exit::SUCCESS {
-                    self.stop(now, JobError::DaemonFailed { host, exit });
-                }
-            }
+            // The first three come too late: the job is stopping or over, or the rank has ended.
+            Event::WrapperConnected(_) | Event::HostLost(..) | Event::Attached(..) => {}
+            Event::WrapperEnded(_) | Event::AgentConnected => {}
         }
     }
 
@@ -171,15 +183,22 @@ impl<'a> Job<'a> {
             matches!(self.wrappers[rank], Wrapper::Running | Wrapper::CleaningUp)
                 && !self.policy.is_cut_off(now, rank)
         };
-        let needs_mpirun =
+        // A job that succeeds, or that mpirun ends, is over only when it gives up.
+        let goes_on =
             self.policy.fault.is_none() && matches!(self.error, None | Some(JobError::Mpirun(_)));
         self.timers.give_up.is_some_and(|at| now >= at)
-            || !(needs_mpirun || (0..self.wrappers.len()).any(is_busy))
+            || !(goes_on || (0..self.wrappers.len()).any(is_busy))
     }
 
     /// The ranks that have started, and whose end no wrapper has reported.
-    pub fn running(&self) -> Vec<Rank> {
+    fn running(&self) -> Vec<Rank> {
         (0..self.wrappers.len()).filter(|&rank| self.wrappers[rank] == Wrapper::Running).collect()
+    }
+
+    /// The ranks whose output may be incomplete.
+    pub fn unfinished(&self) -> Vec<Rank> {
+        let is_finished = |rank: Rank| matches!(self.wrappers[rank], Wrapper::CleanedUp | Wrapper::Released);
+        (0..self.wrappers.len()).filter(|&rank| !is_finished(rank)).collect()
     }
 
     pub fn into_outcome(self) -> Result<(), JobError> {
@@ -200,6 +219,17 @@ impl<'a> Job<'a> {
                 self.give_up_by(now + MPIRUN_EXIT + KILLED_OUTPUT);
             }
             Report::CleanedUp => self.wrappers[rank] = Wrapper::CleanedUp,
+        }
+    }
+
+    /// Slurm sends a warning to bfrun, to some hosts or to all, and every rank should get it once.
+    fn pass_on(&mut self, now: Instant, signal: i32, is_reported: bool) {
+        let is_echo = self.passed_on.is_some_and(|(earlier, at, was_reported)| {
+            earlier == signal && now < at + SHARED_SIGNAL && (is_reported || was_reported)
+        });
+        if !is_echo {
+            self.passed_on = Some((signal, now, is_reported));
+            self.order(self.running(), Order::Signal(signal));
         }
     }
 
@@ -283,16 +313,9 @@ impl<'a> Job<'a> {
         (!ranks.is_empty()).then(|| format!("rank{plural} {}", listed(&ranks, ", ")))
     }
 
-    /// Lets mpirun see the ranks that succeeded, since it knows who skipped `MPI_Finalize`. In a
-    /// job that survives losses they may have had to skip it, so mpirun sees none.
+    /// Lets the wrappers of the ranks that have ended go. An mpirun then sees who skipped
+    /// `MPI_Finalize`.
     fn release(&mut self, now: Instant) {
-        if self.policy.survives() {
-            if self.all_are(Wrapper::CleanedUp) {
-                self.policy.handle_end();
-                self.give_up_by(now);
-            }
-            return;
-        }
         for (rank, wrapper) in self.wrappers.iter_mut().enumerate() {
             if *wrapper == Wrapper::CleanedUp {
                 *wrapper = Wrapper::Released;
@@ -300,7 +323,8 @@ impl<'a> Job<'a> {
             }
         }
         if self.all_are(Wrapper::Released) {
-            self.give_up_by(now + MPIRUN_EXIT);
+            self.policy.handle_end();
+            self.give_up_by(if self.uses_mpirun { now + MPIRUN_EXIT } else { now });
         }
     }
 

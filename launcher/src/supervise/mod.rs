@@ -5,6 +5,7 @@ mod connections;
 mod error;
 mod hosts;
 mod job;
+mod meeting;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,17 +14,16 @@ use std::time::Instant;
 
 use bluefog_control::Server;
 use crossbeam_channel::{Receiver, after, at, never, select, unbounded};
-use rustix::process::Resource;
 use signal_hook::consts::signal::*;
 
+use crate::agent::Agent;
 use crate::diagnosis::{Context, Diagnose};
 use crate::output::{OutputError, Printer, Tee, print_notice};
-use crate::plan::Plan;
-use crate::process;
-use crate::protocol::Order;
+use crate::plan::{Plan, Site};
+use crate::process::{self, Received};
+use crate::protocol::{Order, socket_name};
 use connections::Connections;
 use error::JobError;
-pub use hosts::CheckedHost;
 use hosts::Hosts;
 use job::{Action, Event, Job};
 
@@ -32,7 +32,8 @@ const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 /// Returns when nothing is left of the job. A stopping signal sets `was_signalled`, even later.
 pub fn run(
     plan: &Plan,
-    hosts: Vec<CheckedHost>,
+    agents: Vec<Agent>,
+    sites: &[Site],
     tee: Tee,
     was_signalled: &Arc<AtomicBool>,
 ) -> Result<(), JobError> {
@@ -42,28 +43,28 @@ pub fn run(
     for &signal in watched.iter().filter(|signal| STOPPING.contains(signal)) {
         signal_hook::flag::register(signal, was_signalled.clone()).context("handle signals")?;
     }
-    process::raise_limit(Resource::Nofile); // Each rank takes six descriptors.
-    let network = hosts[plan.local()].endpoint.as_ref().map(|endpoint| endpoint.address);
-    let server = Server::bind(plan.ranks(), network).context("listen for the ranks")?;
+    let name = socket_name(&plan.job, &sites[plan.local()].info.hostname);
+    let server = Server::bind(&name).context("listen for the ranks")?;
     let (sender, events) = unbounded();
-    let (printer, output_errors) = Printer::start();
-    let mut hosts =
-        Hosts::start(plan, hosts, &server, &printer, &sender).context("start the job")?;
-    let connections = Connections::serve(server, plan, sender, printer.clone(), tee);
+    let (printer, output_errors) = Printer::start(plan.stdin());
+    let connections = Connections::serve(server, plan, sites, sender.clone(), printer.clone(), tee);
+    let hosts = Hosts::start(plan, agents, sites, &connections, &printer, &sender)?;
 
-    let mut job = Job::new(plan.ranks(), plan.options, plan.timeouts);
+    let mut job = Job::new(plan.ranks(), plan.options, plan.timeouts, plan.mpirun.is_some());
+    // Under --mpi, how many agents have yet to connect before mpirun may start.
+    let mut awaited = plan.mpirun.as_ref().map(|_| sites.len() - 1);
     while !job.is_over(Instant::now()) {
+        if awaited.take_if(|count| *count == 0).is_some() {
+            hosts.start_mpirun(plan, sites);
+        }
         let event = select! {
-            recv(events) -> event => match event {
-                Ok(Event::DaemonWanted(words)) => hosts.start_daemon(&words).err().map(Event::Failed),
-                event => event.ok(),
-            },
+            recv(events) -> event => event.ok(),
             recv(signals) -> signal => signal.ok().and_then(|it| route_signal(it, &connections)),
             recv(output_errors) -> error => error.ok().map(JobError::Output).map(Event::Failed),
             recv(job.poll_deadline().map_or(never(), at)) -> _ => None,
         };
-        if let Some(Event::HostEnded(_, ranks, None)) = &event {
-            ranks.clone().for_each(|rank| connections.disconnect(rank));
+        if let (Some(Event::AgentConnected), Some(count)) = (&event, &mut awaited) {
+            *count -= 1;
         }
         let now = Instant::now();
         event.into_iter().for_each(|event| job.handle(now, event));
@@ -76,19 +77,15 @@ pub fn run(
         }
     }
     let (has_signal, summary) = (job.signalled_at.is_some(), job.policy.summary());
-    let (running, outcome) = (job.running(), job.into_outcome());
-    let is_explained = match outcome {
-        Ok(()) => plan.options.min_ranks.is_some(),
-        Err(JobError::Mpirun(_) | JobError::DaemonFailed { .. }) => false,
-        Err(_) => true,
-    };
-    if is_explained && !plan.options.verbose {
+    let (unfinished, outcome) = (job.unfinished(), job.into_outcome());
+    let is_explained = !matches!(outcome, Ok(()) | Err(JobError::Mpirun(_)));
+    if plan.mpirun.is_some() && is_explained && !plan.options.verbose {
         printer.mute_mpirun(); // All it can add is a complaint about being killed.
     }
-    hosts.finish();
-    // Wrappers remain only if an agent was killed.
+    connections.disconnect_agents();
     (0..plan.ranks()).for_each(|rank| connections.disconnect(rank));
-    running.into_iter().for_each(|rank| connections.abandon_output(rank));
+    hosts.finish();
+    unfinished.into_iter().for_each(|rank| connections.abandon_output(rank));
 
     let end_line = outcome.is_err() || summary.is_some();
     thread::spawn(move || printer.finish(end_line));
@@ -101,17 +98,14 @@ pub fn run(
     })
 }
 
-/// Passes on the signals that do not stop the job.
-fn route_signal(signal: i32, connections: &Connections) -> Option<Event> {
-    match signal {
-        _ if STOPPING.contains(&signal) => return Some(Event::Signal(signal)),
-        SIGTSTP => {
-            connections.order_all(&Order::Signal(SIGSTOP));
-            let _ = signal_hook::low_level::raise(SIGSTOP);
-            connections.order_all(&Order::Signal(SIGCONT));
-        }
-        _ => connections.order_all(&Order::Signal(signal)),
+/// Ctrl-Z suspends the ranks with bfrun. All else is for the job to decide.
+fn route_signal(signal: Received, connections: &Connections) -> Option<Event> {
+    if signal.number != SIGTSTP {
+        return Some(Event::Signal(signal.number));
     }
+    connections.order_all(&Order::Signal(SIGSTOP));
+    let _ = signal_hook::low_level::raise(SIGSTOP);
+    connections.order_all(&Order::Signal(SIGCONT));
     None
 }
 
@@ -121,7 +115,7 @@ fn await_output(
     mut outcome: Result<(), JobError>,
     was_signalled: bool,
     errors: &Receiver<OutputError>,
-    signals: &Receiver<i32>,
+    signals: &Receiver<Received>,
 ) -> Result<(), JobError> {
     let mut limit = was_signalled.then(|| after(plan.timeouts.last_output));
     loop {
@@ -130,8 +124,8 @@ fn await_output(
                 Ok(error) => outcome = outcome.and(Err(JobError::Output(error))),
                 Err(_) => return outcome,
             },
-            recv(signals) -> signal => if let Ok(signal) = signal && STOPPING.contains(&signal) {
-                outcome = outcome.and(Err(JobError::Signalled(signal)));
+            recv(signals) -> signal => if let Ok(it) = signal && STOPPING.contains(&it.number) {
+                outcome = outcome.and(Err(JobError::Signalled(it.number)));
                 limit.get_or_insert_with(|| after(plan.timeouts.last_output));
             },
             recv(limit.clone().unwrap_or(never())) -> _ => {

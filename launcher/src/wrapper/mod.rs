@@ -1,60 +1,71 @@
-//! The rank wrapper: the process that mpirun starts for each rank. It runs the user's command,
-//! relays its input and output, and reports its exit to bfrun.
+//! The rank wrapper: the process that an agent, or mpirun, starts for each rank. It runs the user's
+//! command, relays its input and output, and reports its exit to bfrun.
 //!
-//! A wrapper stays until bfrun releases it, even after its rank has ended. So mpirun never sees a
-//! rank fail, and bfrun alone decides when and how the other ranks stop.
+//! A wrapper stays until bfrun releases it, even after its rank has ended. So an mpirun never sees
+//! a rank fail, and bfrun alone decides when and how the other ranks stop.
 
+mod environment;
+mod relays;
 mod signals;
 
 use std::ffi::OsString;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::BufReader;
 use std::process::{Command, Stdio};
-use std::thread::{self, JoinHandle};
 
-use bluefog_control::{Client, Connection, Purpose, Stream, frame};
+use bluefog_control::{Client, Connection, Purpose, frame};
 use crossbeam_channel::{Receiver, select};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Signal};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
+use self::relays::Relays;
 use self::signals::RankProcess;
-use crate::agent::passthrough;
 use crate::diagnosis::{Context, Failure, SystemError};
 use crate::options::UsageError;
-use crate::process::{self, Exit, ProcessTree};
-use crate::protocol::{Order, Report, WRAPPER_MODE};
+use crate::probe::system::hostname;
+use crate::process::{self, Exit, ProcessTree, Received};
+use crate::protocol::{Order, Program, Report, WRAPPER_MODE, socket_name};
 use crate::timeouts::Timeouts;
 use crate::variables::Environment;
 
-/// Returns the code that mpirun is to see: the rank's, once released, and otherwise 1.
-pub fn run() -> Result<u8, Failure> {
-    let client = Client::of_rank().ok_or(UsageError::internal(WRAPPER_MODE))?;
-    let control = client.connect(Purpose::Wrapper, None).context("reach bfrun")?;
-    let orders = frame::subscribe(control.try_clone().context("read bfrun's orders")?);
-    let Some(Order::Start(command)) = orders.iter().find(|it| matches!(it, Order::Start(_))) else {
+/// Returns the rank's exit code once released, and otherwise 1.
+pub fn run(arguments: &[OsString]) -> Result<u8, Failure> {
+    let job = arguments.first().and_then(|job| job.to_str());
+    let client = job.and_then(|job| Client::of_rank_at(socket_name(job, &hostname())));
+    let client = client.ok_or(UsageError::internal(WRAPPER_MODE))?;
+    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    // If bfrun is gone, the job is over already, and there is nobody to tell.
+    let Ok(control) = client.connect(Purpose::Wrapper, None) else { return Ok(1) };
+    let mut reader = BufReader::new(control.try_clone().context("read bfrun's orders")?);
+    let program = frame::send(&control, &hostname()).and_then(|()| frame::receive(&mut reader));
+    let orders = frame::subscribe(reader);
+    let Some(program) = program.ok().filter(|_| orders.iter().any(|it| it == Order::Start)) else {
         return Ok(1);
     };
-    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
-    let wrapper = Wrapper { control, orders, signals, tree: ProcessTree::adopt()? };
-    Ok(wrapper.run_rank(&client, &command)?.map_or(1, Exit::code))
+    let wrapper = Wrapper { program, control, orders, signals, tree: ProcessTree::adopt()? };
+    Ok(wrapper.run_rank(&client)?.map_or(1, Exit::code))
 }
 
 struct Wrapper {
+    program: Program,
     control: Connection,
     orders: Receiver<Order>,
-    signals: Receiver<i32>,
+    signals: Receiver<Received>,
     tree: ProcessTree,
 }
 
 impl Wrapper {
-    fn run_rank(&self, client: &Client, words: &[OsString]) -> Result<Option<Exit>, SystemError> {
+    fn run_rank(&self, client: &Client) -> Result<Option<Exit>, SystemError> {
         let (relays, [stdout, stderr]) =
             Relays::connect(client).context("relay the rank's output")?;
-        let stdin = input(client).context("relay the rank's input")?;
-        let environment = passthrough::unpack(&Environment::current());
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).env_clear().envs(&environment.0);
+        let stdin = match client.number == self.program.stdin {
+            true => relays::input(client).context("relay the rank's input")?,
+            false => Stdio::null(),
+        };
+        process::raise_limit(Resource::Memlock); // InfiniBand pins the memory that it sends.
+        let environment = environment::of_rank(&self.program, &Environment::current(), client);
+        let mut command = Command::new(&self.program.command[0]);
+        command.args(&self.program.command[1..]).env_clear().envs(&environment.0);
         command.stdin(stdin).stdout(stdout).stderr(stderr);
         let child = process::die_with_parent(process::new_session(&mut command)).spawn();
         drop(command); // It holds the rank's ends of the pipes.
@@ -83,14 +94,18 @@ impl Wrapper {
                         rank.signal(signal);
                     },
                     Order::Kill => self.tree.signal_all(Signal::KILL),
-                    Order::Start(_) | Order::Release => {}
+                    Order::Start | Order::Release => {}
                 },
-                recv(self.signals) -> signal => if signal != Ok(SIGCHLD) {
-                    self.report(Report::Aborted);
-                    return None;
+                recv(self.signals) -> signal => match signal.ok()? {
+                    signal if self.is_abort(signal) => {
+                        self.report(Report::Aborted);
+                        return None;
+                    }
+                    signal if signal.is_from_slurm() => rank.note_delivered(signal.number),
+                    _ => {}
                 },
             }
-            exit = self.tree.exit_of(command).or(exit);
+            exit = self.tree.reap().iter().find(|it| it.0 == command).map(|it| it.1).or(exit);
             if let Some(exit) = exit.filter(|_| !rank.is_stopping()) {
                 self.report(Report::Ended(exit));
                 return Some(exit);
@@ -104,70 +119,19 @@ impl Wrapper {
                 recv(self.orders) -> order => if let Ok(Order::Release) | Err(_) = order {
                     return order.is_ok();
                 },
-                recv(self.signals) -> signal => if signal != Ok(SIGCHLD) {
+                recv(self.signals) -> signal => if signal.is_ok_and(|it| self.is_abort(it)) {
                     return false;
                 },
             }
         }
     }
 
+    /// Any other signal was sent to all of a host's processes, and its agent reports it.
+    fn is_abort(&self, signal: Received) -> bool {
+        self.program.ranks.is_none() && matches!(signal.number, SIGHUP | SIGINT | SIGTERM)
+    }
+
     fn report(&self, report: Report) {
         let _ = frame::send(&self.control, &report); // If bfrun is gone, `orders` says so.
     }
-}
-
-/// bfrun's stdin for rank 0, and nothing for the others.
-fn input(client: &Client) -> io::Result<Stdio> {
-    if client.rank != 0 {
-        return Ok(Stdio::null());
-    }
-    let connection = client.connect(Purpose::Input, None)?;
-    let (reader, writer) = io::pipe()?;
-    thread::spawn(move || copy_while(&connection, &writer, || true));
-    Ok(reader.into())
-}
-
-/// Copies a rank's stdout and stderr to bfrun. The rank gets pipes rather than the sockets
-/// themselves, because `/dev/stdout` cannot be opened on a socket.
-struct Relays {
-    threads: Vec<JoinHandle<()>>,
-    running: PipeWriter,
-}
-
-impl Relays {
-    fn connect(client: &Client) -> io::Result<(Self, [PipeWriter; 2])> {
-        let (stopped, running) = io::pipe()?;
-        let mut threads = Vec::new();
-        let mut relay = |stream| -> io::Result<PipeWriter> {
-            let connection = client.connect(Purpose::Output(stream), None)?;
-            let (reader, writer) = io::pipe()?;
-            let stopped = stopped.try_clone()?;
-            threads.push(thread::spawn(move || {
-                copy_while(&reader, &connection, || has_more(&reader, &stopped));
-            }));
-            Ok(writer)
-        };
-        let pipes = [relay(Stream::Stdout)?, relay(Stream::Stderr)?];
-        Ok((Self { threads, running }, pipes))
-    }
-
-    /// Copies what is left, without waiting for an outsider that holds a pipe open.
-    fn finish(self) {
-        drop(self.running);
-        self.threads.into_iter().for_each(|thread| _ = thread.join());
-    }
-}
-
-fn has_more(pipe: &PipeReader, stopped: &PipeReader) -> bool {
-    let mut watched = [pipe, stopped].map(|fd| PollFd::new(fd, PollFlags::IN));
-    retry_on_intr(|| poll(&mut watched, None)).is_ok() && !watched[0].revents().is_empty()
-}
-
-/// Copies until either end closes or `ready` declines.
-fn copy_while(mut from: impl Read, mut to: impl Write, ready: impl Fn() -> bool) {
-    let mut buffer = vec![0; 1 << 16];
-    while ready()
-        && let Ok(length @ 1..) = from.read(&mut buffer)
-        && to.write_all(&buffer[..length]).is_ok()
-    {}
 }

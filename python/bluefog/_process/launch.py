@@ -1,4 +1,4 @@
-"""Reads this process's rank from the launcher that started it, unless that was `mpirun`.
+"""Reads this process's rank from the launcher that started it, unless `bfrun` or `mpirun` did.
 
 torchrun, `srun` and the like tell a process its rank, the job's size and one address, but do not
 connect the processes. `rendezvous.py` does that, with what is found here.
@@ -50,13 +50,19 @@ def spawn_index() -> int | None:
     return int(getattr(process, "_args", (None, 0))[1])
 
 
+def is_under_bfrun(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get("BLUEFOG_CONTROL"))
+
+
 def is_under_torchrun(environment: Mapping[str, str]) -> bool:
     """If `mpirun` or `srun` has started torchrun, their variables describe torchrun, not us."""
-    return "TORCHELASTIC_RUN_ID" in environment and "BLUEFOG_CONTROL" not in environment
+    return "TORCHELASTIC_RUN_ID" in environment and not is_under_bfrun(environment)
 
 
 def is_under_mpi(environment: Mapping[str, str]) -> bool:
     """Some clusters' `srun` always offers PMIx. A user who sets a secret wants it to be used."""
+    if is_under_bfrun(environment):
+        return "PMIX_RANK" in environment
     wants_secret = "SLURM_PROCID" in environment and environment.get("BLUEFOG_SECRET", "").strip()
     has_pmix = "PMIX_RANK" in environment and not wants_secret
     return ("OMPI_COMM_WORLD_SIZE" in environment or has_pmix) and not is_under_torchrun(
@@ -126,8 +132,8 @@ def _place(environment: Mapping[str, str]) -> tuple[int | None, int]:
 
 
 def find_launch(environment: Mapping[str, str]) -> Launch | None:
-    """None under MPI, for a process that is alone, and if no variable gives the rank."""
-    if is_under_mpi(environment):
+    """None under bfrun or MPI, for a process that is alone, and if no variable gives the rank."""
+    if is_under_bfrun(environment) or is_under_mpi(environment):
         return None
     rank, size = _place(environment)
     if size == 1 or rank is None:

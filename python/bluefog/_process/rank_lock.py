@@ -17,19 +17,26 @@ from contextlib import suppress
 
 from bluefog._process.launch import Launch
 
-#: Together they name one rank of a job under MPI.
-_VARIABLES = ("PMIX_NAMESPACE", "PMIX_RANK", "PMIX_SERVER_URI")
+#: Together they name one rank of a job under bfrun or MPI.
+_VARIABLES = (
+    "BLUEFOG_CONTROL",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
+    "PMIX_SERVER_URI",
+)
 _is_locked = False
 
 
 def lock_rank(launch: Launch | None, environment: Mapping[str, str]) -> None:
     """Become this rank's process, or raise `RuntimeError` if another is."""
     global _is_locked
-    of_mpi = sorted(item for item in environment.items() if item[0].startswith(_VARIABLES))
-    if _is_locked or not (launch.master or launch.is_on_one_host if launch else of_mpi):
+    named = sorted(item for item in environment.items() if item[0].startswith(_VARIABLES))
+    if _is_locked or not (launch.master or launch.is_on_one_host if launch else named):
         return
-    rank = launch.rank if launch else environment.get("PMIX_RANK")
-    identity = (os.geteuid(), launch) if launch else of_mpi
+    number = environment.get("OMPI_COMM_WORLD_RANK") or environment.get("PMIX_RANK")
+    rank = launch.rank if launch else number
+    identity = (os.geteuid(), launch) if launch else named
     # The lock is the name of an abstract socket, which needs no folder and ends with the process.
     address = f"\0bluefog-rank-{hashlib.sha256(ascii(identity).encode()).hexdigest()}"
     lock = socket.socket(socket.AF_UNIX)

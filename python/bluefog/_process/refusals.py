@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from bluefog._process.launch import (
     is_typed_under_srun,
+    is_under_bfrun,
     is_under_mpi,
     is_under_torchrun,
     process_group,
@@ -36,7 +37,8 @@ _LAUNCHERS = {
 def refuse_lone_process(environment: Mapping[str, str]) -> None:
     """For a job of one rank. Raise `RuntimeError` if the launcher has started more processes."""
     refuse_torch_spawn()
-    if "OMPI_COMM_WORLD_SIZE" in environment and is_under_mpi(environment):
+    is_under_mpirun = "OMPI_COMM_WORLD_SIZE" in environment and is_under_mpi(environment)
+    if is_under_bfrun(environment) or is_under_mpirun:
         # It has the last word, so that `bfrun -np 1` makes a job of one anywhere.
         return _refuse_any(["OMPI_COMM_WORLD_SIZE"], environment)
     if torch := process_group():
@@ -48,6 +50,17 @@ def refuse_lone_process(environment: Mapping[str, str]) -> None:
     is_task = environment.get("PMI_SIZE") == environment.get(_SRUN)
     _refuse_any([it for it in _LAUNCHERS if not (it == "PMI_SIZE" and is_task)], environment)
     _refuse_kubernetes(environment)
+
+
+def refuse_lone_mpi4py(environment: Mapping[str, str]) -> None:
+    """bfrun keeps Open MPI from starting without `--mpi`, but mpi4py may be built on another MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    is_among_others = is_under_bfrun(environment) and environment.get("WORLD_SIZE") != "1"
+    if mpi and is_among_others and not is_under_mpi(environment):
+        raise RuntimeError(
+            "this program uses mpi4py, whose world would have only this rank; start it with "
+            "`bfrun --mpi`"
+        )
 
 
 def refuse_torch_spawn() -> None:

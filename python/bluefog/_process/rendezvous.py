@@ -124,13 +124,18 @@ def meet(
         else:
             _keep_trying(join, deadline, place)
     except TimeoutError as error:
-        raise TimeoutError(
-            f"init on rank {launch.rank}: {error} in {timeout:g} s; every rank of the "
-            f"{launch.size} must call bf.init(), and BLUEFOG_TIMEOUT sets how long to wait"
-        ) from None
+        raise lateness(error, launch.rank, launch.size, timeout) from None
     except RuntimeError as error:
         raise RuntimeError(f"init on rank {launch.rank}: {error}") from None
     return rendezvous
+
+
+def lateness(error: TimeoutError, rank: object, size: object, timeout: float) -> TimeoutError:
+    """The error for a rank that has waited in vain. `error` says for whom."""
+    return TimeoutError(
+        f"init on rank {rank}: {error} in {timeout:g} s; every rank of the {size} must call "
+        "bf.init(), and BLUEFOG_TIMEOUT sets how long to wait"
+    )
 
 
 def _keep_trying(join: Callable[[], None], deadline: float, place: str) -> None:

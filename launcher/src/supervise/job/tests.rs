@@ -21,10 +21,10 @@ impl Script {
     /// A job whose first two ranks run.
     fn new(flags: &str) -> Self {
         let options = Box::leak(Box::new(options(&format!("{flags} true"))));
-        let job = Job::new(options.ranks, options, *WAITS);
+        let job = Job::new(options.ranks, options, *WAITS, options.cluster.mpi);
         let mut script = Self { job, now: Instant::now(), notices: Vec::new() };
         for rank in 0..2 {
-            let start = Action::Order(rank, Order::Start(vec!["true".into()]));
+            let start = Action::Order(rank, Order::Start);
             assert_eq!(script.send(Event::WrapperConnected(rank)), [start]);
         }
         script
@@ -91,7 +91,7 @@ fn tell(rank: Rank, dead: Rank, reason: &str) -> Action {
 
 #[test]
 fn success_waits_for_mpirun_but_not_for_ever() {
-    let mut script = Script::new("-np 2");
+    let mut script = Script::new("-np 2 --mpi");
     assert_eq!(script.end(0, 0), [Action::Order(0, Order::Release)]);
     assert_eq!(script.end(1, 0), [Action::Order(1, Order::Release)]);
     assert_eq!(script.exit_code(), None);
@@ -101,7 +101,7 @@ fn success_waits_for_mpirun_but_not_for_ever() {
 
 #[test]
 fn the_success_of_mpirun_alone_is_a_failure() {
-    let mut script = Script::new("-np 2");
+    let mut script = Script::new("-np 2 --mpi");
     script.end(0, 0);
     script.send(Event::MpirunEnded(Exit::SUCCESS));
     assert_eq!(script.exit_code(), Some(1));
@@ -159,7 +159,7 @@ fn a_signalled_job_waits_for_the_whole_grace_period() {
 
 #[test]
 fn an_abort_takes_the_code_of_mpirun() {
-    let mut script = Script::new("-np 2");
+    let mut script = Script::new("-np 2 --mpi");
     script.send(Event::Report(0, Report::Aborted));
     script.send(Event::WrapperDisconnected(0));
     script.end(1, 143);
@@ -169,16 +169,37 @@ fn an_abort_takes_the_code_of_mpirun() {
 }
 
 #[test]
-fn a_daemon_fails_the_job_only_before_its_ranks_and_a_lost_host_always() {
-    let cause = |ranks, exit| {
+fn a_wrapper_that_ends_before_it_connects_fails_the_job_and_so_does_a_lost_host() {
+    let cause = |event| {
         let mut script = Script::new("-np 3");
-        script.send(Event::HostEnded("b".into(), ranks, exit));
+        script.send(event);
         script.diagnosis().error
     };
-    let early = "Open MPI's daemon on b exited with code 1 before its ranks started";
-    assert_eq!(cause(2..3, Some(Exit::Code(1))), early);
-    assert_eq!(cause(1..3, Some(Exit::Code(1))), "");
-    assert_eq!(cause(1..3, None), "lost contact with b");
+    assert_eq!(cause(Event::WrapperEnded(2)), "the process that watched rank 2 was killed");
+    assert_eq!(cause(Event::WrapperEnded(1)), "");
+    assert_eq!(cause(Event::HostLost("b".into(), 1..3)), "lost contact with b");
+}
+
+#[test]
+fn a_warning_that_several_hosts_report_reaches_each_rank_once() {
+    let (mut script, reported) = (Script::new("-np 2"), || Event::HostSignalled("b".into(), SIGUSR1));
+    let to_all = [0, 1].map(|rank| Action::Order(rank, Order::Signal(SIGUSR1)));
+    assert_eq!(script.send(reported()), to_all);
+    assert_eq!([script.send(reported()), script.send(Event::Signal(SIGUSR1))], [[], []]);
+    script.wait(SHARED_SIGNAL);
+    for _ in 0..2 {
+        assert_eq!(script.send(Event::Signal(SIGUSR1)), to_all);
+    }
+}
+
+#[test]
+fn a_signal_to_every_process_is_not_a_second_signal() {
+    let mut script = Script::new("-np 2");
+    script.end(1, 0);
+    assert_eq!(script.send(Event::HostSignalled("a".into(), SIGTERM)), stop(0, SIGTERM));
+    for event in [Event::Signal(SIGTERM), Event::HostSignalled("b".into(), SIGTERM)] {
+        assert_eq!([script.wait(2 * DUPLICATE_SIGNAL), script.send(event)], [[], []]);
+    }
 }
 
 #[test]
@@ -193,7 +214,7 @@ fn a_silent_rank_is_announced_only_once_it_is_seen_to_be_dead() {
     let mut script = Script::of_members("--min-np 1");
     assert_eq!(script.beat_for(TIMEOUT), []);
     assert_eq!(script.beat_for(TIMEOUT), [Action::Order(1, Order::Kill)]);
-    assert_eq!(script.end(1, 137), [tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s")]);
+    assert_eq!(script.end(1, 137), [tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s"), Action::Order(1, Order::Release)]);
     script.send(Event::Notice(0, Notice::Finished));
     script.end(0, 0);
     assert_eq!(script.exit_code(), Some(0));
