@@ -40,7 +40,9 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let (agents, sites) = accept(&plan, findings)?;
     let tee = Tee::new(options, plan.ranks(), plan.restarts > 0)?;
     let was_signalled = Arc::default();
-    let Err(error) = supervise::run(&plan, agents, &sites, tee, &was_signalled) else { return Ok(()) };
+    let Err(error) = supervise::run(&plan, agents, &sites, tee, &was_signalled) else {
+        return Ok(());
+    };
     let mut failure = Failure(vec![error.diagnose()]);
     if let Some(host) = error.rank().and_then(|rank| plan.host_of(rank)) {
         failure.0[0].error += &format!(" (on {})", host.name);

@@ -48,8 +48,8 @@ pub use bluefog_control::{Loss, Member, Notice, notify};
 use command_line::Subcommand;
 use diagnosis::Failure;
 use output::print_text;
-use serde_json::json;
 use probe::{gpu, infiniband};
+use serde_json::json;
 
 /// Runs `bfrun` with these arguments, which exclude the program's name.
 ///

@@ -46,7 +46,7 @@ pub enum Request {
     /// Connect to each within the time, and reply with `Vec<Result<(), String>>`.
     Connect(Vec<Listener>, Duration),
     /// The last request. If it starts mpirun, reply with its `Exit`, once nothing is left of it.
-    Launch(LaunchSpec),
+    Launch(Box<LaunchSpec>),
 }
 
 /// An agent's part in the job.

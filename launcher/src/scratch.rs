@@ -7,13 +7,12 @@ use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 
-use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
 use crate::diagnosis::{Context, SystemError};
 use crate::variables::Environment;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Folders {
     /// For mpirun's session files.
     pub session: PathBuf,
@@ -26,13 +25,14 @@ impl Folders {
     pub fn choose(token: &str, environment: &Environment) -> Self {
         let temporary = environment.get("TMPDIR").and_then(|it| path::absolute(it).ok());
         let temporary = temporary.filter(|it| it.to_str().is_some());
-        let [temporary, tmp, shm] = [temporary.unwrap_or_default(), "/tmp".into(), "/dev/shm".into()];
-        let first = |all: [&PathBuf; 3]| all.into_iter().find(|it| is_writable(it)).cloned();
-        let session = first([&temporary, &tmp, &shm]).unwrap_or(tmp.clone());
-        let shared_memory = first([&shm, &temporary, &tmp]).unwrap_or(shm);
+        let [temporary, tmp, shm] =
+            [temporary.unwrap_or_default(), "/tmp".into(), "/dev/shm".into()];
+        let choose = |all: [&PathBuf; 3], name: String| {
+            all.into_iter().find(|folder| can_hold(folder, &name)).unwrap_or(&tmp).join(name)
+        };
         Self {
-            session: session.join(format!("bfrun-{token}")),
-            shared_memory: shared_memory.join(format!("bfrun-{token}-shm")),
+            session: choose([&temporary, &tmp, &shm], format!("bfrun-{token}")),
+            shared_memory: choose([&shm, &temporary, &tmp], format!("bfrun-{token}-shm")),
         }
     }
 }
@@ -59,6 +59,8 @@ impl Drop for Scratch {
     }
 }
 
-fn is_writable(folder: &Path) -> bool {
-    folder.is_dir() && access(folder, Access::WRITE_OK | Access::EXEC_OK).is_ok()
+/// Permissions alone do not show a full disk, or what root may do.
+fn can_hold(folder: &Path, name: &str) -> bool {
+    let trial = folder.join(name);
+    folder.is_absolute() && fs::create_dir(&trial).and_then(|()| fs::remove_dir(&trial)).is_ok()
 }

@@ -86,7 +86,8 @@ impl Job {
         let supervisor = supervisor
             .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
         let (timeout, is_interrupted) = (duration(timeout), Some(Box::new(has_signal_raised) as _));
-        let start = Start { transport, peers, timeout, is_interrupted, secret, network, supervisor };
+        let start =
+            Start { transport, peers, timeout, is_interrupted, secret, network, supervisor };
         let job = py.detach(|| bluefog_core::Job::join_with(start));
         let job = job.map_err(|error| setup_exception(py, error))?;
         // The tensors of unfinished calls outlive the interpreter, since we hold references to them.

@@ -32,7 +32,15 @@ def cut_round(start, seed, restarts, waits=()):
     `waits` has variables that shorten bfrun's own waits.
     """
     env = VARIABLES | dict(waits)
-    flags = ["--check-timeout", "3", "--max-restarts", str(int(restarts)), *HOSTS]
+    flags = [
+        "--check-timeout",
+        "3",
+        "--host-timeout",
+        "20",
+        "--max-restarts",
+        str(int(restarts)),
+        *HOSTS,
+    ]
     with start([*flags, *random_faults.arguments(seed, survives=restarts)], env=env) as job:
         job.wait_for(*(f"among{rank}_4" for rank in range(4)))
         time.sleep(seed % 7 / 20)

@@ -3,25 +3,22 @@
 import signal
 
 import pytest
-from bfrun_harness import BFRUN, PREEMPTED, TIMEOUT, UNTIDY, python, script
+from bfrun_harness import BFRUN, PREEMPTED, TIMEOUT, UNTIDY, each_start, python, script, wait_until
 
 JOB = ["-H", "node1,node2,node3", *python(3, UNTIDY)]
 READY = ["ready0", "ready1", "ready2"]
 
 
-def part(host, last_word=None, name=None):
-    """One of the job's processes on a host."""
-    (found,) = (
-        process
-        for process in host.processes()
-        if process.name() == (name or "bfrun") and (name or process.cmdline()[-1] == last_word)
-    )
+def part(host, name):
+    """The job's process on a host that has this name, or this first argument."""
+    (found,) = (it for it in host.processes() if name in (it.name(), *it.cmdline()[1:2]))
     return found
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_to_bfrun(start, number):
-    with start(JOB) as job:
+@each_start
+def test_a_signal_to_bfrun(start, flags, number):
+    with start([*flags, *JOB]) as job:
         job.wait_for(*READY)
         assert all(host.leftovers() for host in job.cluster.hosts)
         job.bfrun().send_signal(number)
@@ -40,37 +37,39 @@ def test_ranks_on_every_host_outlast_sigterm_and_save(start):
 
 
 @pytest.mark.parametrize(
-    ("number", "victim", "message"),
+    ("flags", "number", "victim", "message"),
     [
-        (
-            2,
-            {"last_word": "__wrapper"},
-            "error: the process that watched rank 1 was killed (on node2)",
-        ),
-        (2, {"name": "prted"}, "error: mpirun ended the job"),
-        (1, {"name": "prterun"}, "cause: mpirun was killed by SIGKILL"),
+        ([], 2, "__wrapper", "error: the process that watched rank 1 was killed (on node2)"),
+        ([], 2, "__agent", "error: lost contact with node2"),
+        (["--mpi"], 2, "prted", "error: mpirun ended the job"),
+        (["--mpi"], 1, "prterun", "cause: mpirun was killed by SIGKILL"),
     ],
 )
-def test_a_part_is_killed(cluster, start, number, victim, message):
-    with start(JOB) as job:
+def test_a_part_is_killed(cluster, start, flags, number, victim, message):
+    with start([*flags, *JOB]) as job:
         job.wait_for(*READY)
-        part(cluster[number], **victim).kill()
+        part(cluster[number], victim).kill()
         code, _, err = job.finish()
     assert code != 0
     assert message in err.splitlines()
 
 
-def test_a_login_is_killed(start):
+def test_the_job_outlives_a_login(start):
     with start(JOB) as job:
         job.wait_for(*READY)
         (ssh,) = (it for it in job.bfrun().children() if "node3" in it.cmdline())
         ssh.kill()
-        code, _, err = job.finish()
-    assert (code, err.splitlines()[-2]) == (1, "error: lost contact with node3")
+        wait_until(
+            lambda: (
+                "sshd" not in [it.name() for it in part(job.cluster[3], "__agent").parents()[:2]]
+            )
+        )
+        job.mark("go")
+        assert job.finish()[0] == 0
 
 
 def test_both_sides_of_a_cut_link_clean_up(cluster, start):
-    with start(JOB, env={"BFRUN_KEEPALIVE_MS": "1000", "IGNORED": "TERM"}) as job:
+    with start(["--host-timeout", "3", *JOB], env={"IGNORED": "TERM"}) as job:
         job.wait_for(*READY)
         with cluster.switch.changed(
             "ip link set main-3 nomaster", "ip link set main-3 master main"
@@ -86,11 +85,11 @@ def test_both_sides_of_a_cut_link_clean_up(cluster, start):
 def test_a_daemon_that_fails_at_once_does_not_hang_the_job(cluster, run, tmp_path):
     broken = script(tmp_path / "prted", "echo 'no libprrte' >&2; exit 3")
     with cluster[2].covered(BFRUN.with_name("prted"), broken):
-        code, _, err = run(["-np", "2", "-H", "node1,node2", "true"])
-    error = "error: Open MPI's daemon on node2 exited with code 3 before its ranks started"
-    assert (code, err.splitlines()[:2]) == (1, ["no libprrte", error])
+        code, _, err = run(["--mpi", "-np", "2", "-H", "node1,node2", "true"])
+    assert code != 0
+    assert {"no libprrte", "error: mpirun ended the job"} <= set(err.splitlines())
 
 
 def test_mpi_abort_on_another_host_gives_its_code(run):
     program = "from mpi4py import MPI; MPI.COMM_WORLD.Abort(5) if rank else time.sleep(600)"
-    assert run(["-H", "node1,node2", *python(2, program)])[0] == 5
+    assert run(["--mpi", "-H", "node1,node2", *python(2, program)])[0] == 5

@@ -1,4 +1,4 @@
-"""The library across hosts: shared memory within each, and MPI between them."""
+"""The library across hosts: shared memory within each, and TCP or MPI between them."""
 
 import pytest
 from bfrun_harness import python
@@ -104,15 +104,17 @@ WINDOWS = """
 
 
 @pytest.mark.parametrize(
-    ("hosts", "places", "transport"),
+    ("flags", "places", "transport"),
     [
-        ("node1,node2", "0.0 1.0", "auto"),
-        ("node2:3,node1,node3:2", "0.0 0.1 0.2 1.0 2.0 2.1", "auto"),
-        ("node1:2,node2", "0.0 0.1 1.0", "mpi"),
+        ("-H node1,node2", "0.0 1.0", "auto"),
+        ("-H node2:3,node1,node3:2", "0.0 0.1 0.2 1.0 2.0 2.1", "auto"),
+        ("-H node1:2,node2 --mpi", "0.0 0.1 1.0", "auto"),
+        ("-H node1:2,node2 --mpi", "0.0 0.1 1.0", "tcp"),
+        ("-H node1:2,node2", "0.0 0.1 1.0", "mpi"),
     ],
 )
-def test_exchanges_give_the_right_values(run, hosts, places, transport):
-    arguments = ["-H", hosts, *python(len(places.split()), EXCHANGE)]
+def test_exchanges_give_the_right_values(run, flags, places, transport):
+    arguments = [*flags.split(), *python(len(places.split()), EXCHANGE)]
     assert run(arguments, env={"BLUEFOG_TRANSPORT": transport}) == (0, f"{places}\n", "")
 
 

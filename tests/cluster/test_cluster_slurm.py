@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from bfrun_harness import BFRUN, PREEMPTED, UNTIDY, python
+from bfrun_harness import BFRUN, UNTIDY, python
 
 from cluster.slurm_service import slurm
 
@@ -58,20 +58,75 @@ def test_nothing_is_left_while_the_allocation_lasts(start, env, number):
         assert job.finish()[0] == 0
 
 
-def test_a_signal_to_the_batch_script_lets_ranks_on_every_node_save(start, env, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "name"),
+    [
+        ("--batch --signal=TERM", "SIGTERM"),
+        ("", "SIGTERM"),
+        ("--signal=USR1", "SIGUSR1"),
+        ("--full --signal=USR1", "SIGUSR1"),
+    ],
+)
+def test_slurms_signals_let_ranks_on_every_node_save(start, env, tmp_path, how, name):
+    program = """
+        import bluefog.numpy as bf
+        bf.init()
+        caught = []
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, lambda it, _: caught.append(signal.Signals(it).name))
+        mark(f"ready{rank}")
+        while not caught:
+            time.sleep(0.01)
+        time.sleep(3)
+        bf.barrier()
+        print("saved after", *caught)
+    """
     (tmp_path / "job").write_text('#!/bin/sh\nexec "$@"\n')
-    submit = """
+    submit = f"""
         id=$(sbatch --parsable --output=out --nodes=2 --ntasks=2 job "$@")
         until [ -e ready0 ] && [ -e ready1 ]; do sleep 0.05; done
-        scancel --batch --signal=TERM "$id"
-        until [ -e asked0 ] && [ -e asked1 ]; do sleep 0.05; done
-        touch go
+        scancel {how} "$id"
         while squeue --noheader | grep -q .; do sleep 0.05; done
     """
-    with start(python(2, PREEMPTED), wrapper=["sh", "-c", submit, "sh"], env=env) as job:
+    with start(python(2, program), wrapper=["sh", "-c", submit, "sh"], env=env) as job:
         assert job.finish()[0] == 0
-    assert (tmp_path / "out").read_text().endswith("error: the job was stopped by SIGTERM\n")
-    assert len(list(tmp_path.glob("saved?"))) == 2
+    out = (tmp_path / "out").read_text()
+    assert out.count(f"saved after {name}\n") == 2, out
+    assert ("error: the job was stopped by SIGTERM" in out) == (name == "SIGTERM"), out
+
+
+def test_a_heterogeneous_job_runs_on_all_its_components(run, env):
+    allocation = salloc(
+        "--nodelist=node2 --ntasks=1 --gpus=1 : --nodelist=node3 --ntasks=2 --gpus=2"
+    )
+    code, out, err = run(python(3, WHERE), wrapper=allocation, env=env)
+    assert (code, out.split()[:3]) == (0, ["node2:0", "node3:0,1", "node3:0,1"]), err
+
+
+def test_each_task_of_an_array_gets_its_own_gpus(run, env, tmp_path):
+    # Both tasks exist while either looks, and the first has been given more than the last.
+    (tmp_path / "job").write_text(
+        '#!/bin/sh\ntouch "in$SLURM_ARRAY_TASK_ID"\nuntil [ -e in1 ]; do sleep 0.05; done\n'
+        '"$@"\ntouch "done$SLURM_ARRAY_TASK_ID"\n'
+        "until [ -e done0 ] && [ -e done1 ]; do sleep 0.05; done\n"
+    )
+    flags = "--quiet --wait --output=out%a --array=0-1 --nodelist=node[2-3] --ntasks=2 --gpus=2"
+    assert run(python(2, WHERE), wrapper=["sbatch", *flags.split(), "job"], env=env)[0] == 0
+    outs = sorted((tmp_path / f"out{task}").read_text() for task in range(2))
+    assert outs == ["node2:0 node3:0 True\n", "node2:1 node3:1 True\n"]
+
+
+def test_ranks_started_from_an_interactive_step_see_all_the_gpus_of_their_host(run, env):
+    in_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    srun = ["srun", "--pty", "--nodelist=node2", "--ntasks=2", "--gpus-per-task=1"]
+    out = run(python(2, WHERE), wrapper=[*in_terminal, *srun], env=env)[1]
+    assert out.strip() == "node2:0,1 node2:0,1 True"
+
+
+def test_mpirun_starts_its_daemons_by_srun(run, env):
+    allocation = salloc("--nodelist=node[2-3] --ntasks-per-node=2 --gpus-per-task=1")
+    expected = "node2:0,1 node2:0,1 node3:0,1 node3:0,1 True\n"
+    assert run(["--mpi", *python(4, WHERE)], wrapper=allocation, env=env) == (0, expected, "")
 
 
 def test_srun_makes_one_job(run, env):

@@ -1,4 +1,4 @@
-"""Jobs across hosts without bfrun and MPI, and the TCP link on a bad network."""
+"""Jobs across hosts under other launchers, and the TCP link on a bad network."""
 
 import contextlib
 import sys
@@ -26,6 +26,7 @@ GOSSIP = """
         xs[:, steps % 100 :: 100] += np.arange(size, dtype=np.float32)[:, None]
         steps += 1
         rank or Path("steps").open("a").write("x")
+        rank == 1 and print(steps)
 """
 DROP = "nft add table inet t; nft add chain inet t in '{ type filter hook input priority 0; }'\n"
 
@@ -64,6 +65,19 @@ def by_hand(start):
         yield by_hand
 
 
+@pytest.fixture(params=["by hand", "bfrun"])
+def launch(request, start, by_hand):
+    """Starts a rank on each of three hosts."""
+    with contextlib.ExitStack() as stack:
+
+        def launch(code):
+            if request.param == "by hand":
+                return by_hand(code, [1, 2, 3])
+            return [stack.enter_context(start(["-H", "node1,node2,node3", *python(3, code)]))]
+
+        yield launch
+
+
 def wait_for_steps(folder, count):
     def steps():
         return len(path.read_text()) if (path := folder / "steps").exists() else 0
@@ -90,14 +104,18 @@ def test_ranks_listen_only_on_the_network_of_the_master(by_hand, master, network
 
 
 @pytest.mark.parametrize("outage", [1, pytest.param(120, marks=pytest.mark.slow)])
-def test_resets_loss_and_an_outage_cost_only_time(cluster, by_hand, tmp_path, outage):
-    jobs, host = by_hand(GOSSIP, [1, 2, 3]), cluster[2]
+def test_resets_loss_and_an_outage_cost_only_time(cluster, launch, tmp_path, outage):
+    jobs, host = launch(GOSSIP), cluster[2]
     wait_for_steps(tmp_path, 3)
     with filtered(
         host, "tcp flags != syn numgen random mod 200 == 0 counter reject with tcp reset"
     ):
         while "packets 0 " in host.sh("nft list ruleset"):
             wait_for_steps(tmp_path, 10)
+    # Each connection that now sends anything is reset, bfrun's and its ssh's too.
+    with filtered(host, "tcp flags != syn reject with tcp reset"):
+        time.sleep(0.7)
+    wait_for_steps(tmp_path, 3)
     with filtered(host, "numgen random mod 50 == 0 counter drop"):
         while "packets 0 " in host.sh("nft list ruleset"):
             wait_for_steps(tmp_path, 10)
@@ -105,10 +123,11 @@ def test_resets_loss_and_an_outage_cost_only_time(cluster, by_hand, tmp_path, ou
         time.sleep(outage)
     wait_for_steps(tmp_path, 3)
     jobs[0].mark("stop")
-    results(jobs)
+    lines = results(jobs).splitlines()
+    assert lines == [str(step + 1) for step in range(len((tmp_path / "steps").read_text()))]
 
 
-def test_a_host_that_can_only_dial_out_is_written_to_unasked(cluster, by_hand):
+def test_a_host_that_can_only_dial_out_is_written_to_unasked(cluster, launch):
     code = """
         import numpy as np, bluefog.numpy as bf
         bf.init()
@@ -118,8 +137,8 @@ def test_a_host_that_can_only_dial_out_is_written_to_unasked(cluster, by_hand):
         bf.barrier()
         print(bf.win_update("x")[-1].round(9))
     """
-    with filtered(cluster[2], "tcp flags == syn drop"):
-        assert results(by_hand(code, [1, 2, 3])) == "1.0\n" * 3
+    with filtered(cluster[2], "tcp flags == syn tcp dport != 22 drop"):
+        assert results(launch(code)) == "1.0\n" * 3
 
 
 def test_torchrun_on_two_nodes_beside_torch_distributed_and_across_a_restart(start, tmp_path):
@@ -180,13 +199,3 @@ def test_the_kubernetes_example_is_valid_and_its_pods_make_one_job(start):
             pod = start([script], on=index + 1, program=sys.executable, env=variables)
             pods.append(stack.enter_context(pod))
         assert results(pods).startswith("<Schedule ring: size 3,")
-
-
-def test_bfrun_can_use_the_link(run):
-    code = """
-        import numpy as np, bluefog.numpy as bf
-        bf.init()
-        print(bf.allreduce(np.full(300_000, float(rank)))[-1])
-    """
-    arguments = ["-H", "node1:2,node2", *python(3, code)]
-    assert run(arguments, env={"BLUEFOG_TRANSPORT": "tcp"}) == (0, "1.0\n" * 3, "")

@@ -9,10 +9,15 @@ from bfrun_harness import Job, python, run
 
 from faults import random_faults
 from fork_server import forked
-from rank_programs import IMPORTS, each_transport
+from rank_programs import IMPORTS
 
 each_signal = pytest.mark.parametrize(
     "number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"]
+)
+
+#: Those on which a job can survive a loss.
+each_link = pytest.mark.parametrize(
+    "env", [{"BLUEFOG_TRANSPORT": name} for name in ("auto", "tcp")], ids=["auto", "tcp"]
 )
 
 
@@ -20,7 +25,7 @@ def program(ranks, flags, code):
     return [*flags.split(), *python(ranks, IMPORTS + "bf.init()\n" + textwrap.dedent(code))]
 
 
-@each_transport
+@each_link
 @each_signal
 @pytest.mark.parametrize("survives", [False, True], ids=["ends", "survives"])
 def test_a_signal_at_a_random_moment(tmp_path, env, number, survives):
@@ -95,7 +100,7 @@ def test_a_job_goes_on_while_enough_ranks_live_and_no_longer(tmp_path):
     ]
 
 
-@each_transport
+@each_link
 def test_min_np_changes_nothing_while_all_live(tmp_path, env):
     code = "print(bf.allreduce(np.ones(1), False)[0], bf.alive_ranks())"
     assert run(tmp_path, program(2, "--min-np 1", code), env=env) == (0, "2.0 [0, 1]\n" * 2, "")
@@ -258,12 +263,6 @@ def test_a_rank_that_lags_does_not_hide_a_failed_final_save(tmp_path):
     """
     status, _, errors = run(tmp_path, program(3, "--min-np 2", code))
     assert (status, errors.splitlines()[-2]) == (4, "error: rank 0 exited with code 4"), errors
-
-
-@pytest.mark.thorough
-def test_a_job_that_uses_mpi4py_ends_after_a_loss(tmp_path):
-    code = "from mpi4py import MPI\n" + IMPORTS + "bf.init(); rank or os.abort(); bf.barrier()"
-    assert run(tmp_path, ["--min-np", "1", *python(3, code)])[0] == 0
 
 
 def test_a_death_before_init_is_not_survived(tmp_path):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 BFRUN = Path(sys.executable).with_name("bfrun")
 TIMEOUT = 60
@@ -21,12 +22,13 @@ def mark(name): Path(name).touch()
 def wait_for(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.01)
 """
-# MPI ranks, each with an orphan in its own session, and a shared segment that only Python's
+# Ranks, each with an orphan in its own session, and a shared segment that only Python's
 # resource tracker will remove. With IGNORED=TERM the orphan has to be killed, which takes a second.
 UNTIDY = """
     from multiprocessing import shared_memory
-    from mpi4py import MPI
-    MPI.COMM_WORLD.barrier()
+    if "PMIX_RANK" in os.environ:
+        from mpi4py import MPI
+        MPI.COMM_WORLD.barrier()
     subprocess.run("trap '' INT HUP $IGNORED; sleep 600 &", shell=True, start_new_session=True)
     segment = shared_memory.SharedMemory(create=True, size=1)
     Path(f"pid{rank}").write_text(str(os.getpid()))
@@ -48,6 +50,9 @@ PREEMPTED = """
     if worker.communicate(b"batch")[0] == b"batch" and bf.allreduce(np.ones(1)) == 1:
         mark(f"saved{rank}")
 """
+
+
+each_start = pytest.mark.parametrize("flags", [[], ["--mpi"]], ids=["plain", "mpi"])
 
 
 def python(ranks, code):

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, Job, python, run, wait_until
+from bfrun_harness import BFRUN, TIMEOUT, UNTIDY, Job, each_start, python, run, wait_until
 
-PARTS = ["wrapper", "mpirun", "agent", "bfrun"]  # A rank's ancestors, nearest first.
+#: A rank's ancestors, nearest first.
+PARTS = {"": ["wrapper", "agent", "bfrun"], "--mpi": ["wrapper", "mpirun", "agent", "bfrun"]}
 
 
 def rank_process(job, rank):
@@ -22,7 +23,7 @@ def shared_files(job):
     """The files and folders in /dev/shm that the two ranks use."""
     maps = [entry for rank in range(2) for entry in rank_process(job, rank).memory_maps()]
     files = {Path(entry.path) for entry in maps if entry.path.startswith("/dev/shm/")}
-    assert any("segment" in file.name for file in files)
+    assert any("segment" in file.name for file in files) == ("--mpi" in job.process.args)
     return (files | {file.parent for file in files}) - {Path("/dev/shm")}
 
 
@@ -36,9 +37,10 @@ def shared_files(job):
         ("SIGHUP", 129, "error: the job was stopped by SIGHUP"),
     ],
 )
-def test_nothing_is_left_when_bfrun_returns(tmp_path, ending, code, last_line):
+@each_start
+def test_nothing_is_left_when_bfrun_returns(tmp_path, flags, ending, code, last_line):
     env = {"IGNORED": "TERM" * (ending == "failure")}
-    with Job(tmp_path, python(2, UNTIDY), env=env) as job:
+    with Job(tmp_path, [*flags, *python(2, UNTIDY)], env=env) as job:
         files = shared_files(job)
         if ending.startswith("SIG"):
             job.process.send_signal(getattr(signal, ending))
@@ -51,21 +53,23 @@ def test_nothing_is_left_when_bfrun_returns(tmp_path, ending, code, last_line):
         assert [file for file in files if file.exists()] == []
 
 
-@pytest.mark.parametrize("victim", PARTS)
-def test_nothing_is_left_after_a_part_is_killed(tmp_path, victim):
+@pytest.mark.parametrize(("flag", "victim"), [(it, part) for it in PARTS for part in PARTS[it]])
+def test_nothing_is_left_after_a_part_is_killed(tmp_path, flag, victim):
     env = {"IGNORED": "TERM" * (victim == "wrapper")}
-    with Job(tmp_path, python(2, UNTIDY), env=env) as job:
+    with Job(tmp_path, [*flag.split(), *python(2, UNTIDY)], env=env) as job:
         files = shared_files(job)
-        rank_process(job, 1).parents()[PARTS.index(victim)].kill()
+        rank_process(job, 1).parents()[PARTS[flag].index(victim)].kill()
         assert job.process.wait(TIMEOUT) != 0
         wait_until(lambda: not job.leftovers() and not any(file.exists() for file in files))
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_is_left_after_a_signal_during_start_up(tmp_path, number):
+@each_start
+def test_nothing_is_left_after_a_signal_during_start_up(tmp_path, flags, number):
     # A rank inside MPI_Init ignores Ctrl-C, and would sit out the grace period.
-    arguments = ["--grace-period", "0", *python(3, "from mpi4py import MPI; time.sleep(600)")]
+    program = "from mpi4py import MPI; " * bool(flags) + "time.sleep(600)"
+    arguments = [*flags, "--grace-period", "0", *python(3, program)]
     for delay in [0, 0.002, 0.01, 0.02, 0.04, 0.08, 0.16]:
         with Job(tmp_path, arguments) as job:
             time.sleep(delay)

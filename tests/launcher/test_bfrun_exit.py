@@ -35,7 +35,7 @@ def test_a_failure_stops_the_ranks_that_wait_in_mpi(tmp_path, failure, code, mes
             {failure}
         MPI.COMM_WORLD.recv(source=1)
     """
-    assert run(tmp_path, python(3, program)) == (code, "", message)
+    assert run(tmp_path, ["--mpi", *python(3, program)]) == (code, "", message)
 
 
 def test_later_failures_do_not_change_the_code(tmp_path):
@@ -87,12 +87,12 @@ def test_a_command_that_cannot_run_is_one_error(tmp_path, command, code, cause, 
 
 def test_mpi_abort_gives_its_code(tmp_path):
     program = "from mpi4py import MPI; MPI.COMM_WORLD.Abort(5) if rank else time.sleep(600)"
-    assert run(tmp_path, python(2, program))[0] == 5
+    assert run(tmp_path, ["--mpi", *python(2, program)])[0] == 5
 
 
 def test_a_missing_finalize_is_explained_by_mpirun(tmp_path):
     program = "from mpi4py import MPI; os._exit(0) if rank else time.sleep(600)"
-    code, _, err = run(tmp_path, python(2, program))
+    code, _, err = run(tmp_path, ["--mpi", *python(2, program)])
     assert code == 1
     assert 'without calling "finalize"' in err
     assert err.endswith(f"ended the job\ncause: mpirun exited with code 1\n{MPIRUN_HINT}")
@@ -148,7 +148,7 @@ def test_a_failing_rank_that_blocks_in_finalize_stops_the_job(tmp_path, notify):
         sys.exit(3)
     """
     # MPI lets it go once rank 0 has been stopped.
-    result = run(tmp_path, python(2, program), env=SHORT_WAIT)
+    result = run(tmp_path, ["--mpi", *python(2, program)], env=SHORT_WAIT)
     assert result == (3, "", "error: rank 1 exited with code 3\n")
 
 

@@ -6,8 +6,9 @@ import pytest
 from bfrun_harness import BFRUN, Job, run, script
 
 SSH = (
-    "ssh -T -x -o 'BatchMode=yes' -o 'ControlMaster=no' -o 'ClearAllForwardings=yes' "
-    "-o 'RemoteCommand=none' -o 'ServerAliveInterval=5' -o 'ServerAliveCountMax=5'"
+    "ssh -T -x '-oBatchMode=yes' '-oControlMaster=no' '-oServerAliveInterval=0' "
+    "'-oClearAllForwardings=yes' '-oRemoteCommand=none' '-oIgnoreUnknown=*' '-oStdinNull=no' "
+    "'-oSessionType=default' '-oForkAfterAuthentication=no'"
 )
 FILE_HINT = "hint: a hostfile has one host on each line: `a`, `a:4`, `a 4` or `a slots=4`\n"
 LIST_HINT = "hint: a list looks like `-H a:4,me@b:4,[fd00::3]:2`\n"
@@ -40,16 +41,32 @@ def test_a_dry_run_shows_ranks_and_commands_and_contacts_no_one(tmp_path):
         "fd00::1: ranks 4-5\n"
         "command: python train.py\n"
         "setting: PYTHONUNBUFFERED=1\n"
-        "setting: OMPI_MCA_pml=ob1\n"
-        "setting: OMPI_MCA_btl='self,vader,tcp'\n"
         f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __agent\n"
         f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __agent\n"
-        f"{BFRUN.parent}/mpirun -np 6 --allow-run-as-root --oversubscribe --bind-to none "
-        f"--host 'b:3,localhost:1,ipv6-host-2:2' --with-ft ulfm {BFRUN} __wrapper\n"
     )
     arguments = ["--dry-run", "-np", "6", *flags, "python", "train.py"]
     assert run(tmp_path, arguments, env=env) == (0, plan, "")
     assert not (tmp_path / "contacted").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["-H", "fd00::1,b"], "an IPv6 address"),
+        (["-H", "me@a,b"], "different users"),
+        (["-H", "a,b", "-i", "a key"], "a key whose path has a space"),
+    ],
+)
+def test_logins_that_mpirun_cannot_make_are_refused(tmp_path, flags, reason):
+    code, _, err = run(tmp_path, ["--dry-run", "--mpi", "-np", "2", *flags, "true"])
+    assert (code, f"cannot be given {reason}\nhint: " in err) == (2, True), err
+
+
+def test_a_hostfile_may_name_the_most_hosts_but_has_a_limit(tmp_path):
+    (hostfile := tmp_path / "hosts").write_text("".join(f"node{n}\n" for n in range(380_000)))
+    assert placement(tmp_path, ["-np", "1", "--hostfile", hostfile]) == ["node0: rank 0"]
+    message = f"error: the hostfile /dev/zero is longer than 4 MiB\n{FILE_HINT}"
+    assert run(tmp_path, ["-np", "1", "--hostfile", "/dev/zero", "true"]) == (2, "", message)
 
 
 def test_the_names_of_this_host_are_one_host_and_need_no_ssh(tmp_path):
@@ -100,6 +117,19 @@ def test_slurm_gives_the_hosts_unless_the_user_does(tmp_path):
     expected = ["gpu09: ranks 0-1", "gpu10: ranks 2-3", "big: rank 4"]
     assert placement(tmp_path, ["-np", "5"], env=env) == expected
     assert placement(tmp_path, ["-np", "2", "-H", "big:2"], env=env) == ["big: ranks 0-1"]
+
+
+def test_a_heterogeneous_job_has_the_nodes_of_all_its_components(tmp_path):
+    env = {
+        f"SLURM_{name}_HET_GROUP_{group}": value
+        for group, values in enumerate([("a", "2"), ("b[1-2],a", "1(x3)")])
+        for name, value in zip(["JOB_NODELIST", "TASKS_PER_NODE"], values, strict=True)
+    }
+    assert placement(tmp_path, ["-np", "5"], env=env) == [
+        "a: ranks 0-2",
+        "b1: rank 3",
+        "b2: rank 4",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,15 @@ def test_stdin_reaches_rank_0_and_bytes_are_unchanged(tmp_path):
     assert os.fsencode(out) == data
 
 
+def test_another_rank_can_have_stdin_for_a_debugger(tmp_path):
+    program = "secret = 7 * rank\nif rank: breakpoint()\nprint(rank, repr(sys.stdin.read()))"
+    with Job(tmp_path, ["--stdin", "1", *python(2, program)]) as job:
+        shown = read_until(job.process.stdout.fileno(), b"(Pdb) ").decode()
+        code, out, _ = job.finish(b"p secret\nc\nrest")
+    assert code == 0
+    assert all(text in shown + out for text in ("0 ''\n", "7\n", "1 'rest'\n"))
+
+
 def test_a_rank_can_open_its_streams_by_name(tmp_path):
     script = "cat /dev/stdin >/dev/stderr"
     assert run(tmp_path, ["-np", "1", "sh", "-c", script], input=b"a") == (0, "", "a")

@@ -104,3 +104,17 @@ def test_ctrl_c_reaches_a_scripts_child_that_has_not_called_init(tmp_path):
         job.process.send_signal(signal.SIGINT)
         assert job.finish()[0] == 130
     assert not (tmp_path / "next_line").exists()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_to_all_of_bfruns_processes_spoils_nothing(tmp_path, name):
+    number = signal.Signals[name]
+    with Job(tmp_path, python(2, PREEMPTED)) as job:
+        job.wait_for("ready0", "ready1")
+        for process in job.processes():
+            if process.name() == "bfrun":
+                process.send_signal(number)
+        job.wait_for("asked0", "asked1")
+        job.mark("go")
+        status, _, errors = job.finish()
+    assert (status, saves(tmp_path)) == (143 * (name == "SIGTERM"), ["saved0", "saved1"]), errors

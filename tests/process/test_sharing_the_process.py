@@ -36,7 +36,7 @@ def test_mpi4py_in_the_same_process(tmp_path, env, start, end):
         print(world.rank == bf.rank(), total, mean, anything.wait())
         {end}
     """
-    assert run(tmp_path, 2, code, env) == (0, ["True 3 0.5 hello"] * 2, "")
+    assert run(tmp_path, 2, code, env, flags="--mpi") == (0, ["True 3 0.5 hello"] * 2, "")
 
 
 @pytest.mark.thorough
@@ -52,7 +52,7 @@ def test_a_failure_ends_a_job_that_uses_mpi4py(tmp_path, start, failure, status,
             {failure}
         {waiting}
     """
-    found, _, errors = run(tmp_path, 2, code, flags="--grace-period 1")
+    found, _, errors = run(tmp_path, 2, code, flags="--mpi --grace-period 1")
     assert found == status, errors
     assert "rank 1" in errors.splitlines()[-1]
 
@@ -64,7 +64,7 @@ def test_torch_distributed_in_the_same_process(tmp_path, first):
         import torch, torch.distributed as dist, bluefog.torch as bf
         if "{first}" == "bluefog":
             bf.init()
-        dist.init_process_group("gloo", Path("store").resolve().as_uri(), rank=rank, world_size=2)
+        dist.init_process_group("gloo")
         bf.init()
         x = torch.full((100_000,), rank + 1.0)
         handle, total = bf.neighbor_allreduce_nonblocking(x), x.clone()

@@ -1,8 +1,9 @@
 """Importing, and jobs of one."""
 
+import bfrun_harness
 import pytest
 
-from rank_programs import each_transport, run, run_plain
+from rank_programs import each_transport, program, run, run_plain
 
 
 def test_importing_starts_nothing(tmp_path):
@@ -14,12 +15,10 @@ def test_importing_starts_nothing(tmp_path):
         before = state()
         import bluefog.numpy, bluefog.common.topology_util, bluefog.common.util
         print(state() == before, {"torch", "mpi4py", "networkx"} & set(sys.modules))
-        import ctypes
-        started = ctypes.c_int(-1)
-        ctypes.CDLL(None).MPI_Initialized(ctypes.byref(started))
-        print(started.value, bluefog.__version__[0].isdigit())
+        has_mpi = any("libmpi" in entry.path for entry in process.memory_maps())
+        print(has_mpi, bluefog.__version__[0].isdigit())
     """
-    assert run_plain(tmp_path, code) == (0, ["True set()", "0 True"], "")
+    assert run_plain(tmp_path, code) == (0, ["True set()", "False True"], "")
 
 
 def test_plain_python_is_a_job_of_one_without_torch(tmp_path):
@@ -82,13 +81,43 @@ def test_ranks_that_never_call_init_end_quietly(tmp_path):
     assert run(tmp_path, 2, "print(rank)") == (0, ["0", "1"], "")
 
 
+def test_a_rank_that_never_comes_is_named_at_the_deadline(tmp_path):
+    code = "time.sleep(600) if rank % 2 else bf.init()"
+    status, _, errors = run(tmp_path, 2, code, {"BLUEFOG_TIMEOUT": "0.5"})
+    assert status == 1
+    assert "TimeoutError: init on rank 0: rank 1 never came in 0.5 s; every rank of the 2" in errors
+
+
+def test_init_can_be_interrupted_and_called_again(tmp_path):
+    code = """
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                bf.init()
+            except KeyboardInterrupt:
+                mark("interrupted")
+        wait_for("interrupted")
+        bf.init()
+        print(bf.allreduce(np.full(1, float(rank))))
+    """
+    assert run(tmp_path, 2, code) == (0, ["[0.5]"] * 2, "")
+
+
+def test_a_script_may_run_one_program_after_another(tmp_path):
+    code = "bf.init(); print(bf.allreduce(np.full(1, float(rank))))"
+    twice = ["sh", "-c", '"$@" && "$@"', "sh"]
+    arguments = ["-np", "2", *twice, *program(2, code)[2:]]
+    assert bfrun_harness.run(tmp_path, arguments) == (0, "[0.5]\n" * 4, "")
+
+
 @each_transport
 def test_ranks_of_one_host_open_no_port(tmp_path, env):
     code = """
         import psutil
         bf.init()
         total = bf.allreduce(np.ones(100_000), average=False)[-1]
-        # Each rank's one connection is to mpirun, whose address it has from the environment.
+        # Under MPI each rank has one connection, to the mpirun that its environment names.
         mpirun = {text.rpartition(":")[2] for name, text in os.environ.items() if "_URI" in name}
         ports = [
             connection

@@ -51,7 +51,7 @@ pub fn run() -> Result<(), SystemError> {
             Request::Connect(listeners, limit) => reply(network::connect_all(&listeners, limit)),
             Request::Launch(spec) => {
                 sockets.iter().for_each(|it| _ = SockRef::from(it).shutdown(Shutdown::Both));
-                launch::run(spec, &environment)?.into_iter().for_each(reply);
+                launch::run(*spec, &environment)?.into_iter().for_each(reply);
                 break;
             }
         }

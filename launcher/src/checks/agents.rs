@@ -43,7 +43,9 @@ impl<'a> Agents<'a> {
                 }
             }
             match pause {
-                Some(&pause) if waiting.len() == count => thread::sleep(Duration::from_millis(pause)),
+                Some(&pause) if waiting.len() == count => {
+                    thread::sleep(Duration::from_millis(pause))
+                }
                 _ => pauses = PAUSES.iter(),
             }
         }

@@ -65,7 +65,13 @@ pub fn run(target: &Target) -> Findings {
     let limit = getrlimit(Resource::Nofile).current;
     if let Some(problem) = too_few_files(&ours.unwrap_or_default(), limit, ranks + hosts.len()) {
         let (agents, info) = (Vec::new(), Vec::new());
-        return Findings { agents, info, endpoints: Vec::new(), problems: vec![problem], notices: Vec::new() };
+        return Findings {
+            agents,
+            info,
+            endpoints: Vec::new(),
+            problems: vec![problem],
+            notices: Vec::new(),
+        };
     }
     let mut agents = Agents::start(hosts, options.check_timeout, |host| {
         login::command(host, options, executable)
@@ -76,6 +82,7 @@ pub fn run(target: &Target) -> Findings {
             directory: directory.clone(),
             mpirun: target.mpirun.filter(|_| is_spread || target.is_thorough).map(Into::into),
             gpus: target.is_thorough || devices::must_count(backend, host.ranks.len(), is_spread),
+            folders: target.uses_mpi,
             verbs: options.use_infiniband,
             packages: target.is_thorough,
             limit: options.check_timeout / 2,
@@ -85,7 +92,11 @@ pub fn run(target: &Target) -> Findings {
 
     let answered = hosts.iter().zip(&info).filter_map(|(host, it)| Some((host, it.as_ref()?)));
     let answered: Vec<_> = answered.collect();
-    agents.problems.extend(compare(&answered, directory, target.mpirun.filter(|_| target.uses_mpi)));
+    agents.problems.extend(compare(
+        &answered,
+        directory,
+        target.mpirun.filter(|_| target.uses_mpi),
+    ));
     let endpoints = match answered.len() {
         0 | 1 => vec![None; hosts.len()],
         _ => network::choose(&mut agents, &info, options, target.uses_mpi),
@@ -103,7 +114,11 @@ pub fn run(target: &Target) -> Findings {
 /// For a process that serves so many ranks and hosts.
 fn too_few_files(host: &str, limit: Option<u64>, served: usize) -> Option<Problem> {
     let needed = BASE_FILES + FILES_EACH * served as u64;
-    limit.filter(|&limit| limit < needed).map(|limit| Problem::OpenFiles { host: host.into(), limit, needed })
+    limit.filter(|&limit| limit < needed).map(|limit| Problem::OpenFiles {
+        host: host.into(),
+        limit,
+        needed,
+    })
 }
 
 /// As the shell spells it, since hosts may agree on a symlink's name but not on its target.

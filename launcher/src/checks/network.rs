@@ -137,7 +137,12 @@ fn candidates(theirs: &[Interface], known: &[IpAddr], ours: &[Interface]) -> Vec
 }
 
 /// The TCP link allows a host that nobody can dial, if it can dial all others. MPI does not.
-fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: Duration, uses_mpi: bool) {
+fn test_connections(
+    agents: &mut Agents,
+    endpoints: &[Option<Endpoint>],
+    limit: Duration,
+    uses_mpi: bool,
+) {
     let hosts = agents.hosts;
     let replies = agents
         .ask::<Result<Listener, String>>(|i| Some(Request::Listen(endpoints[i].as_ref()?.address)));
@@ -166,13 +171,13 @@ fn test_connections(agents: &mut Agents, endpoints: &[Option<Endpoint>], limit: 
     let shielded: Vec<_> = (0..hosts.len()).filter(|host| !reached.contains(host)).collect();
     let is_allowed = |to: usize| shielded == [to] && !hosts[to].is_local && !uses_mpi;
     for (from, to, result) in results.into_iter().filter(|it| !is_allowed(it.1)) {
-            if let (Err(mut reason), Some(endpoint)) = (result, endpoints[to].clone()) {
-                if Endpoint::address_of(endpoints[from].as_ref()) == endpoint.address {
-                    reason = "both have that address, so this network does not join them".into();
-                }
-                let [host, to] = [from, to].map(|index| hosts[index].name.clone());
-                agents.problems.push(Problem::Unreachable { host, to, endpoint, reason });
+        if let (Err(mut reason), Some(endpoint)) = (result, endpoints[to].clone()) {
+            if Endpoint::address_of(endpoints[from].as_ref()) == endpoint.address {
+                reason = "both have that address, so this network does not join them".into();
             }
+            let [host, to] = [from, to].map(|index| hosts[index].name.clone());
+            agents.problems.push(Problem::Unreachable { host, to, endpoint, reason });
+        }
     }
 }
 

@@ -75,12 +75,12 @@ impl Diagnose for Problem {
                 .cause(reason)
                 .hint("ranks run in bfrun's working directory; start from one that every host has"),
             Self::NoMpi { reason, .. } => problem.cause(reason).hint(SAME_INSTALLATION),
-            Self::SameName { .. } => {
-                problem.cause("ranks and GPUs are counted for each host, which is known by that name").hint(
+            Self::SameName { .. } => problem
+                .cause("ranks and GPUs are counted for each host, which is known by that name")
+                .hint(
                     "list each host under one name only, and give different hosts different \
                     host names",
-                )
-            }
+                ),
             Self::NotOnNetwork { usable, .. } => {
                 problem.cause(format!("it has {}", listed(usable, ", "))).hint(
                     "where names differ between hosts, list them all (`eth0,ens3`), give a \

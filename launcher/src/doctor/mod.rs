@@ -39,7 +39,8 @@ pub fn run(options: &DoctorOptions) -> Result<u8, Failure> {
     });
     agent::shut_down(findings.agents.into_iter().flatten());
 
-    let mut problems = installation.err().filter(|_| uses_mpi).map_or(Vec::new(), |failure| failure.0);
+    let mut problems =
+        installation.err().filter(|_| uses_mpi).map_or(Vec::new(), |failure| failure.0);
     problems.extend(findings.problems.iter().map(Problem::diagnose));
     let mut exchanges = Vec::new();
     if problems.is_empty() && !options.no_exchange {

@@ -41,7 +41,8 @@ pub fn parse_file(bytes: &[u8]) -> Result<Vec<Entry>, BadEntry> {
 fn parse_all<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Vec<Entry>, BadEntry> {
     let (mut entries, mut places) = (Vec::<Entry>::new(), HashMap::new());
     for (number, text) in (1..).zip(texts.map(str::trim)).filter(|(_, text)| !text.is_empty()) {
-        let refuse = |reason: String| BadEntry { number, text: shortened(text), reason: shortened(&reason) };
+        let refuse =
+            |reason: String| BadEntry { number, text: shortened(text), reason: shortened(&reason) };
         let entry = parse_entry(text).map_err(refuse)?;
         let place = *places.entry(entry.name.to_ascii_lowercase()).or_insert(entries.len());
         match entries.get_mut(place) {

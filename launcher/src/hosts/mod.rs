@@ -110,7 +110,8 @@ pub fn place(
         }
     }
     if !hosts.iter().any(|host| host.is_local) {
-        let (name, access, (user, resolved, srun_flags)) = (hostname(), Access::Local, Default::default());
+        let (name, access, (user, resolved, srun_flags)) =
+            (hostname(), Access::Local, Default::default());
         hosts.push(Host { name, user, ranks: 0..0, access, is_local: true, resolved, srun_flags });
     }
     number_ranks(&mut hosts);
@@ -137,7 +138,9 @@ fn listed(options: &ClusterOptions) -> Result<Option<Vec<Entry>>> {
             let unreadable = |source| HostError::Unreadable { path: path.clone(), source };
             let mut bytes = Vec::new();
             let file = File::open(&path).map(|file| file.take(HOSTFILE_LIMIT + 1));
-            if file.and_then(|mut it| it.read_to_end(&mut bytes)).map_err(unreadable)? as u64 > HOSTFILE_LIMIT {
+            if file.and_then(|mut it| it.read_to_end(&mut bytes)).map_err(unreadable)? as u64
+                > HOSTFILE_LIMIT
+            {
                 return Err(HostError::TooLong(path));
             }
             let source = path.display().to_string();

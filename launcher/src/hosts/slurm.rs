@@ -33,7 +33,9 @@ fn variable(name: &str, group: Option<usize>) -> String {
 pub fn allocation(environment: &Environment) -> Result<Vec<Node>> {
     let has_group = |group: &Option<usize>| environment.get(variable(NODES, *group)).is_some();
     let mut groups: Vec<_> = (0..).map(Some).take_while(has_group).collect();
-    groups.extend([None].into_iter().filter(|it| groups.is_empty() && has_group(it)).collect::<Vec<_>>());
+    groups.extend(
+        [None].into_iter().filter(|it| groups.is_empty() && has_group(it)).collect::<Vec<_>>(),
+    );
     let (mut nodes, mut places) = (Vec::<Node>::new(), HashMap::new());
     for group in groups {
         for entry in component(environment, group)? {
@@ -63,7 +65,8 @@ fn component(environment: &Environment, group: Option<usize>) -> Result<Vec<Entr
 
 /// Whether bfrun was typed in the shell of an `srun --pty` whose tasks each have their own GPUs.
 pub fn has_one_tasks_gpus(environment: &Environment) -> bool {
-    environment.get("SLURM_PTY_PORT").is_some() && environment.0.keys().any(|it| matches(it, GPUS_BY_TASK))
+    environment.get("SLURM_PTY_PORT").is_some()
+        && environment.0.keys().any(|it| matches(it, GPUS_BY_TASK))
 }
 
 /// Each node's GPUs, as `srun --gres` takes them, if a step on that node has to ask for them.
@@ -71,13 +74,16 @@ pub fn has_one_tasks_gpus(environment: &Environment) -> bool {
 /// A step inherits the job's request. For one task on one node, `--gpus-per-task` would then give
 /// too few, and `--gpus` be refused. Should Slurm not answer, the checks show either.
 pub fn gpus(nodes: &[Node], environment: &Environment, limit: Duration) -> HashMap<String, String> {
-    let is_request = |name: &OsString| matches(name, GPUS_BY_TASK) || matches(name, "SLURM_GPUS SLURM_GPUS_HET*");
+    let is_request = |name: &OsString| {
+        matches(name, GPUS_BY_TASK) || matches(name, "SLURM_GPUS SLURM_GPUS_HET*")
+    };
     let must_ask = environment.0.keys().any(is_request);
     let groups: BTreeSet<_> = nodes.iter().map(|node| node.group).filter(|_| must_ask).collect();
     let ask = |group| {
         let job = environment.text(&variable("SLURM_JOB_ID", group))?;
         let mut scontrol = Command::new("scontrol");
-        let details = output_within(scontrol.args(["--details", "show", "job", &job]), limit).ok()?;
+        let details =
+            output_within(scontrol.args(["--details", "show", "job", &job]), limit).ok()?;
         Some(gpus_of(&job, &details))
     };
     // The first component of a node wins.
@@ -200,7 +206,9 @@ mod tests {
 
     #[test]
     fn the_last_task_of_an_array_reads_only_its_own_record() {
-        let record = |job, gpus| format!("JobId={job} ArrayJobId=7\n  Nodes=n CPU_IDs=0 GRES=gpu:{gpus}\n\n");
+        let record = |job, gpus| {
+            format!("JobId={job} ArrayJobId=7\n  Nodes=n CPU_IDs=0 GRES=gpu:{gpus}\n\n")
+        };
         let details = [record(71, 1), record(7, 2), record(8, 3)].concat();
         assert_eq!(gpus_of("7", &details), [("n".into(), "gpu:2".into())]);
     }

@@ -36,8 +36,7 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn attach(&mut self, now: Instant, rank: Rank) {
-        let member =
-            Member { stage: Stage::Starting, last_heartbeat: now, timeout: None };
+        let member = Member { stage: Stage::Starting, last_heartbeat: now, timeout: None };
         self.members.insert(rank, member);
         self.next_check.get_or_insert(now + CHECK_INTERVAL);
     }

@@ -170,7 +170,7 @@ mod tests {
         let chooser = MpiChooser { options: &options, users: &users, mpirun: &Mpirun::default() };
         let endpoint = Endpoint { interface: "eth0".into(), address: [10, 0, 0, 1].into() };
         let (mut settings, mut ranks) = (chooser.for_job(true, Some((cores, 4))), users.clone());
-        settings.add(chooser.for_site(Some(&endpoint), &Folders::choose("", &users), &users));
+        settings.add(chooser.for_site(Some(&endpoint), &Folders::default(), &users));
         settings.apply_to(&mut ranks);
         ranks.text(name)
     }

@@ -103,13 +103,16 @@ impl Logins {
         let Some(first) = others.first() else { return Ok(Self::None) };
         if others.iter().all(|host| host.access == hosts::Access::Srun) {
             let shared = first.srun_flags.iter().map(String::as_str);
-            let shared = shared.filter(|flag| others.iter().all(|it| it.srun_flags.contains(&flag.to_string())));
+            let shared = shared
+                .filter(|flag| others.iter().all(|it| it.srun_flags.contains(&flag.to_string())));
             return Ok(Self::Srun(Vec::from_iter(shared.chain([SRUN_SHARING])).join(" ")));
         }
         let flags = ssh_flags(first, &options.cluster);
         let words = flags.iter().map(|flag| flag.to_str().filter(|flag| !flag.contains(' ')));
         match words.collect::<Option<Vec<_>>>() {
-            _ if others.iter().any(|it| it.name.contains(':')) => Err(UnfitLogin("an IPv6 address")),
+            _ if others.iter().any(|it| it.name.contains(':')) => {
+                Err(UnfitLogin("an IPv6 address"))
+            }
             _ if others.iter().any(|it| ssh_flags(it, &options.cluster) != flags) => {
                 Err(UnfitLogin("different users"))
             }
@@ -138,7 +141,8 @@ impl Mpirun {
         executable: &Path,
         users: &Environment,
     ) -> Result<Self, Failure> {
-        let installation = Installation::find(options.cluster.prefix.as_deref(), executable, users)?;
+        let installation =
+            Installation::find(options.cluster.prefix.as_deref(), executable, users)?;
         if installation.is_version_4() {
             hosts::put_local_first(hosts);
         }

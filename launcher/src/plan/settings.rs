@@ -37,7 +37,8 @@ impl Settings {
     /// The values that take effect.
     pub fn changes_to(self, environment: &Environment) -> Vec<(String, OsString)> {
         let values = self.values.into_iter();
-        let effective = values.filter(|(name, _, is_fixed)| *is_fixed || environment.get(name).is_none());
+        let effective =
+            values.filter(|(name, _, is_fixed)| *is_fixed || environment.get(name).is_none());
         effective.map(|(name, value, _)| (name, value)).collect()
     }
 
@@ -129,11 +130,15 @@ mod tests {
     fn cores_are_divided_and_a_flag_beats_the_environment_which_beats_a_default() {
         let options = options("-np 4 --timeline-filename flag true");
         for (cores, threads) in [(32, "8"), (11, "2"), (3, "1")] {
-            let mut ranks = Environment::of(&[(variables::TIMELINE, "a"), ("PYTHONUNBUFFERED", "0")]);
+            let mut ranks =
+                Environment::of(&[(variables::TIMELINE, "a"), ("PYTHONUNBUFFERED", "0")]);
             let chooser = Chooser { options: &options, users: &ranks.clone() };
             chooser.for_user(Some((cores, 4)), None).apply_to(&mut ranks);
-            let expected =
-                [(variables::TIMELINE, "flag"), ("PYTHONUNBUFFERED", "0"), ("OMP_NUM_THREADS", threads)];
+            let expected = [
+                (variables::TIMELINE, "flag"),
+                ("PYTHONUNBUFFERED", "0"),
+                ("OMP_NUM_THREADS", threads),
+            ];
             assert_eq!(ranks.0, Environment::of(&expected).0);
         }
     }

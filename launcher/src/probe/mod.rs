@@ -29,6 +29,7 @@ pub struct Query {
     pub mpirun: Option<OsString>,
     pub gpus: bool,
     pub verbs: bool,
+    pub folders: bool,
     pub packages: bool,
     /// For each such process.
     pub limit: Duration,
@@ -45,7 +46,7 @@ pub struct HostInfo {
     pub open_files: Option<u64>,
     /// For `torch.distributed`.
     pub free_port: Option<u16>,
-    /// For Open MPI, if it is used.
+    /// For Open MPI. Their paths are empty unless the query asks for them.
     pub folders: Folders,
     pub cores: usize,
     /// The size of `/dev/shm`, in bytes.
@@ -65,18 +66,19 @@ pub struct HostInfo {
 
 /// `environment` is the one that the ranks will have.
 pub fn run(query: &Query, environment: &Environment, port: Option<&ReservedPort>) -> HostInfo {
-    let Query { directory, mpirun, gpus, verbs, packages, limit } = query;
+    let Query { directory, mpirun, gpus, verbs, folders, packages, limit } = query;
     let directory = directory.as_ref().map_or(Ok(()), env::set_current_dir);
     // The client's address and port, and then ours.
     let connection = environment.text("SSH_CONNECTION").unwrap_or_default();
     let shared_memory = rustix::fs::statvfs("/dev/shm").ok();
+    let token = random_token().ok().filter(|_| *folders); // Hosts may share their folders.
     HostInfo {
         hostname: system::hostname(),
         boot_id: system::boot_id(),
         variables: environment.0.clone().into_iter().collect(),
         open_files: getrlimit(Resource::Nofile).current,
         free_port: port.map(|port| port.number),
-        folders: Folders::choose(&random_token().unwrap_or_default(), environment),
+        folders: token.map(|token| Folders::choose(&token, environment)).unwrap_or_default(),
         cores: system::cores(),
         shared_memory: shared_memory.map(|system| system.f_blocks * system.f_frsize),
         directory: directory.map_err(|error| error.to_string()),

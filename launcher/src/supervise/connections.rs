@@ -181,7 +181,9 @@ impl Connections {
                 let output = &self.ranks[number].outputs[stream as usize];
                 let connection = output.get_or_init(|| connection.into());
                 // Attached first, so the printer cannot finish without this output.
-                let _ = self.print(number, stream, Output(connection.clone())).map_err(|it| self.fail(it));
+                let _ = self
+                    .print(number, stream, Output(connection.clone()))
+                    .map_err(|it| self.fail(it));
                 Server::acknowledge(connection)
             }
             Purpose::Input => {
@@ -244,7 +246,8 @@ impl Connections {
         Server::acknowledge(&connection)?;
         frame::send(&*connection, &self.survives)?;
         let member = &self.ranks[rank].member;
-        let earlier = member.lock().unwrap_or_else(PoisonError::into_inner).replace(connection.clone());
+        let earlier =
+            member.lock().unwrap_or_else(PoisonError::into_inner).replace(connection.clone());
         let _ = earlier.map(|earlier| earlier.shutdown(Shutdown::Both));
         self.emit(Event::Attached(rank, pid));
         for heartbeat in frame::receive_all(&*connection) {

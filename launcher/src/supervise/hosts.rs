@@ -56,14 +56,15 @@ impl Hosts {
         // The wrappers that mpirun starts need their hosts' agents to listen already.
         let is_held = |index: usize| plan.mpirun.is_some() && index == plan.local();
         for (index, agent) in agents.iter().enumerate().filter(|(index, _)| !is_held(*index)) {
-            agent.send(Request::Launch(plan.spec(index, sites, tunnel.as_ref())));
+            agent.send(Request::Launch(plan.spec(index, sites, tunnel.as_ref()).into()));
         }
         Ok(Self { agents, _scratch: Scratch(ours.info.folders.clone()) })
     }
 
     /// Call this once the agents of all other hosts have connected.
     pub fn start_mpirun(&self, plan: &Plan, sites: &[Site]) {
-        self.agents[plan.local()].send(Request::Launch(plan.spec(plan.local(), sites, None)));
+        self.agents[plan.local()]
+            .send(Request::Launch(plan.spec(plan.local(), sites, None).into()));
     }
 
     /// Waits for the agents to remove what is left. They must have been disconnected.

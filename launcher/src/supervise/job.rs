@@ -141,9 +141,13 @@ impl<'a> Job<'a> {
             Event::Heartbeat(rank, heartbeat) => self.policy.handle_heartbeat(now, rank, heartbeat),
             Event::Notice(rank, notice) => self.policy.handle_notice(now, rank, notice),
             Event::Signal(signal @ (SIGUSR1 | SIGUSR2)) => self.pass_on(now, signal, false),
-            Event::HostSignalled(_, signal @ (SIGUSR1 | SIGUSR2)) => self.pass_on(now, signal, true),
+            Event::HostSignalled(_, signal @ (SIGUSR1 | SIGUSR2)) => {
+                self.pass_on(now, signal, true)
+            }
             Event::Signal(signal) => self.handle_signal(now, signal),
-            Event::HostSignalled(host, signal) => self.stop(now, JobError::HostSignalled { host, signal }),
+            Event::HostSignalled(host, signal) => {
+                self.stop(now, JobError::HostSignalled { host, signal })
+            }
             Event::Failed(error) => self.stop(now, error),
             Event::MpirunEnded(exit) => {
                 if exit != Exit::SUCCESS || !self.all_are(Wrapper::Released) {
@@ -197,7 +201,8 @@ impl<'a> Job<'a> {
 
     /// The ranks whose output may be incomplete.
     pub fn unfinished(&self) -> Vec<Rank> {
-        let is_finished = |rank: Rank| matches!(self.wrappers[rank], Wrapper::CleanedUp | Wrapper::Released);
+        let is_finished =
+            |rank: Rank| matches!(self.wrappers[rank], Wrapper::CleanedUp | Wrapper::Released);
         (0..self.wrappers.len()).filter(|&rank| !is_finished(rank)).collect()
     }
 

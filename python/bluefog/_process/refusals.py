@@ -53,7 +53,7 @@ def refuse_lone_process(environment: Mapping[str, str]) -> None:
 
 
 def refuse_lone_mpi4py(environment: Mapping[str, str]) -> None:
-    """bfrun keeps Open MPI from starting without `--mpi`, but mpi4py may be built on another MPI."""
+    """bfrun keeps Open MPI from starting without `--mpi`, but mpi4py may use another MPI."""
     mpi = sys.modules.get("mpi4py.MPI")
     is_among_others = is_under_bfrun(environment) and environment.get("WORLD_SIZE") != "1"
     if mpi and is_among_others and not is_under_mpi(environment):

@@ -190,4 +190,3 @@ fn an_outage_that_outlasts_the_timeout_is_reported() {
     let reason = next(&mut [link]).unwrap_err().reason;
     assert!(reason.starts_with("there was no connection for 0.01 s"), "{reason}");
 }
-

@@ -182,7 +182,8 @@ fn a_wrapper_that_ends_before_it_connects_fails_the_job_and_so_does_a_lost_host(
 
 #[test]
 fn a_warning_that_several_hosts_report_reaches_each_rank_once() {
-    let (mut script, reported) = (Script::new("-np 2"), || Event::HostSignalled("b".into(), SIGUSR1));
+    let (mut script, reported) =
+        (Script::new("-np 2"), || Event::HostSignalled("b".into(), SIGUSR1));
     let to_all = [0, 1].map(|rank| Action::Order(rank, Order::Signal(SIGUSR1)));
     assert_eq!(script.send(reported()), to_all);
     assert_eq!([script.send(reported()), script.send(Event::Signal(SIGUSR1))], [[], []]);
@@ -214,7 +215,13 @@ fn a_silent_rank_is_announced_only_once_it_is_seen_to_be_dead() {
     let mut script = Script::of_members("--min-np 1");
     assert_eq!(script.beat_for(TIMEOUT), []);
     assert_eq!(script.beat_for(TIMEOUT), [Action::Order(1, Order::Kill)]);
-    assert_eq!(script.end(1, 137), [tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s"), Action::Order(1, Order::Release)]);
+    assert_eq!(
+        script.end(1, 137),
+        [
+            tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s"),
+            Action::Order(1, Order::Release)
+        ]
+    );
     script.send(Event::Notice(0, Notice::Finished));
     script.end(0, 0);
     assert_eq!(script.exit_code(), Some(0));
