@@ -66,7 +66,8 @@ def to_clean_hosts(cluster: Cluster, number: int, *command: str) -> float:
 
 
 def one_host() -> None:
-    launchers = {"mpirun": [MPIRUN, *FLAGS.split()], "bfrun": [BFRUN]}
+    launchers = {"mpirun": [MPIRUN, *FLAGS.split()], "bfrun --mpi": [BFRUN, "--mpi"]}
+    launchers["bfrun"] = [BFRUN]
     contenders = {
         f"{name}, {label}": partial(to_exit, *launcher, "-np", "4", *command)
         for label, command in {"`true`": ["true"], "`bf.init()`": INIT}.items()
@@ -76,7 +77,6 @@ def one_host() -> None:
 
 
 def many_hosts(cluster: Cluster) -> None:
-    # Two ranks a host, since with one bfrun has no need to count GPUs.
     names = [host.name for host in cluster.hosts]
     hosts = ["-np", str(2 * HOSTS), "-H", ",".join(f"{name}:2" for name in names)]
     enter = ["timeout", str(TIMEOUT), *cluster[1].enter()]

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -25,17 +24,14 @@ def chosen_sizes(description: str | None) -> list[int]:
 
 
 @contextmanager
-def all_libraries(backend: str = "gloo", interface: str = "lo") -> Iterator[None]:
+def all_libraries(backend: str = "gloo") -> Iterator[None]:
     """Start bluefog and torch.distributed beside mpi4py."""
     bf.init()
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
-    # Other hosts see the working directory, but have a temporary folder of their own.
-    with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
-        store = f"file://{WORLD.bcast(folder)}/store"
-        dist.init_process_group(backend, store, world_size=WORLD.size, rank=WORLD.rank)
-        yield
-        dist.destroy_process_group()
-        WORLD.Barrier()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend)
+    yield
+    dist.destroy_process_group()
+    WORLD.Barrier()
 
 
 def sample(rank: int, size: int) -> Tensor:

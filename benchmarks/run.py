@@ -20,6 +20,7 @@ JOBS: list[tuple[str, int, str, list[str]]] = [
     ("windows", 2, "auto", []),
     ("footprint", 4, "auto", []),
     ("footprint", 32, "auto", []),
+    ("footprint", 4, "tcp", []),
     ("footprint", 4, "mpi", []),
     ("engines", 0, "auto", []),
     ("timeline_cost", 2, "auto", []),
@@ -34,7 +35,8 @@ if __name__ == "__main__":
     for script, ranks, transport, arguments in JOBS:
         if only in (None, script):
             path = Path(__file__).with_name(f"{script}.py")
-            launcher = ["bfrun", "-np", str(ranks)] if ranks else []
+            # For mpi4py, which times the turns and is a contender.
+            launcher = ["bfrun", "--mpi", "-np", str(ranks)] if ranks else []
             print(f"\n== BLUEFOG_TRANSPORT={transport}", *launcher, path.name, flush=True)
             subprocess.run(
                 [*launcher, sys.executable, path, *arguments],

@@ -11,8 +11,14 @@ from cluster.namespace_hosts import Cluster
 from tables import HOSTS, RATES
 
 HERE = Path(__file__).resolve().parent
-#: After a colon stands the transport, unless it is the default.
-SCRIPTS = ("line_rate", "line_rate:tcp", "steps", "overlap", "straggler", "time_to_accuracy")
+SCRIPTS = ("line_rate", "steps", "overlap", "straggler", "time_to_accuracy")
+MIB = 1 << 20
+#: For link.py: each path, its number of turns, and its sizes.
+PATHS = {
+    "unshaped": (15, 4, MIB, 16 * MIB),
+    "at 1 Gbit/s": (15, 4, MIB, 4 * MIB, 16 * MIB),
+    "with a round trip of 50 ms": (3, 4, 32 * MIB),
+}
 TIMEOUT = 900
 
 
@@ -25,28 +31,55 @@ def shape(cluster: Cluster, rate: int) -> None:
         """)
 
 
-def run(cluster: Cluster, script: str, rate: int) -> None:
-    print(f"\n== {script} on {HOSTS} hosts at {rate} Mbit/s", flush=True)
-    hosts = ["-np", str(HOSTS), "-H", ",".join(host.name for host in cluster.hosts)]
+def delay(cluster: Cluster, milliseconds: int) -> None:
+    """Each way, on node2's link. Not every kernel has netem, so a program holds the packets."""
+    quiet = "</dev/null >/dev/null 2>&1"
+    cluster.switch.sh(f"""
+        mount -t tmpfs none /run
+        ip link add near up type bridge
+        for tap in a b; do ip tuntap add $tap mode tap; ip link set $tap up; done
+        ip link set main-2 master near; ip link set a master near; ip link set b master main
+        vde_switch --daemon --hub --tap a --sock /run/hub {quiet}
+        setsid -f sh -c 'sleep infinity | wirefilter -v /run/hub:tap://b -d {milliseconds}' {quiet}
+    """)
+
+
+def run(cluster: Cluster, script: str, transport: str, *arguments: object) -> None:
+    print(f"\n== {script} on {cluster.size} hosts:", transport, *arguments, flush=True)
+    hosts = ["-np", str(cluster.size), "-H", ",".join(host.name for host in cluster.hosts)]
     path = os.pathsep.join(map(str, [HERE, HERE.parent / "examples"]))
     # Each host takes all the machine's cores for its own, so the libraries have to be told.
     settings = ["env", f"PYTHONPATH={path}", "OMP_NUM_THREADS=1", "OMPI_MCA_mpi_yield_when_idle=1"]
-    script, _, transport = script.partition(":")
     settings.append(f"BLUEFOG_TRANSPORT={transport}")
-    program = [*settings, sys.executable, str(HERE / f"hosts/{script}.py"), str(rate)]
+    program = [*settings, sys.executable, str(HERE / f"hosts/{script}.py"), *map(str, arguments)]
     launcher = [*cluster[1].enter(cluster.folder), str(Path(sys.executable).with_name("bfrun"))]
-    subprocess.run([*launcher, *hosts, *program], timeout=TIMEOUT, check=True)
+    # For mpi4py, which times the turns and is a contender.
+    subprocess.run([*launcher, "--mpi", *hosts, *program], timeout=TIMEOUT, check=True)
+
+
+def compare_links(path: str, transports: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, 2) as cluster:
+        if "Gbit/s" in path:
+            shape(cluster, 1000)
+        if "round trip" in path:
+            delay(cluster, 25)
+        for transport in transports:
+            run(cluster, "link", transport, path, *PATHS[path])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=SCRIPTS, nargs="+", default=SCRIPTS)
+    parser.add_argument("--only", choices=("link", *SCRIPTS), nargs="+", default=("link", *SCRIPTS))
     parser.add_argument("--rates", type=int, nargs="+", default=RATES, help="in Mbit/s")
+    parser.add_argument("--paths", choices=PATHS, nargs="+", default=PATHS, help="for `link`")
+    parser.add_argument("--links", choices=("tcp", "mpi"), nargs="+", default=["tcp", "mpi"])
     options = parser.parse_args()
     if os.geteuid() != 0:
-        sys.exit(f"error: making {HOSTS} hosts needs root")
+        sys.exit("error: making hosts needs root")
+    for path in options.paths if "link" in options.only else ():
+        compare_links(path, options.links)
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, HOSTS) as cluster:
         for rate in options.rates:
             shape(cluster, rate)
-            for script in options.only:
-                run(cluster, script, rate)
+            for script in filter(SCRIPTS.__contains__, options.only):
+                run(cluster, script, "tcp", rate)

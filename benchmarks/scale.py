@@ -1,4 +1,4 @@
-"""Compares the time and memory that one rank needs in jobs of 8 and of 64 ranks on one machine."""
+"""Compares the time and memory that one rank needs in jobs of 8, 64 and 128 ranks on one machine."""
 
 import json
 import statistics
@@ -11,7 +11,7 @@ import psutil
 
 from tables import publish
 
-SIZES = (8, 64)
+SIZES = (8, 64, 128)
 ROUNDS = 3
 STEPS = 300
 #: Of the tensors. Only the smaller stays in the cache while the other ranks of a core have theirs.
@@ -53,12 +53,12 @@ def launch(size: int) -> dict[str, float]:
 
 def main() -> None:
     runs = [{f"{size} ranks": launch(size) for size in SIZES} for _ in range(ROUNDS)]
-    few, many = runs[0]
+    few, *others = runs[0]
     rows = [
-        (cost, {job: statistics.median(run[job][cost] for run in runs) for job in (few, many)})
+        (cost, {job: statistics.median(run[job][cost] for run in runs) for job in runs[0]})
         for cost in runs[0][few]
     ]
-    publish("The cost of a rank", rows, [(many, few)])
+    publish("The cost of a rank", rows, [(many, few) for many in others])
 
 
 if __name__ == "__main__":

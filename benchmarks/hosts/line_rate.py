@@ -1,7 +1,5 @@
 """Times a two-way exchange between pairs of hosts, and an allreduce, against the link's rate."""
 
-import os
-
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
@@ -9,8 +7,8 @@ from torch import Tensor
 
 import bluefog.torch as bf
 from exchange import peer_methods
-from peers import Method, checked, sample
-from shaped import BYTES_PER_SECOND, LINK, ROUNDS, on_the_link
+from peers import Method, all_libraries, checked, sample
+from shaped import BYTES_PER_SECOND, LINK, ROUNDS
 from timing import WORLD, milliseconds, report, size_name
 
 SIZES = (4, 1 << 20, 4 << 20, 16 << 20)
@@ -53,7 +51,6 @@ def measure(size: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    with on_the_link():
+    with all_libraries():
         rows = ((size_name(size), measure(size)) for size in SIZES)
-        suffix = ", by the TCP link" * (os.environ.get("BLUEFOG_TRANSPORT") == "tcp")
-        report(f"An exchange at {LINK}{suffix}", rows, [("the link", "ours")], "milliseconds")
+        report(f"An exchange at {LINK}", rows, [("the link", "ours")], "milliseconds")

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import bluefog.torch as bf
 from bluefog.topology import one_peer_exponential
-from shaped import DEPTH, LINK, ROUNDS, WIDTH, on_the_link
+from peers import all_libraries
+from shaped import DEPTH, LINK, ROUNDS, WIDTH
 from timing import WORLD, milliseconds, report
 from trainers import checked_steps, mlp, ours, regression
 from training import ALGORITHMS
@@ -45,7 +46,7 @@ def measure(work: Callable[[float], None], amount: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    with on_the_link():
+    with all_libraries():
         kinds = {
             "on the hosts' cores": (multiply, 100.0),
             "asleep, as for a GPU": (time.sleep, 0.1),

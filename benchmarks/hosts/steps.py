@@ -3,13 +3,14 @@
 from functools import partial
 
 from bluefog.topology import one_peer_exponential
-from shaped import DEPTH, LINK, ROUNDS, WIDTH, on_the_link
+from peers import all_libraries
+from shaped import DEPTH, LINK, ROUNDS, WIDTH
 from timing import WORLD, milliseconds, report
 from trainers import at_bucket_sizes, at_their_best, checked_steps, mlp, ours, regression
 from training import ALGORITHMS
 
 if __name__ == "__main__":
-    with on_the_link():
+    with all_libraries():
         wrappers, one_peer = at_bucket_sizes(1, 25), one_peer_exponential(WORLD.size)
         for name in ALGORITHMS:
             wrappers[name] = plain = partial(ours, algorithm=name, topology=one_peer)

@@ -11,7 +11,8 @@ from mpi4py import MPI
 from torch import Tensor, nn
 
 from bluefog.topology import ring
-from shaped import LINK, on_the_link
+from peers import all_libraries
+from shaped import LINK
 from timing import WORLD, Action, report
 from trainers import Wrapper, checked_steps, ddp, mlp, ours, regression
 
@@ -57,7 +58,7 @@ def loss(model: nn.Module) -> Tensor:
 
 
 if __name__ == "__main__":
-    with on_the_link():
+    with all_libraries():
         wrappers: dict[str, Wrapper] = {
             name: partial(ours, algorithm=name, topology=ring(WORLD.size)) for name in ASYNCHRONOUS
         }

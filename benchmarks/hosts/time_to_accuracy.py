@@ -14,7 +14,8 @@ from mpi4py import MPI
 from torch import Tensor, nn
 
 import bluefog.torch as bf
-from shaped import LINK, on_the_link
+from peers import all_libraries
+from shaped import LINK
 from timing import WORLD, report
 from train_digits import BATCH_SIZE, accuracy, load_data, make_model, share_of
 from trainers import MakeOptimizer, Wrapper, ddp, decent_dp, ours
@@ -64,7 +65,7 @@ def run(wrap: Wrapper, make: MakeOptimizer, seed: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    with on_the_link():
+    with all_libraries():
         cases = {
             f"{name}, {inner}": partial(run, wrap, make)
             for inner, make in OPTIMIZERS.items()

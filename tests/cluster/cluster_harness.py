@@ -3,6 +3,8 @@
 import psutil
 from bfrun_harness import BFRUN, Job
 
+from cluster.namespace_hosts import BANNER
+
 #: Each host takes all of this machine's cores for its own, so its ranks would spin for them.
 SHARED_CORES = {"OMP_NUM_THREADS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
 
@@ -11,7 +13,8 @@ class ClusterJob(Job):
     """`wrapper` is a command that runs bfrun, such as `salloc`."""
 
     def __init__(self, cluster, folder, arguments, *, on=1, wrapper=(), program=BFRUN, **options):
-        self.cluster = cluster
+        self.cluster, transport = cluster, options.get("env", {}).get("BLUEFOG_TRANSPORT")
+        self.uses_mpirun = transport == "mpi" or bool({"--mpi", "--use-infiniband"} & {*arguments})
         launcher = [*cluster[on].enter(folder), *wrapper, program]
         options["env"] = SHARED_CORES | options.get("env", {})
         super().__init__(folder, arguments, launcher=launcher, **options)
@@ -39,3 +42,8 @@ class ClusterJob(Job):
 
     def assert_clean(self):
         self.wait_until_clean()  # sshd's processes for a login end a moment after its client.
+
+    def finish(self, input=None):
+        code, out, err = super().finish(input)
+        # mpirun passes on what its own logins print.
+        return code, out, err.replace(BANNER, "") if self.uses_mpirun else err

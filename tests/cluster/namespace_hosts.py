@@ -24,6 +24,8 @@ import psutil
 TIMEOUT = 60
 #: The first process of a namespace. It reaps orphans, and ends with the test run however that ends.
 INIT = ["bash", "-c", "echo ready; read -r _"]
+#: What each login as root prints.
+BANNER = "a login script that talks"
 
 
 def program(name):
@@ -136,7 +138,7 @@ class Cluster:
             subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
         files = {
             "home/.ssh/known_hosts": "* " + (folder / "host_key.pub").read_text(),
-            "home/.bashrc": "printf 'a login script that talks'\n",
+            "home/.bashrc": f"printf '{BANNER}'\n",
             "other.pub": Path(f"{self.other_key}.pub").read_text(),
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
             "passwd": f"root:*:0:0::{home}:/bin/bash\nguest:*:0:0::{home}:/bin/sh\n"

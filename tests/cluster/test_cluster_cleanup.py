@@ -11,8 +11,8 @@ READY = ["ready0", "ready1", "ready2"]
 
 def part(host, name):
     """The job's process on a host that has this name, or this first argument."""
-    (found,) = (it for it in host.processes() if name in (it.name(), *it.cmdline()[1:2]))
-    return found
+    named = (it for it in host.processes() if name in (it.name(), *it.cmdline()[1:2]))
+    return max(named, key=lambda it: len(it.parents()))  # A daemon has a parent of its name.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -87,7 +87,7 @@ def test_a_daemon_that_fails_at_once_does_not_hang_the_job(cluster, run, tmp_pat
     with cluster[2].covered(BFRUN.with_name("prted"), broken):
         code, _, err = run(["--mpi", "-np", "2", "-H", "node1,node2", "true"])
     assert code != 0
-    assert {"no libprrte", "error: mpirun ended the job"} <= set(err.splitlines())
+    assert {"no libprrte", "error: mpirun ended the job"} <= set(err.splitlines()), err
 
 
 def test_mpi_abort_on_another_host_gives_its_code(run):

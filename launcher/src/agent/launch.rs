@@ -41,6 +41,7 @@ pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, 
         select! {
             recv(closed) -> _ => break,
             recv(signals) -> signal => if let Ok(signal) = signal && signal.number != SIGCHLD {
+                signal.let_slurm_finish();
                 report(AgentReport::Signalled(signal.number));
             },
         }

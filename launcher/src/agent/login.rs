@@ -21,7 +21,7 @@ const SRUN_FLAGS: &str = "--nodes=1 --ntasks=1 --ntasks-per-node=1 --mpi=none --
 pub const SRUN_SHARING: &str = "--overlap --whole --cpu-bind=none";
 /// srun reads these as flags. They would give the agent one task's share, or label its replies.
 pub const SRUN_INPUTS: &str = "SLURM_CPU_BIND* SLURM_CPUS_PER_* SLURM_GPU_BIND SLURM_GPUS* \
-    SLURM_LABELIO SLURM_NTASKS_PER_* SLURM_TRES_* SRUN_CPUS_PER_TASK SLURM_EXACT";
+    SLURM_LABELIO SLURM_NTASKS_PER_* SLURM_TRES_* SRUN_CPUS_PER_TASK SLURM_EXACT SLURMD_TRES_*";
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// These describe a login on the launching host, and would be wrong on another.
 const NOT_FORWARDED: &str = "DBUS_SESSION_BUS_ADDRESS DISPLAY HOME HOST HOSTNAME KRB5CCNAME \

@@ -90,12 +90,15 @@ pub fn place(
         resolved = local::resolve(entries.iter().map(|entry| entry.name.clone()));
     }
     let nodes: HashMap<_, _> = allocation.iter().map(|node| (&node.entry.name, node)).collect();
-    let is_confined = slurm::has_one_tasks_gpus(environment);
-    let must_ask = may_ask && (is_spread || is_confined);
+    let own_gpus = slurm::own_gpus(environment);
+    let must_ask = may_ask && (is_spread || own_gpus.is_some());
     let gpus = must_ask.then(|| slurm::gpus(&allocation, environment, options.check_timeout));
     let (gpus, mut hosts) = (gpus.unwrap_or_default(), Vec::<Host>::new());
     for (Entry { name, user, slots }, resolved) in entries.into_iter().zip(resolved) {
         let (is_local, node) = (is_this_host(&name, &resolved), nodes.get(&name));
+        // An agent that bfrun started by itself would have only the GPUs of bfrun's task.
+        let is_confined =
+            own_gpus.zip(gpus.get(&name)).is_some_and(|(own, all)| own < slurm::count(all));
         let access = match node {
             Some(_) if !is_local || is_confined => Access::Srun,
             _ if is_local => Access::Local,

@@ -1,7 +1,6 @@
 //! The hosts of the Slurm allocation that bfrun runs in.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsString;
 use std::process::Command;
 use std::time::Duration;
 use std::{iter, mem};
@@ -14,7 +13,8 @@ use crate::variables::{Environment, matches};
 
 const NODES: &str = "SLURM_JOB_NODELIST";
 const TASKS: &str = "SLURM_TASKS_PER_NODE";
-const GPUS_BY_TASK: &str = "SLURM_GPUS_PER_TASK* SLURM_NTASKS_PER_GPU*";
+const GPU_REQUESTS: &str =
+    "SLURM_GPUS SLURM_GPUS_HET* SLURM_GPUS_PER_TASK* SLURM_NTASKS_PER_GPU* SLURM_STEP_GPUS";
 
 #[derive(Clone)]
 pub struct Node {
@@ -63,10 +63,15 @@ fn component(environment: &Environment, group: Option<usize>) -> Result<Vec<Entr
     Ok(iter::zip(names, tasks).map(|(name, slots)| Entry { name, user: None, slots }).collect())
 }
 
-/// Whether bfrun was typed in the shell of an `srun --pty` whose tasks each have their own GPUs.
-pub fn has_one_tasks_gpus(environment: &Environment) -> bool {
-    environment.get("SLURM_PTY_PORT").is_some()
-        && environment.0.keys().any(|it| matches(it, GPUS_BY_TASK))
+/// If bfrun was typed in the shell of an `srun --pty`, how many GPUs that one task has.
+pub fn own_gpus(environment: &Environment) -> Option<usize> {
+    let gpus = environment.get("SLURM_PTY_PORT").and(environment.text("SLURM_STEP_GPUS"))?;
+    Some(gpus.split(',').count())
+}
+
+/// How many GPUs there are in a value of [`gpus`].
+pub fn count(gres: &str) -> usize {
+    gres.split(',').filter_map(|item| item.rsplit(':').next()?.parse::<usize>().ok()).sum()
 }
 
 /// Each node's GPUs, as `srun --gres` takes them, if a step on that node has to ask for them.
@@ -74,10 +79,7 @@ pub fn has_one_tasks_gpus(environment: &Environment) -> bool {
 /// A step inherits the job's request. For one task on one node, `--gpus-per-task` would then give
 /// too few, and `--gpus` be refused. Should Slurm not answer, the checks show either.
 pub fn gpus(nodes: &[Node], environment: &Environment, limit: Duration) -> HashMap<String, String> {
-    let is_request = |name: &OsString| {
-        matches(name, GPUS_BY_TASK) || matches(name, "SLURM_GPUS SLURM_GPUS_HET*")
-    };
-    let must_ask = environment.0.keys().any(is_request);
+    let must_ask = environment.0.keys().any(|name| matches(name, GPU_REQUESTS));
     let groups: BTreeSet<_> = nodes.iter().map(|node| node.group).filter(|_| must_ask).collect();
     let ask = |group| {
         let job = environment.text(&variable("SLURM_JOB_ID", group))?;

@@ -1,5 +1,9 @@
 //! The environment variables for Open MPI: in the ranks, and in mpirun.
 
+use std::iter;
+
+use ipnet::IpNet;
+
 use super::mpirun::{Logins, Mpirun};
 use super::settings::Settings;
 use crate::agent::login::SRUN_INPUTS;
@@ -104,11 +108,8 @@ impl MpiChooser<'_> {
             settings.suggest(&format!("PRTE_MCA_{five}"), value);
             settings.suggest(&format!("OMPI_MCA_{four}"), value);
         };
-        let mut interfaces: Vec<_> = endpoints.iter().map(|it| &it.interface[..]).collect();
-        interfaces.sort_unstable();
-        interfaces.dedup();
-        if !interfaces.is_empty() && self.may_choose(&DAEMONS_NETWORK) {
-            suggest("prte_if_include", "oob_tcp_if_include", &interfaces.join(","));
+        if let Some(network) = network_of(endpoints).filter(|_| self.may_choose(&DAEMONS_NETWORK)) {
+            suggest("prte_if_include", "oob_tcp_if_include", &network);
         }
         match &self.mpirun.logins {
             Logins::None => {}
@@ -153,6 +154,18 @@ impl MpiChooser<'_> {
         };
         self.has_network_flag() || !parameters.iter().any(is_set)
     }
+}
+
+/// One name or IPv4 subnet for all these endpoints, if there is a telling one. mpirun gives the same
+/// list to all its daemons, and version 5 can crash on a name that a host does not have.
+fn network_of(endpoints: &[&Endpoint]) -> Option<String> {
+    let first = endpoints.first()?;
+    if endpoints.iter().all(|it| it.interface == first.interface) {
+        return Some(first.interface.clone());
+    }
+    let mut subnets = iter::successors(Some(IpNet::from(first.address)), IpNet::supernet);
+    let subnet = subnets.find(|subnet| endpoints.iter().all(|it| subnet.contains(&it.address)))?;
+    (first.address.is_ipv4() && subnet.prefix_len() >= 8).then(|| subnet.to_string())
 }
 
 fn spellings(parameter: &str) -> [String; 2] {

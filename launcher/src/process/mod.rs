@@ -6,6 +6,7 @@ mod spawn;
 mod tree;
 
 use std::thread;
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, unbounded};
 use procfs::process::Process;
@@ -31,6 +32,14 @@ impl Received {
     pub fn is_from_slurm(self) -> bool {
         let stat = self.sender.and_then(|pid| Process::new(pid).ok()?.stat().ok());
         stat.is_some_and(|stat| stat.comm == "slurmstepd")
+    }
+
+    /// Call this before passing it on. A wrapper that Slurm has reached by then will know that its
+    /// rank has the signal already.
+    pub fn let_slurm_finish(self) {
+        if self.is_from_slurm() {
+            thread::sleep(Duration::from_millis(300));
+        }
     }
 }
 

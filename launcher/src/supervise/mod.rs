@@ -101,6 +101,7 @@ pub fn run(
 /// Ctrl-Z suspends the ranks with bfrun. All else is for the job to decide.
 fn route_signal(signal: Received, connections: &Connections) -> Option<Event> {
     if signal.number != SIGTSTP {
+        signal.let_slurm_finish();
         return Some(Event::Signal(signal.number));
     }
     connections.order_all(&Order::Signal(SIGSTOP));
