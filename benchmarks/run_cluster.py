@@ -31,16 +31,17 @@ def shape(cluster: Cluster, rate: int) -> None:
         """)
 
 
-def delay(cluster: Cluster, milliseconds: int) -> None:
-    """Each way, on node2's link. Not every kernel has netem, so a program holds the packets."""
+def delay(cluster: Cluster, each_way: int) -> None:
+    """In milliseconds, for node2. Not every kernel has netem, so a program holds the packets."""
     quiet = "</dev/null >/dev/null 2>&1"
     cluster.switch.sh(f"""
         mount -t tmpfs none /run
         ip link add near up type bridge
-        for tap in a b; do ip tuntap add $tap mode tap; ip link set $tap up; done
-        ip link set main-2 master near; ip link set a master near; ip link set b master main
-        vde_switch --daemon --hub --tap a --sock /run/hub {quiet}
-        setsid -f sh -c 'sleep infinity | wirefilter -v /run/hub:tap://b -d {milliseconds}' {quiet}
+        for tap in tap0 tap1; do ip tuntap add $tap mode tap; ip link set $tap up; done
+        for link in main-2 tap0; do ip link set $link master near; done
+        ip link set tap1 master main
+        vde_switch --daemon --hub --tap tap0 --sock /run/hub {quiet}
+        setsid -f sh -c "sleep infinity | wirefilter -v /run/hub:tap://tap1 -d {each_way}" {quiet}
     """)
 
 

@@ -1,4 +1,4 @@
-"""Compares the time and memory that one rank needs in jobs of 8, 64 and 128 ranks on one machine."""
+"""Compares the time and memory that one rank needs in jobs of 8 to 128 ranks on one machine."""
 
 import json
 import statistics
