@@ -1,6 +1,6 @@
 """Times this build against another in one process, so that a few percent can be told from noise.
 
-bfrun -np 2 python benchmarks/versions.py OTHER_CHECKOUT/python
+bfrun --mpi -np 2 python benchmarks/versions.py OTHER_CHECKOUT/python
 """
 
 import argparse
