@@ -8,12 +8,14 @@ export PYO3_PYTHON := $(VENV)/bin/python
 export UV_SYSTEM_CERTS ?= 1
 UV := .venv/installer/bin/uv
 CARGO := python python/backend/bluefog_build.py cargo
-SOURCES := Cargo.toml Cargo.lock pyproject.toml python/backend/bluefog_build.py \
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(wildcard python/backend/*.py) \
 	$(wildcard */Cargo.toml) $(shell find topology/src core launcher python/src -name Cargo.toml -o \
 		-name '*.rs' -o -name '*.ptx' -o -name '*.css' -o -name '*.py')
 # A test file stays with one worker, so that its tests share their fixtures.
 WORKERS ?= 2
 PYTEST := pytest --numprocesses $(WORKERS) --dist loadfile
+# What `make wheel` builds for: x86_64 or aarch64.
+ARCH ?= $(shell uname -m)
 GPU_BIN := $(CURDIR)/.venv-gpu/bin
 GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout safetensors
 GPU_PYTHON ?= 3.12
@@ -98,14 +100,16 @@ bench-gpu: .venv-gpu/installed
 
 build: .venv/built
 
+# The backend also has auditwheel and twine check it.
 wheel: .venv/synced
-	$(UV) build --python .venv/bin/python --wheel --no-build-isolation
+	rm -f dist/bluefog_rs-*_$(ARCH).whl
+	$(UV) build --python .venv/bin/python --wheel --no-build-isolation --config-setting manylinux=$(ARCH)
 
 # The wheel, and all but torch that the GPU's tests and benchmark need under Python $(GPU_PYTHON).
 gpu-kit: wheel
 	$(UV) pip install --quiet --python .venv/bin/python pip
 	python -m pip download --quiet --dest dist --only-binary :all: --python-version $(GPU_PYTHON) \
-		dist/bluefog_rs-*.whl pip $(GPU_PACKAGES)
+		"$$(echo dist/bluefog_rs-*_$(ARCH).whl)[mpi]" pip $(GPU_PACKAGES)
 
 # Run this on x86-64 after changing mix.cu.
 ptx: .venv/cuda/synced
@@ -115,7 +119,7 @@ ptx: .venv/cuda/synced
 # Without the tensorflow extra, which would overwrite the files of the dev group's tensorflow-cpu.
 lock: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.10 --no-annotate \
-		--custom-compile-command 'make lock' --extra torch --extra plot --extra notebook \
+		--custom-compile-command 'make lock' --extra torch --extra mpi --extra plot --extra notebook \
 		--group dev pyproject.toml -o requirements.lock
 
 clean:
@@ -152,7 +156,7 @@ $(UV):
 	@test -n "$^" || { echo "error: dist/ has no wheel; run make gpu-kit first"; exit 1; }
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(GPU_BIN)/python $(lastword $(wildcard dist/pip-*.whl))/pip install --quiet --no-index \
-		--find-links dist bluefog-rs $(GPU_PACKAGES)
+		--find-links dist 'bluefog-rs[mpi]' $(GPU_PACKAGES)
 	$(PYTHON) -c 'import torch; print(torch.__path__[0] + "/..")' \
 		> "$$(echo .venv-gpu/lib/python*/site-packages)/torch.pth"
 	@touch $@

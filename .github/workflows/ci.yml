@@ -35,10 +35,13 @@ jobs:
           rustup component add clippy rustfmt
       - name: Lint and test
         run: .ci/run
-      - name: Build the wheel
-        run: make wheel
+      - name: Build and check the wheels
+        run: |
+          rustup target add aarch64-unknown-linux-gnu
+          make wheel ARCH=x86_64
+          make wheel ARCH=aarch64
       - uses: actions/upload-artifact@v6
         with:
-          name: wheel
+          name: wheels
           path: dist/*.whl
           if-no-files-found: error

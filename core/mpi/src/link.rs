@@ -13,8 +13,9 @@ use crossbeam_channel::{Receiver, Sender};
 use rustc_hash::FxHashMap;
 
 use crate::calls::{self, CHUNK, Transfer};
+use crate::error::MpiError;
 use crate::flow::Flow;
-use crate::session::{Channel, MpiError, Session};
+use crate::session::{Channel, Session};
 
 /// The most unfinished sends to one peer.
 const IN_FLIGHT: usize = 16;
