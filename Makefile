@@ -96,7 +96,7 @@ test-gpu: .venv-gpu/installed
 	done; exit $$status
 
 bench-gpu: .venv-gpu/installed
-	timeout 900 $(GPU_BIN)/bfrun -np $(GPU_RANKS) $(GPU_BIN)/python benchmarks/gpu.py $(BENCH_FLAGS)
+	timeout 900 $(GPU_BIN)/bfrun --mpi -np $(GPU_RANKS) $(GPU_BIN)/python benchmarks/gpu.py $(BENCH_FLAGS)
 
 build: .venv/built
 

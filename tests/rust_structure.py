@@ -18,7 +18,7 @@ FORBIDDEN = {
     "bluefog-membership": {"bluefog-tensor", "bluefog-control", "libc"},
     "bluefog-engine": {"bluefog-control", "cudarc", "libloading", "mpi", "rustix"},
     "bluefog-links": {"bluefog-cuda", "mpi"},
-    "bluefog-core": {"bluefog-launcher", "pyo3"},
+    "bluefog-core": {"bluefog-launcher", "mpi", "pyo3"},
     "bluefog-launcher": {"bluefog-engine", "mpi", "pyo3"},
     "bluefog-topology": {"bluefog-engine", "mpi", "pyo3"},
 }

@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from bfrun_harness import each_start
 
+import bluefog
 import fork_server
 import rust_examples
 from standing_job import BFRUN
@@ -52,10 +54,12 @@ def test_own_algorithm():
     assert means == [1, 1, 1]
 
 
-def test_consensus_in_rust():
+@each_start
+def test_consensus_in_rust(flags):
     program = rust_examples.built("consensus")
     libraries = Path(os.environ.get("BLUEFOG_MPI_PREFIX") or sys.prefix, "lib")
-    command = ["env", f"LD_LIBRARY_PATH={libraries}", BFRUN, "-np", "5", program]
+    path = f"{libraries}:{Path(bluefog.__file__).parent}" * bool(flags)
+    command = ["env", f"LD_LIBRARY_PATH={path}", BFRUN, *flags, "-np", "5", program]
     job = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert job.returncode == 0, job.stderr
     assert sorted(re.findall(r"rank (\d) has 2\.000000", job.stdout)) == list("01234")

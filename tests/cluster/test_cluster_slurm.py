@@ -146,6 +146,9 @@ def test_srun_makes_one_job(run, env):
 
     pmix = run(["-c", SIZE], wrapper=[*srun, "--mpi=pmix"], program=sys.executable, env=env)
     assert pmix[:2] == (0, "2\n"), pmix
+    without_mpi = env | {"BLUEFOG_MPI_PREFIX": "/nowhere"}
+    pmix = run(["-c", SIZE], wrapper=[*srun, "--mpi=pmix"], program=sys.executable, env=without_mpi)
+    assert pmix[:2] == (0, "2\n"), pmix
     mpirun = ["--allow-run-as-root", sys.executable, "-c", SIZE]
     wrapper = salloc("--nodes=2 --ntasks=2")
     assert run(mpirun, wrapper=wrapper, program=BFRUN.with_name("mpirun"), env=env) == (

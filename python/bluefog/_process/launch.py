@@ -14,6 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 
+from bluefog._process.libmpi import has_open_mpi
+
 #: Under `srun` with no MASTER_PORT, a step takes one of these ports. They lie below those that
 #: Linux gives to outgoing connections, and below torch's usual 29500.
 SLURM_PORTS = range(20000, 29000)
@@ -60,14 +62,16 @@ def is_under_torchrun(environment: Mapping[str, str]) -> bool:
 
 
 def is_under_mpi(environment: Mapping[str, str]) -> bool:
-    """Some clusters' `srun` always offers PMIx. A user who sets a secret wants it to be used."""
     if is_under_bfrun(environment):
         return "PMIX_RANK" in environment
-    wants_secret = "SLURM_PROCID" in environment and environment.get("BLUEFOG_SECRET", "").strip()
-    has_pmix = "PMIX_RANK" in environment and not wants_secret
-    return ("OMPI_COMM_WORLD_SIZE" in environment or has_pmix) and not is_under_torchrun(
-        environment
-    )
+    if is_under_torchrun(environment):
+        return False
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        return True
+    if "PMIX_RANK" in environment and "SLURM_PROCID" in environment:
+        # Some clusters' `srun` always offers PMIx. A user who sets a secret wants it to be used.
+        return not environment.get("BLUEFOG_SECRET", "").strip() and has_open_mpi()
+    return "PMIX_RANK" in environment
 
 
 def is_typed_under_srun(environment: Mapping[str, str]) -> bool:

@@ -37,6 +37,13 @@ def load_libmpi() -> None:
         ) from None
 
 
+def has_open_mpi() -> bool:
+    with suppress(ImportError):
+        _load_open_mpi()
+        return True
+    return False
+
+
 def _load_open_mpi() -> None:
     """Load the copy that the process has already, or else the first that can be found."""
     with suppress(OSError):
