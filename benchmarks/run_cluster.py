@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ MIB = 1 << 20
 PATHS = {
     "unshaped": (15, 4, MIB, 16 * MIB),
     "at 1 Gbit/s": (15, 4, MIB, 4 * MIB, 16 * MIB),
-    "with a round trip of 50 ms": (3, 4, 32 * MIB),
+    "at 1 Gbit/s with a round trip of 50 ms": (5, 4, 4 * MIB, 64 * MIB),
 }
 TIMEOUT = 900
 
@@ -32,16 +33,16 @@ def shape(cluster: Cluster, rate: int) -> None:
 
 
 def delay(cluster: Cluster, each_way: int) -> None:
-    """In milliseconds, for node2. Not every kernel has netem, so a program holds the packets."""
-    quiet = "</dev/null >/dev/null 2>&1"
+    """In milliseconds, on node2's link, until the cluster ends."""
+    program = shlex.join(
+        [sys.executable, str(HERE / "delay_line.py"), "tap0", "tap1", str(each_way)]
+    )
     cluster.switch.sh(f"""
-        mount -t tmpfs none /run
+        setsid --fork {program} 2>/dev/null | head -1
         ip link add near up type bridge
-        for tap in tap0 tap1; do ip tuntap add $tap mode tap; ip link set $tap up; done
-        for link in main-2 tap0; do ip link set $link master near; done
-        ip link set tap1 master main
-        vde_switch --daemon --hub --tap tap0 --sock /run/hub {quiet}
-        setsid -f sh -c "sleep infinity | wirefilter -v /run/hub:tap://tap1 -d {each_way}" {quiet}
+        ip link set main-2 master near
+        ip link set tap0 up master near txqueuelen 10000
+        ip link set tap1 up master main txqueuelen 10000
     """)
 
 

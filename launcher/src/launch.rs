@@ -99,7 +99,7 @@ fn check<'a>(
 /// For findings without problems, which have an agent and a site for every host.
 fn accept(plan: &Plan, findings: Findings) -> Result<(Vec<Agent>, Vec<Site>), Failure> {
     let Findings { agents, info, endpoints, notices, .. } = findings;
-    notices.iter().try_for_each(|notice| print_notice(notice))?;
+    notices.into_iter().chain(plan.notice()).try_for_each(|notice| print_notice(&notice))?;
     for (host, endpoint) in plan.hosts.iter().zip(&endpoints) {
         if let Some(endpoint) = endpoint.as_ref().filter(|_| plan.options.verbose) {
             print_error_text(format!("network: {} uses {endpoint}\n", host.name))?;

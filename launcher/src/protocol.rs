@@ -104,7 +104,7 @@ pub enum Order {
     Release,
 }
 
-/// From a wrapper to bfrun: one of the first three, and then `CleanedUp`.
+/// From a wrapper to bfrun: one of the first three, and later `CleanedUp`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
     Ended(Exit),
@@ -114,4 +114,6 @@ pub enum Report {
     Aborted,
     /// The rank's descendants have ended too, and all output has been sent.
     CleanedUp,
+    /// The order to send SIGSTOP has been carried out.
+    Suspended,
 }

@@ -8,6 +8,8 @@ use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -56,8 +58,12 @@ struct Stream {
 enum End {
     /// With the name of the real socket.
     Bfrun(String),
-    /// With its listener, and the token of the latest stream.
-    Agent(Server, Token),
+    Agent {
+        server: Server,
+        /// The token of the latest stream.
+        latest: Token,
+        is_orphan: Arc<AtomicBool>,
+    },
 }
 
 struct Tunnel {
@@ -95,12 +101,18 @@ pub fn listen(
 }
 
 /// Starts an agent's end, which listens under `name`. All its connections close if bfrun is lost.
-pub fn connect(entrance: &Entrance, host: usize, name: &str) -> io::Result<()> {
+/// That is noticed sooner once `is_orphan` is set.
+pub fn connect(
+    entrance: &Entrance,
+    host: usize,
+    name: &str,
+    is_orphan: Arc<AtomicBool>,
+) -> io::Result<()> {
     let Entrance { address, secret, timeout } = entrance;
     let mesh = Mesh::new(host + 1, None, vec![Contact::At(*address)], secret)?;
     let server = Server::bind(name)?;
     server.0.set_nonblocking(true)?;
-    let end = End::Agent(server, (host as Token + 1) << 32);
+    let end = End::Agent { server, latest: (host as Token + 1) << 32, is_orphan };
     let mut tunnel = Tunnel::new(end, mesh.with_timeout(Some(*timeout)))?;
     thread::spawn(move || tunnel.run_until_a_loss());
     Ok(())
@@ -115,7 +127,7 @@ impl Tunnel {
     fn new(end: End, mesh: Mesh) -> io::Result<Self> {
         let poller = Poller::new()?;
         poller.add(mesh.poller().as_fd(), NO_STREAM, EventFlags::IN)?;
-        if let End::Agent(server, _) = &end {
+        if let End::Agent { server, .. } = &end {
             poller.add(&server.0, NO_STREAM, EventFlags::IN | EventFlags::ET)?;
         }
         Ok(Self { end, mesh, poller, streams: HashMap::new() })
@@ -126,7 +138,11 @@ impl Tunnel {
         loop {
             let mut ready = Vec::new();
             self.poller.wait(TICK, |token| ready.push(token));
-            while let End::Agent(server, latest) = &mut self.end
+            if matches!(&self.end, End::Agent { is_orphan, .. } if is_orphan.load(Ordering::Relaxed))
+            {
+                self.mesh.trust_refusals();
+            }
+            while let End::Agent { server, latest, .. } = &mut self.end
                 && let Ok(socket) = server.accept()
             {
                 *latest += 1;
@@ -234,7 +250,8 @@ mod tests {
     fn a_stream_that_nobody_reads_holds_up_no_other_and_loses_nothing() {
         let [near, far] = [(); 2].map(|()| random_token().unwrap());
         let server = Server::bind(&near).unwrap();
-        connect(&listen(LOOPBACK, near, &[2], PATIENCE, drop).unwrap(), 2, &far).unwrap();
+        connect(&listen(LOOPBACK, near, &[2], PATIENCE, drop).unwrap(), 2, &far, Arc::default())
+            .unwrap();
         let pair = || (dial(&far, Some(PATIENCE)).unwrap(), server.accept().unwrap());
         let ((mut writer, mut unread), (mut asker, mut answerer)) = (pair(), pair());
 
@@ -263,7 +280,7 @@ mod tests {
         let limit = Duration::from_millis(300);
         let entrance = listen(LOOPBACK, near, &[1], limit, move |it| lose.send(it).unwrap());
         let wrong = Entrance { secret: Secret::random().unwrap(), ..entrance.unwrap() };
-        connect(&wrong, 1, &far).unwrap();
+        connect(&wrong, 1, &far, Arc::default()).unwrap();
         assert_eq!(dial(&far, Some(PATIENCE)).unwrap().read(&mut [0]).unwrap(), 0);
         assert_eq!(lost.recv_timeout(PATIENCE), Ok(1));
         server.0.set_nonblocking(true).unwrap();

@@ -1,6 +1,7 @@
 """However a job ends, no host keeps a process or a file, and a loss never gives exit code 0."""
 
 import signal
+import subprocess
 
 import pytest
 from bfrun_harness import BFRUN, PREEMPTED, TIMEOUT, UNTIDY, each_start, python, script, wait_until
@@ -52,6 +53,41 @@ def test_a_part_is_killed(cluster, start, flags, number, victim, message):
         code, _, err = job.finish()
     assert code != 0
     assert message in err.splitlines()
+
+
+@pytest.mark.parametrize("victim", ["bfrun", "agent"])
+def test_a_killed_end_of_a_busy_tunnel_is_noticed(cluster, start, victim):
+    # With unread data in its socket, its connection is reset, just as a bad network would do.
+    program = python(2, "mark(f'ready{rank}')\nwhile True: print('x' * 999)")
+    with start(["-H", "node1,node2", *program], stdout=subprocess.DEVNULL) as job:
+        job.wait_for("ready0", "ready1")
+        process = job.bfrun() if victim == "bfrun" else part(cluster[2], "__agent")
+        process.suspend()
+        job.cluster[2].sh("sleep 0.2")
+        process.kill()
+        code, _, err = job.finish()
+    assert (code, "lost contact with node2" in err) == (
+        (1, True) if victim == "agent" else (-9, False)
+    )
+
+
+def test_ctrl_z_suspends_the_ranks_of_every_host(cluster, start):
+    with start(JOB) as job:
+        job.wait_for(*READY)
+        all = [part(host, "__wrapper").children() for host in cluster.hosts]
+        ranks = [
+            it
+            for children in all
+            for it in children
+            if "-c" in it.cmdline()[:2] and it.name() != "sh"
+        ]
+        job.bfrun().send_signal(signal.SIGTSTP)
+        wait_until(lambda: {it.status() for it in [*ranks, job.bfrun()]} == {"stopped"})
+        job.mark("go")
+        # nsenter stops with its child.
+        for process in job.bfrun(), job.process:
+            process.send_signal(signal.SIGCONT)
+        assert (len(ranks), job.finish()[0]) == (3, 0)
 
 
 def test_the_job_outlives_a_login(start):

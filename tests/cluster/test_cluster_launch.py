@@ -112,6 +112,21 @@ def test_logins_that_a_jump_host_turns_away_are_tried_again(cluster, run, tmp_pa
             assert run(["-np", "2", "-H", "node2,node3", "true"]) == (0, "", "")
 
 
+@each_start
+def test_no_home_is_needed(run, flags):
+    assert (
+        run([*flags, "-np", "2", "-H", "node1,node2", "true"], wrapper=["env", "-u", "HOME"])[0]
+        == 0
+    )
+
+
+def test_a_network_that_only_mpi_would_use_is_pointed_out(run):
+    env = {"OMPI_MCA_btl_tcp_if_include": "10.88.0.0/24"}
+    notice = "applies only with --mpi; --network-interface chooses the network"
+    expected = (0, "", f"notice: OMPI_MCA_btl_tcp_if_include {notice}\n")
+    assert run(["-np", "2", "-H", "node1,node2", "true"], env=env) == expected
+
+
 def test_torch_distributed_needs_no_setting(run):
     program = """
         import torch, torch.distributed as dist

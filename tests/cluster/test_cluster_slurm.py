@@ -65,6 +65,7 @@ def test_nothing_is_left_while_the_allocation_lasts(start, env, number):
         ("", "SIGTERM"),
         ("--signal=USR1", "SIGUSR1"),
         ("--full --signal=USR1", "SIGUSR1"),
+        ("--batch --signal=USR1", "SIGUSR1"),
     ],
 )
 def test_slurms_signals_let_ranks_on_every_node_save(start, env, tmp_path, how, name):
@@ -88,7 +89,8 @@ def test_slurms_signals_let_ranks_on_every_node_save(start, env, tmp_path, how, 
         scancel {how} "$id"
         while squeue --noheader | grep -q .; do sleep 0.05; done
     """
-    with start(python(2, program), wrapper=["sh", "-c", submit, "sh"], env=env) as job:
+    flags = ["--mpi"] * (how == "--batch --signal=USR1")
+    with start([*flags, *python(2, program)], wrapper=["sh", "-c", submit, "sh"], env=env) as job:
         assert job.finish()[0] == 0
     out = (tmp_path / "out").read_text()
     assert out.count(f"saved after {name}\n") == 2, out
@@ -101,6 +103,8 @@ def test_a_heterogeneous_job_runs_on_all_its_components(run, env):
     )
     code, out, err = run(python(3, WHERE), wrapper=allocation, env=env)
     assert (code, out.split()[:3]) == (0, ["node2:0", "node3:0,1", "node3:0,1"]), err
+    code, _, err = run(["--mpi", *python(3, WHERE)], wrapper=allocation, env=env)
+    assert (code, "--mpi cannot span a heterogeneous job" in err) == (2, True), err
 
 
 def test_each_task_of_an_array_gets_its_own_gpus(run, env, tmp_path):

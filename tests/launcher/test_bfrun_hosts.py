@@ -41,8 +41,8 @@ def test_a_dry_run_shows_ranks_and_commands_and_contacts_no_one(tmp_path):
         "fd00::1: ranks 4-5\n"
         "command: python train.py\n"
         "setting: PYTHONUNBUFFERED=1\n"
-        f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __agent\n"
-        f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __agent\n"
+        f"login: {SSH} -p 2222 -i 'a key' -l you -- b {BFRUN} __agent ';exit'\n"
+        f"login: {SSH} -p 2222 -i 'a key' -l me -- fd00::1 {BFRUN} __agent ';exit'\n"
     )
     arguments = ["--dry-run", "-np", "6", *flags, "python", "train.py"]
     assert run(tmp_path, arguments, env=env) == (0, plan, "")

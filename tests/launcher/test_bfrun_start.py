@@ -142,6 +142,14 @@ def test_a_program_that_starts_mpi_is_told_the_flag(tmp_path, start):
     assert (code != 0, out, "`bfrun --mpi`" in err) == (True, "", True), err
 
 
+@pytest.mark.parametrize("flags", ["--mpi -np 2", "-np 1"])
+def test_a_rank_may_start_a_job_that_uses_mpi(tmp_path, flags):
+    inner = [str(BFRUN), *flags.split(), "-H", "localhost:2", sys.executable, "-c"]
+    inner.append("from mpi4py import MPI; MPI.COMM_WORLD.rank or print(MPI.COMM_WORLD.size)")
+    result = run(tmp_path, python(2, f"rank or sys.exit(subprocess.call({inner}))"))
+    assert result == (0, f"{flags[-1]}\n", "")
+
+
 def test_flags_reach_the_ranks_without_a_shell(tmp_path):
     flags = ["--timeline-filename", "t l", "--extra-mpi-flags", "-x 'A=$(b) c' --bind-to none"]
     seen = environment(tmp_path, flags)

@@ -59,7 +59,9 @@ impl Mesh {
         let (poller, tls) = (Poller::new()?, Tls::new(secret));
         let listener = socket.map(|it| Listener::new(it, tls.clone(), &poller)).transpose()?;
         let (timeout, silence, inbox) = (Duration::MAX, SILENCE, VecDeque::new());
-        let local = Local { rank, tls, poller, timeout, silence, is_closing: false, inbox };
+        let (trusts_refusals, is_closing) = (false, false);
+        let local =
+            Local { rank, tls, poller, timeout, silence, trusts_refusals, is_closing, inbox };
         let (peers, forgotten) = Default::default();
         Ok(Self { local, contacts, listener, peers, forgotten, next_tick: Instant::now() })
     }
@@ -71,6 +73,11 @@ impl Mesh {
         self.local.silence = (timeout / 2).clamp(Duration::from_secs(2), SILENCE);
         self.local.timeout = timeout;
         self
+    }
+
+    /// From now on a peer whose port refuses is soon given up, though a firewall can look the same.
+    pub fn trust_refusals(&mut self) {
+        self.local.trusts_refusals = true;
     }
 
     /// It is ready whenever [`receive`](Self::receive) has a socket to attend to.

@@ -23,9 +23,9 @@ pub const CHUNK: usize = 64 << 10;
 /// That, and room for its sender's header.
 pub const MAX_MESSAGE: usize = CHUNK + (16 << 10);
 
-/// Linux's buffers let one connection have about 3 MB in flight. So a path gets one connection for
-/// each so much of its round trip, which allows 2.4 Gbit/s.
-const ROUND_TRIP_PER_CONNECTION: Duration = Duration::from_millis(10);
+/// Linux's buffers let one connection have about 3 MB in flight, so another is opened when the
+/// others come near that. More would only compete, and the slowest would hold up the rest.
+const BYTES_PER_CONNECTION: usize = 3 << 19;
 const MAX_CONNECTIONS: usize = 16;
 /// Both ends of an edge want a connection at the same moment. The higher rank waits so long for the
 /// lower one's, before it dials too.
@@ -74,6 +74,8 @@ pub(crate) struct Local {
     pub timeout: Duration,
     /// How long a connection may be silent before it counts as broken.
     pub silence: Duration,
+    /// Whether there is another sign that a peer whose port refuses has ended.
+    pub trusts_refusals: bool,
     /// Whether this rank will soon exit, so that its peers must not wait for acknowledgements.
     pub is_closing: bool,
     /// Messages that have come, in order for each peer.
@@ -240,9 +242,8 @@ impl Peer {
 
     /// Does what depends on time: dials, acknowledges, and gives up.
     pub fn tick(&mut self, local: &Local, now: Instant) {
-        let round_trip = self.session.round_trip();
-        let wanted = round_trip.div_duration_f32(ROUND_TRIP_PER_CONNECTION).ceil() as usize;
-        let is_short = self.connections.len() < wanted.clamp(1, MAX_CONNECTIONS);
+        let wanted = self.session.path_bytes() / BYTES_PER_CONNECTION + 1;
+        let is_short = self.connections.len() < wanted.min(MAX_CONNECTIONS);
         if let Some((_, since)) = self.dialling {
             if now - since > HANDSHAKE {
                 self.on_failed_dial(ErrorKind::TimedOut.into(), now);
@@ -301,7 +302,7 @@ impl Peer {
         let (refused_since, is_sure) = match (self.contact, &outage.last_error) {
             (Contact::Nowhere, _) => (outage.was_closed.then_some(outage.since), true),
             (Contact::At(_), Some(error)) if error.kind() == ErrorKind::ConnectionRefused => {
-                (outage.refused_since, outage.was_closed)
+                (outage.refused_since, outage.was_closed || local.trusts_refusals)
             }
             _ => (outage.refused_since, false),
         };

@@ -13,6 +13,8 @@ use bytes::{Buf, BufMut, Bytes};
 /// alone, after so many bytes or so much time.
 const ACK_BYTES: usize = 512 << 10;
 const ACK_DELAY: Duration = Duration::from_millis(20);
+/// A rate is measured over so many round trips, since acknowledgements come in bursts.
+const RATE_ROUND_TRIPS: u32 = 4;
 
 /// What begins each frame. The message follows, unless the frame only acknowledges.
 pub(crate) type Head = [u8; HEAD];
@@ -30,6 +32,9 @@ pub(crate) struct Session {
     /// The number of the message whose round trip is being timed, and when it was sent.
     timed: Option<(u64, Option<Instant>)>,
     round_trip: Option<Duration>,
+    /// Since when the acknowledged bytes are being counted, and their number.
+    counted: Option<(Instant, usize)>,
+    path_bytes: usize,
 
     /// The number of the first message that has not come.
     expected: u64,
@@ -65,6 +70,11 @@ impl Session {
     /// The shortest that has been measured, or zero.
     pub fn round_trip(&self) -> Duration {
         self.round_trip.unwrap_or_default()
+    }
+
+    /// The most bytes that have been seen to get through in a round trip.
+    pub fn path_bytes(&self) -> usize {
+        self.path_bytes
     }
 
     /// The next frame to send, if there is one. With `acks_at_once`, no acknowledgement is delayed.
@@ -140,7 +150,19 @@ impl Session {
         if let Some((_, Some(sent))) = self.timed.take_if(|timed| timed.0 < ack) {
             self.round_trip = Some(self.round_trip.unwrap_or(Duration::MAX).min(now - sent));
         }
+        self.count_delivered(bytes, now);
         Ok(())
+    }
+
+    fn count_delivered(&mut self, bytes: usize, now: Instant) {
+        let Some(round_trip) = self.round_trip.filter(|_| bytes > 0) else { return };
+        let (since, count) = self.counted.get_or_insert((now, 0));
+        *count += bytes;
+        if now - *since >= RATE_ROUND_TRIPS * round_trip.max(ACK_DELAY) {
+            let in_a_round_trip = *count as f64 * round_trip.div_duration_f64(now - *since);
+            self.path_bytes = self.path_bytes.max(in_a_round_trip as usize);
+            self.counted = Some((now, 0));
+        }
     }
 }
 
@@ -198,6 +220,20 @@ mod tests {
                 prop_assert!(session.unsent_bytes() <= session.kept_bytes());
                 frame_of(&mut session, now, false);
             }
+        }
+    }
+
+    #[test]
+    fn the_path_is_as_large_as_what_gets_through_in_a_round_trip() {
+        let (mut now, [mut a, mut b]) = (Instant::now(), <[Session; 2]>::default());
+        for (bytes, at_least) in [(1000, 1000), (8000, 8000), (10, 8000)] {
+            for _ in 0..4 * RATE_ROUND_TRIPS {
+                a.push(vec![1; bytes], true);
+                b.on_frame(frame_of(&mut a, now, false).unwrap(), now, drop).unwrap();
+                now += Duration::from_millis(50);
+                a.on_frame(frame_of(&mut b, now, false).unwrap(), now, drop).unwrap();
+            }
+            assert!((at_least..=at_least * 5 / 4).contains(&a.path_bytes()));
         }
     }
 

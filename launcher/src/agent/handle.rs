@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bluefog_control::frame;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 use rustix::io::ioctl_fionread;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use serde::de::{Deserialize, DeserializeOwned};
 use serde_json::{Value, from_value};
 
@@ -36,6 +36,14 @@ impl AgentError {
         matches!(self, Self::Ended(Exit::Code(255), words) if is_shown_by(words)
             && !words.contains("Permission denied") && !words.contains("Host key"))
     }
+}
+
+/// What has ended, once the job runs.
+pub enum Ending {
+    Mpirun(Exit),
+    Agent,
+    /// Its agent may go on. The tunnel tells whether it does.
+    Ssh,
 }
 
 pub struct Agent {
@@ -95,10 +103,20 @@ impl Agent {
         self.child.stderr.take()
     }
 
-    /// Calls back with mpirun's exit, or with `None` if the agent or its login ends without one.
-    pub fn on_end(&self, call: impl FnOnce(Option<Exit>) + Send + 'static) {
-        let replies = self.replies.clone();
-        thread::spawn(move || call(replies.recv().ok().and_then(|it| from_value(it.ok()?).ok())));
+    /// Calls back when the agent, or the login that leads to it, has ended.
+    pub fn on_end(&self, call: impl FnOnce(Ending) + Send + 'static) {
+        let (replies, pid, access) =
+            (self.replies.clone(), Pid::from_child(&self.child), self.access);
+        thread::spawn(move || {
+            if let Some(exit) = replies.recv().ok().and_then(|it| from_value(it.ok()?).ok()) {
+                return call(Ending::Mpirun(exit));
+            }
+            // The child stays, for `shut_down` to reap.
+            let status = waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+            let code = status.ok().flatten().and_then(|status| status.exit_status());
+            let has_broken = access == Access::Ssh && code.is_none_or(|code| code == 255);
+            call(if has_broken { Ending::Ssh } else { Ending::Agent })
+        });
     }
 
     fn stderr_so_far(&mut self) -> String {

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
-use std::{env, io};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, io, thread};
 
 use bluefog_control::{Client, Purpose, RANK, Rank, frame};
 use crossbeam_channel::{Receiver, select};
@@ -24,7 +26,8 @@ pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, 
     let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let name = socket_name(&spec.job, &hostname());
     if let Some(entrance) = &spec.tunnel {
-        tunnel::connect(entrance, spec.host, &name).context("open the tunnel to bfrun")?;
+        tunnel::connect(entrance, spec.host, &name, watch_login())
+            .context("open the tunnel to bfrun")?;
     }
     let _scratch = spec.folders.map(Scratch::create).transpose()?;
     let control = Client { name, number: spec.host }.connect(Purpose::Agent, None);
@@ -53,6 +56,17 @@ pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, 
     // Given SIGTERM, mpirun would take a second, and report the ranks that we stop as failures.
     tree.terminate(mpirun.filter(|_| mpirun_exit.is_none()), Timeouts::new(environment).leftovers);
     Ok(mpirun_exit)
+}
+
+/// Set once stdin has closed: either bfrun is gone, or only its ssh.
+fn watch_login() -> Arc<AtomicBool> {
+    let has_ended = Arc::<AtomicBool>::default();
+    let shared = has_ended.clone();
+    thread::spawn(move || {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        shared.store(true, Ordering::Relaxed);
+    });
+    has_ended
 }
 
 fn start_wrapper(job: &str, rank: Rank) -> Result<Pid, SystemError> {

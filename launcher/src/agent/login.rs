@@ -47,6 +47,8 @@ pub fn command(host: &Host, options: &ClusterOptions, executable: &Path) -> Comm
         }
     }
     command.arg(AGENT_MODE);
+    // So the shell stays, and turns a signal that kills the agent into a code other than ssh's 255.
+    command.args((host.access == Access::Ssh).then_some(";exit"));
     command
 }
 

@@ -23,7 +23,7 @@ use crate::probe::{self, network};
 use crate::process;
 use crate::protocol::{Hello, Request, VERSION};
 use crate::variables::Environment;
-pub use handle::{Agent, AgentError, shut_down};
+pub use handle::{Agent, AgentError, Ending, shut_down};
 
 pub fn run() -> Result<(), SystemError> {
     writeln!(io::stdout()).context("greet bfrun")?; // A login script may have left a line open.

@@ -118,6 +118,7 @@ impl<'a> Plan<'a> {
     pub fn program(&self, index: usize, sites: &[Site]) -> Program {
         let (host, Site { info, endpoint }) = (&self.hosts[index], &sites[index]);
         let mut variables = Environment(info.variables.iter().cloned().collect());
+        mpi_settings::remove_guards(&mut variables);
         let (chooser, ranks) = (self.chooser(), host.ranks.len());
         let mut settings = self.settings(Some((info.cores, ranks)));
         let address = |index: usize| Endpoint::address_of(sites[index].endpoint.as_ref());
@@ -140,6 +141,14 @@ impl<'a> Plan<'a> {
             stdin: self.stdin(),
             ranks: mpi.is_none().then(|| host.ranks.clone()),
         }
+    }
+
+    /// For a user who may believe that the hosts talk by MPI.
+    pub fn notice(&self) -> Option<String> {
+        let is_default = self.mpirun.is_none() && self.options.cluster.network_interface.is_empty();
+        let name = mpi_settings::users_network(self.users)
+            .filter(|_| is_default && self.workers().count() > 1)?;
+        Some(format!("{name} applies only with --mpi; --network-interface chooses the network"))
     }
 
     /// `None` if there is only one host, or if the user's flags have mpirun place the ranks.

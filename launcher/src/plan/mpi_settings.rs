@@ -27,16 +27,30 @@ const OUTER_JOB: &str = "PMIX_ID PMIX_NAMESPACE PMIX_RANK PMIX_SERVER_URI*";
 /// With these, mpirun would take hosts from a scheduler and start its daemons through that.
 const SCHEDULERS: &str = "PBS_* LSB_* SGE_* PE_HOSTFILE";
 
-/// Without `--mpi`, a program that starts MPI would be a world of one rank, and never know. So its
-/// start is made to fail: mpi4py then prints the first value, and Open MPI the second.
+/// Without `--mpi`, a program that starts MPI would be a world of one rank, and never know. These
+/// make its start fail: mpi4py then prints the first value, and Open MPI the second.
+const GUARDS: [(&str, &str); 2] = [
+    ("MPI4PY_LIBMPI", "to use MPI, start the job with `bfrun --mpi`"),
+    ("OMPI_MCA_pml", "MPI needs `bfrun --mpi`"),
+];
+
 pub fn without_mpi(ranks: usize) -> Settings {
     let mut settings = Settings::default();
     settings.removed.push(OUTER_JOB.into());
-    if ranks > 1 {
-        settings.fix("MPI4PY_LIBMPI", "to use MPI, start the job with `bfrun --mpi`");
-        settings.fix("OMPI_MCA_pml", "MPI needs `bfrun --mpi`");
-    }
+    GUARDS.iter().filter(|_| ranks > 1).for_each(|(name, value)| settings.fix(name, value));
     settings
+}
+
+/// For a job that a rank of another starts.
+pub fn remove_guards(environment: &mut Environment) {
+    environment.0.retain(|name, value| !GUARDS.iter().any(|it| name == it.0 && value == it.1));
+}
+
+/// A variable by which the user has chosen how MPI is to cross hosts.
+pub fn users_network(users: &Environment) -> Option<String> {
+    let mut names = RANKS_NETWORK.iter().map(|parameter| format!("OMPI_MCA_{parameter}"));
+    let ucx = users.text("OMPI_MCA_pml").filter(|it| it == "ucx").map(|_| "OMPI_MCA_pml".into());
+    names.find(|name| users.get(name).is_some()).or(ucx)
 }
 
 pub struct MpiChooser<'a> {
@@ -127,6 +141,7 @@ impl MpiChooser<'_> {
         settings.removed.push(if uses_srun { SRUN_INPUTS } else { "SLURM_*" }.into());
         let mut environment = self.users.clone();
         environment.0.retain(|_, value| !value.is_empty()); // Or it would undo a rank's default.
+        remove_guards(&mut environment);
         settings.apply_to(&mut environment);
         environment
     }

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use crate::agent::login::{SRUN_SHARING, ssh_flags};
 use crate::diagnosis::{Context, Diagnose, Diagnosis, Failure};
 use crate::hosts::{self, Host};
-use crate::options::{Options, flag_name};
+use crate::options::{Options, UsageError, flag_name};
 use crate::protocol::WRAPPER_MODE;
 use crate::variables::{self, Environment};
 
@@ -143,6 +143,10 @@ impl Mpirun {
     ) -> Result<Self, Failure> {
         let installation =
             Installation::find(options.cluster.prefix.as_deref(), executable, users)?;
+        if users.get("SLURM_HET_SIZE").is_some() && hosts.len() > 1 {
+            let text = "--mpi cannot span a heterogeneous job, whose nodes mpirun does not know";
+            return Err(UsageError(text.into()).into());
+        }
         if installation.is_version_4() {
             hosts::put_local_first(hosts);
         }

@@ -27,7 +27,9 @@ pub fn mpi_version(
     limit: Duration,
 ) -> Result<String, String> {
     let mut command = Command::new(mpirun);
-    let text = output_within(command.arg("--version").env_clear().envs(&environment.0), limit)?;
+    // It refuses to start without a home.
+    command.arg("--version").env_clear().env("HOME", "/").envs(&environment.0);
+    let text = output_within(&mut command, limit)?;
     // Such as "mpirun (Open MPI) 5.0.11". Version 4 may call itself OpenRTE.
     let line = text.lines().next().unwrap_or_default();
     let version = ["(Open MPI) ", "(OpenRTE) "].iter().find_map(|name| line.split_once(name));

@@ -6,15 +6,16 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bluefog_control::meeting::Place;
 use bluefog_control::{Connection, Loss, Purpose, Rank, Server, Stream, frame};
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{read, retry_on_intr};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
+use signal_hook::consts::SIGSTOP;
 
 use super::job::Event;
 use super::meeting::Meeting;
@@ -22,10 +23,12 @@ use crate::diagnosis::{Context, SystemError};
 use crate::output::{Printer, Source, Tee};
 use crate::plan::{Plan, Site};
 use crate::probe::network::Endpoint;
-use crate::protocol::{AgentReport, Order, Program};
+use crate::protocol::{AgentReport, Order, Program, Report};
 
 /// A process that leaves a message unread for this long is frozen, and must not freeze bfrun.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long Ctrl-Z waits for a wrapper, whose rank may have ended.
+const SUSPENSION: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct RankConnections {
@@ -51,6 +54,7 @@ pub struct Connections {
     meeting: Meeting,
     survives: bool,
     is_over: AtomicBool,
+    suspensions: (Sender<()>, Receiver<()>),
     events: Sender<Event>,
     printer: Printer,
     tee: Tee,
@@ -94,6 +98,7 @@ impl Connections {
             meeting: Meeting::new(plan.ranks()),
             survives: plan.options.min_ranks.is_some(),
             is_over: AtomicBool::new(false),
+            suspensions: unbounded(),
             events,
             printer,
             tee,
@@ -142,6 +147,14 @@ impl Connections {
 
     pub fn order_all(&self, order: &Order) {
         (0..self.ranks.len()).for_each(|rank| self.order(rank, order));
+    }
+
+    /// Waits for the wrappers to confirm, since the tunnel stops when bfrun does.
+    pub fn suspend_all(&self) {
+        let (confirmations, deadline) = (&self.suspensions.1, Instant::now() + SUSPENSION);
+        confirmations.try_iter().for_each(drop);
+        self.order_all(&Order::Signal(SIGSTOP));
+        self.ranks.iter().for_each(|_| _ = confirmations.recv_deadline(deadline));
     }
 
     fn accept_all(self: &Arc<Self>, server: &Server) -> Result<(), SystemError> {
@@ -236,7 +249,10 @@ impl Connections {
         taken.map_err(|_| io::ErrorKind::AlreadyExists)?;
         self.emit(Event::WrapperConnected(rank));
         for report in frame::receive_all(self.ranks[rank].wrapper.wait()) {
-            self.emit(Event::Report(rank, report));
+            match report {
+                Report::Suspended => _ = self.suspensions.0.send(()),
+                report => self.emit(Event::Report(rank, report)),
+            }
         }
         self.emit(Event::WrapperDisconnected(rank));
         Ok(())

@@ -7,9 +7,9 @@ use crossbeam_channel::Sender;
 
 use super::connections::Connections;
 use super::job::Event;
-use crate::agent::{self, Agent};
+use crate::agent::{self, Agent, Ending};
 use crate::diagnosis::{Context, SystemError};
-use crate::hosts::{Access, Host};
+use crate::hosts::Host;
 use crate::output::{Printer, Source};
 use crate::plan::{Plan, Site};
 use crate::protocol::{Request, socket_name};
@@ -46,11 +46,10 @@ impl Hosts {
                 printer.attach(source, output, without_false_alarm);
             }
             let (events, connections) = (events.clone(), connections.clone());
-            agent.on_end(move |exit| match exit {
-                Some(exit) => _ = events.send(Event::MpirunEnded(exit)),
-                // An ssh may break while its agent goes on. The tunnel tells whether it does.
-                None if host.access == Access::Ssh && connections.has_agent(index) => {}
-                None => _ = events.send(lost(&host)),
+            agent.on_end(move |ending| match ending {
+                Ending::Mpirun(exit) => _ = events.send(Event::MpirunEnded(exit)),
+                Ending::Ssh if connections.has_agent(index) => {}
+                Ending::Ssh | Ending::Agent => _ = events.send(lost(&host)),
             });
         }
         // The wrappers that mpirun starts need their hosts' agents to listen already.

@@ -224,6 +224,7 @@ impl<'a> Job<'a> {
                 self.give_up_by(now + MPIRUN_EXIT + KILLED_OUTPUT);
             }
             Report::CleanedUp => self.wrappers[rank] = Wrapper::CleanedUp,
+            Report::Suspended => unreachable!("the connections take this"),
         }
     }
 

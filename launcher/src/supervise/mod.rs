@@ -66,6 +66,9 @@ pub fn run(
         if let (Some(Event::AgentConnected), Some(count)) = (&event, &mut awaited) {
             *count -= 1;
         }
+        if let Some(Event::HostLost(_, ranks)) = &event {
+            ranks.clone().for_each(|rank| connections.disconnect(rank));
+        }
         let now = Instant::now();
         event.into_iter().for_each(|event| job.handle(now, event));
         for action in job.poll(now) {
@@ -104,7 +107,7 @@ fn route_signal(signal: Received, connections: &Connections) -> Option<Event> {
         signal.let_slurm_finish();
         return Some(Event::Signal(signal.number));
     }
-    connections.order_all(&Order::Signal(SIGSTOP));
+    connections.suspend_all();
     let _ = signal_hook::low_level::raise(SIGSTOP);
     connections.order_all(&Order::Signal(SIGCONT));
     None

@@ -92,6 +92,9 @@ impl Wrapper {
                     Order::Attached(pid) => rank.attach(pid),
                     Order::Signal(number) => if let Some(signal) = Signal::from_named_raw(number) {
                         rank.signal(signal);
+                        if signal == Signal::STOP {
+                            self.report(Report::Suspended);
+                        }
                     },
                     Order::Kill => self.tree.signal_all(Signal::KILL),
                     Order::Start | Order::Release => {}

@@ -105,7 +105,7 @@ def main(profile: str, restarts: str, heartbeat: bool) -> None:
     os.environ["BLUEFOG_RESTARTS"] = restarts
     # No timeout by default: a user may pause between cells, and can interrupt one.
     os.environ["BLUEFOG_TIMEOUT"] = os.environ.get("BLUEFOG_TIMEOUT", "").strip() or "0"
-    # Connect now, since `bf.init()` in a cell could not be interrupted while it starts MPI.
+    # Connect now, so that a cell may call `bf.init()` on some engines before others.
     group = connect(read_settings(os.environ))
     config = Config()
     config.Engine.id = group.rank
