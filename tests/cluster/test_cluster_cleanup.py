@@ -65,6 +65,7 @@ def test_a_killed_end_of_a_busy_tunnel_is_noticed(cluster, start, victim):
         process.suspend()
         job.cluster[2].sh("sleep 0.2")
         process.kill()
+        job.process.send_signal(signal.SIGCONT)  # nsenter stops with its child.
         code, _, err = job.finish()
     assert (code, "lost contact with node2" in err) == (
         (1, True) if victim == "agent" else (-9, False)

@@ -67,7 +67,10 @@ pub fn run(
             *count -= 1;
         }
         if let Some(Event::HostLost(_, ranks)) = &event {
-            ranks.clone().for_each(|rank| connections.disconnect(rank));
+            for rank in ranks.clone() {
+                connections.disconnect(rank);
+                connections.abandon_output(rank);
+            }
         }
         let now = Instant::now();
         event.into_iter().for_each(|event| job.handle(now, event));
