@@ -9,7 +9,7 @@ mod run;
 use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 use std::sync::Mutex;
-use std::thread;
+use std::{iter, thread};
 
 /// How often each kind of fault has fired.
 type Tally = BTreeMap<String, usize>;
@@ -26,10 +26,10 @@ fn every_run_ends_in_right_results_or_named_errors() {
         let mut tally = tally.lock().unwrap();
         fired.into_iter().for_each(|(fault, count)| *tally.entry(fault).or_default() += count);
     };
+    let unplayed = Mutex::new(seeds.clone());
     thread::scope(|threads| {
-        for core in 0..cores {
-            let share = seeds.clone().skip(core).step_by(cores);
-            threads.spawn(move || share.for_each(play));
+        for _ in 0..cores {
+            threads.spawn(|| iter::from_fn(|| unplayed.lock().unwrap().next()).for_each(play));
         }
     });
     let tally = tally.into_inner().unwrap();

@@ -14,8 +14,9 @@ def _summary(tensors: Sequence[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
         sums = foreach_norm(list(tensors))
     else:
-        sums = tuple(tensor.sum().real for tensor in tensors)
-    return torch.stack([each.to(tensors[0].device) for each in sums]).sum()
+        sums = tuple(map(Tensor.sum, tensors))
+    device = tensors[0].device
+    return torch.stack([it if it.device == device else it.to(device) for it in sums]).sum()
 
 
 def not_finite(tensors: Sequence[Tensor]) -> list[int]:

@@ -146,11 +146,12 @@ class ParameterSet:
         return [*self.own(), *self._others]
 
     def trainable(self) -> list[Tensor]:
-        # Some loops freeze a module again between backward and step.
+        # Some loops freeze a module again between backward and step. `isinstance` would run
+        # Python code in the metaclass of `Parameter`.
         return [
             p
             for p in self.candidates()
-            if (p.requires_grad or p.grad is not None) and not isinstance(p, _LAZY)
+            if (p.requires_grad or p.grad is not None) and not issubclass(type(p), _LAZY)
         ]
 
     def shared(self) -> list[Tensor]:
