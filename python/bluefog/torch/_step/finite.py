@@ -11,10 +11,7 @@ from bluefog.torch._tensors.private_api import foreach_norm
 
 def _summary(tensors: Sequence[Tensor]) -> Tensor:
     """A sum that is not finite if any element is not. It may also overflow: a false alarm."""
-    if tensors[0].is_cuda:
-        sums = foreach_norm(list(tensors))
-    else:
-        sums = tuple(map(Tensor.sum, tensors))
+    sums = foreach_norm(list(tensors)) if tensors[0].is_cuda else tuple(map(Tensor.sum, tensors))
     device = tensors[0].device
     return torch.stack([it if it.device == device else it.to(device) for it in sums]).sum()
 
