@@ -18,6 +18,7 @@ JOBS: list[tuple[str, int, str, list[str]]] = [
     ("allreduce", 2, "auto", []),
     ("allreduce", 4, "auto", []),
     ("windows", 2, "auto", []),
+    ("survival", 0, "auto", []),
     ("footprint", 4, "auto", []),
     ("footprint", 32, "auto", []),
     ("footprint", 4, "tcp", []),

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import bluefog.torch as bf
-from peers import all_libraries, checked, sample
+from peers import Method, all_libraries, checked, sample
 from timing import WORLD, Action, milliseconds, report, size_name
 
 #: The path's name, the number of turns, and the sizes in bytes.
@@ -54,7 +54,7 @@ def gloo(inbox: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def contenders(stream: socket.socket, size: int) -> dict[str, Action]:
     start = sample(WORLD.rank, size)
-    methods = {"ours": ours, "Gloo": partial(gloo, torch.empty_like(start))}
+    methods: dict[str, Method] = {"ours": ours, "Gloo": partial(gloo, torch.empty_like(start))}
     actions = checked(methods, start, (start + sample(PEER, size)) / 2)
     buffers = memoryview(os.urandom(size)), memoryview(bytearray(size))
     return actions | {"plain TCP": partial(plain, stream, *buffers)}

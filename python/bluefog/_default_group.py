@@ -50,7 +50,8 @@ def _join_job(settings: Settings) -> _native.Job:
         return _native.Job(settings.transport, timeout, rendezvous, has_launcher, secret, network)
     except TimeoutError as error:
         place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-        raise lateness(error, *((launch.rank, launch.size) if launch else place), timeout) from None
+        rank, size = (launch.rank, launch.size) if launch else place
+        raise lateness(error, rank, size, timeout) from None
 
 
 def connect(settings: Settings) -> Group:

@@ -146,7 +146,8 @@ def test_a_program_that_starts_mpi_is_told_the_flag(tmp_path, start):
 def test_a_rank_may_start_a_job_that_uses_mpi(tmp_path, flags):
     inner = [str(BFRUN), *flags.split(), "-H", "localhost:2", sys.executable, "-c"]
     inner.append("from mpi4py import MPI; MPI.COMM_WORLD.rank or print(MPI.COMM_WORLD.size)")
-    result = run(tmp_path, python(2, f"rank or sys.exit(subprocess.call({inner}))"))
+    env = {"TMPDIR": str(tmp_path)}  # Without mpirun, Open MPI leaves a folder there.
+    result = run(tmp_path, python(2, f"rank or sys.exit(subprocess.call({inner}))"), env=env)
     assert result == (0, f"{flags[-1]}\n", "")
 
 
