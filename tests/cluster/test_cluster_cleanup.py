@@ -95,12 +95,9 @@ def test_the_job_outlives_a_login(start):
     with start(JOB) as job:
         job.wait_for(*READY)
         (ssh,) = (it for it in job.bfrun().children() if "node3" in it.cmdline())
+        login = next(it for it in part(job.cluster[3], "__agent").parents() if it.name() == "sshd")
         ssh.kill()
-        wait_until(
-            lambda: (
-                "sshd" not in [it.name() for it in part(job.cluster[3], "__agent").parents()[:2]]
-            )
-        )
+        wait_until(lambda: login not in job.cluster[3].processes())
         job.mark("go")
         assert job.finish()[0] == 0
 
