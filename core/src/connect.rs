@@ -1,18 +1,20 @@
 //! Start-up: once the ranks have met, they choose a link to each peer, and open it.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use bluefog_links::{SharedDoorbells, ShmLink, TcpLink, route};
+use bluefog_links::{MemorySocket, ShmLink, TcpLink, route};
+use bluefog_membership::{Incarnation, Terms};
 use bluefog_mpi::{MpiLink, Session};
 use bluefog_rendezvous::{Rendezvous, gather};
-use bluefog_tcp::{Contact, Mesh, Secret, bind};
+use bluefog_tcp::{Contact, Mesh, Secret, bind, bind_everywhere};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
-use crate::{Communicator, Rank, SetupError};
+use crate::{Communicator, Rank, SetupError, View};
 
 /// A rank whose port does not answer in this time counts as one that can only dial out.
 const PROBE: Duration = Duration::from_secs(3);
@@ -31,16 +33,42 @@ pub enum Transport {
     Tcp,
 }
 
-/// Also gives, for each rank, the lowest rank of its host. `mpi` is there if it has started the job.
+/// What a rank brings to [`connect`].
+pub(crate) struct Wishes<'a> {
+    pub transport: Transport,
+    /// It is there if it has started the job.
+    pub mpi: Option<&'a Session>,
+    pub timeout: Option<Duration>,
+    pub is_supervised: bool,
+    pub incarnation: Incarnation,
+    /// For a job that may lose ranks.
+    pub terms: Option<Terms>,
+}
+
+pub(crate) struct Connected {
+    pub communicator: Communicator,
+    /// For each rank, the lowest rank of its host.
+    pub hosts: Vec<Rank>,
+    /// In a job that may grow: its shared memory, and its slot there.
+    pub memory: Option<(u64, usize)>,
+    /// The port and the secret of its TCP link, if it has one.
+    pub link: Option<(u16, Secret)>,
+}
+
+/// Collective.
 pub(crate) fn connect(
     rendezvous: &mut dyn Rendezvous,
-    transport: Transport,
-    mpi: Option<&Session>,
-    timeout: Option<Duration>,
-    is_supervised: bool,
-) -> Result<(Communicator, Vec<Rank>), SetupError> {
-    let (rank, own) = (rendezvous.rank(), (rendezvous.host(), transport));
-    let (names, transports): (Vec<_>, Vec<_>) = gather(rendezvous, &own)?.into_iter().unzip();
+    wishes: &Wishes,
+) -> Result<Connected, SetupError> {
+    let Wishes { transport, mpi, is_supervised, incarnation, terms, .. } = *wishes;
+    let limits = terms.map(|terms| (terms.min_ranks, terms.max_ranks, terms.port));
+    let (rank, own) = (rendezvous.rank(), (rendezvous.host(), transport, limits));
+    let (names, transports, limits): (Vec<_>, Vec<_>, Vec<_>) =
+        gather(rendezvous, &own)?.into_iter().collect();
+    if let Some(other) = limits.iter().position(|it| *it != limits[0]) {
+        return Err(SetupError::Terms(other));
+    }
+    let may_grow = terms.is_some_and(|terms| terms.max_ranks.is_some());
     let mut lowest = FxHashMap::default();
     let hosts: Vec<Rank> =
         (0..).zip(names).map(|(rank, it)| *lowest.entry(it).or_insert(rank)).collect();
@@ -50,42 +78,61 @@ pub(crate) fn connect(
     if transport == Transport::Auto {
         let local: Vec<Rank> = (0..size).filter(|&peer| hosts[peer] == hosts[rank]).collect();
         let of_host = |all: Vec<u64>| local.iter().map(|&peer| all[peer]).collect();
-        near = ShmLink::connect(local.clone(), rank, |it| gather(rendezvous, &it).map(of_host))?;
+        let allgather = |it| gather(rendezvous, &it).map(of_host);
+        near = ShmLink::connect(local.clone(), rank, may_grow, allgather)?;
     }
-    // mpirun ends the job if a rank dies, and a supervisor tells the others.
-    near.iter_mut().filter(|_| mpi.is_none() && !is_supervised).for_each(ShmLink::watch_peers);
+    // mpirun ends the job if a rank dies, and a supervisor or the members' log tells the others.
+    let is_told = mpi.is_some() || is_supervised || terms.is_some();
+    near.iter_mut().filter(|_| !is_told).for_each(ShmLink::watch_peers);
+    let offer = |near: &ShmLink| near.offer(MemorySocket::bind(incarnation)?);
+    let memory = near.as_ref().filter(|_| may_grow).map(offer).transpose();
+    let memory = memory.map_err(SetupError::during("share memory"))?;
     let mpi = mpi.filter(|_| transport != Transport::Tcp);
     let far_link = if mpi.is_some() { "MPI" } else { "TCP" };
     let local_link = if near.is_some() { "shared memory" } else { far_link };
     tracing::info!("rank {rank} of {size} has joined; within its host it uses {local_link}");
-    let shares_memory = near.is_some();
+    let (shares_memory, mut link) = (near.is_some(), None);
     let links = match mpi {
-        Some(session) => route(near, size, |_| MpiLink::open(session))?,
+        Some(session) => route(near, size, false, |_| MpiLink::open(session))?,
         None if transport == Transport::Mpi => return Err(SetupError::NoMpi),
-        None => route(near, size, |doorbells| {
-            open_tcp(rendezvous, &hosts, shares_memory, timeout, doorbells)
+        None => route(near, size, may_grow, |doorbells| {
+            let (mesh, port, secret) = open_mesh(rendezvous, &hosts, shares_memory, wishes)?;
+            link = Some((port, secret));
+            TcpLink::new(mesh, doorbells).map_err(SetupError::during("open the TCP link"))
         })?,
     };
-    Ok((Communicator::new(rank, size, links)?, hosts))
+    let communicator = Communicator::new(rank, View::first(size), links)?;
+    Ok(Connected { communicator, hosts, memory, link })
 }
 
-/// Collective. The link's secret is drawn anew, so that no process of an earlier start knows it.
-fn open_tcp(
+/// A socket at `ip` and any port, and that port. A job on one host does not know at which address
+/// its newcomers will reach it, so it listens at all.
+pub(crate) fn listen_at(ip: IpAddr, terms: Option<Terms>) -> io::Result<(Socket, u16)> {
+    let socket = match ip.is_loopback() && terms.is_some_and(|terms| terms.port.is_some()) {
+        true => bind_everywhere(0, false)?,
+        false => bind(&SocketAddr::new(ip, 0).into())?,
+    };
+    let port = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?.port();
+    Ok((socket, port))
+}
+
+/// Collective. Also gives the mesh's port, and its secret. That is drawn anew, so that no process
+/// of an earlier start knows it.
+fn open_mesh(
     rendezvous: &mut dyn Rendezvous,
     hosts: &[Rank],
     shares_memory: bool,
-    timeout: Option<Duration>,
-    doorbells: SharedDoorbells,
-) -> Result<TcpLink, SetupError> {
+    &Wishes { timeout, incarnation, terms, .. }: &Wishes,
+) -> Result<(Mesh, u16, Secret), SetupError> {
     let listen = || -> io::Result<_> {
-        let socket = bind(&SocketAddr::new(rendezvous.local_address()?, 0).into())?;
-        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
-        Ok((socket, address, Secret::random()?))
+        let ip = rendezvous.local_address()?;
+        let (socket, port) = listen_at(ip, terms)?;
+        Ok((socket, SocketAddr::new(ip, port), Secret::random()?))
     };
     let (socket, address, drawn) = listen().map_err(SetupError::during("listen for peers"))?;
-    let all = gather(rendezvous, &(address, drawn))?;
+    let all = gather(rendezvous, &(address, drawn, incarnation))?;
     let (rank, secret) = (rendezvous.rank(), rendezvous.secret().combined_with(&all[0].1));
-    let addresses: Vec<SocketAddr> = all.iter().map(|&(address, _)| address).collect();
+    let addresses: Vec<SocketAddr> = all.iter().map(|&(address, ..)| address).collect();
 
     // Rank 0 tries the ports of the other hosts, and the first rank of those tries rank 0's host.
     let first_remote = hosts.iter().position(|&host| host != 0);
@@ -103,16 +150,19 @@ fn open_tcp(
              calls with each other will wait; have a firewall admit all ports between the hosts"
         );
     }
-    let mut contacts: Vec<_> = addresses.iter().copied().map(Contact::At).collect();
-    shielded.iter().for_each(|&peer| contacts[peer] = Contact::Shielded(addresses[peer]));
-    let failed = SetupError::during("open the TCP link");
-    let mut mesh = Mesh::new(rank, Some(socket), contacts, &secret).map_err(&failed)?;
+    let mesh = Mesh::new(rank, Some(socket), Vec::new(), &secret);
+    let mesh = mesh.map_err(SetupError::during("open the TCP link"))?;
+    let mut mesh = mesh.with_incarnation(incarnation).with_timeout(timeout);
+    for (peer, &(address, _, incarnation)) in all.iter().enumerate() {
+        let contact = if shielded.contains(&peer) { Contact::Shielded } else { Contact::At };
+        mesh.admit(peer, contact(address), incarnation);
+    }
     if shielded.contains(&rank) {
         let is_near = |peer: Rank| shares_memory && hosts[peer] == hosts[rank];
         let peers = (0..hosts.len()).filter(|peer| !is_near(*peer) && !shielded.contains(peer));
         peers.for_each(|peer| mesh.connect(peer));
     }
-    TcpLink::new(mesh.with_timeout(timeout), doorbells).map_err(failed)
+    Ok((mesh, address.port(), secret))
 }
 
 fn unreachable_among(ranks: &[Rank], addresses: &[SocketAddr]) -> Vec<Rank> {

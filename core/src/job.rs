@@ -3,19 +3,24 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bluefog_membership::{Position, Verdict};
 use bluefog_mpi::Session;
-use bluefog_rendezvous::{Interrupted, Rendezvous, at_launcher};
+use bluefog_rendezvous::{Alone, Interrupted, Rendezvous, at_launcher};
 use parking_lot::Mutex;
 
-use crate::connect::{Transport, connect};
+use crate::connect::{Transport, Wishes, connect};
 use crate::exit::at_exit;
+use crate::members::{found, new_incarnation};
 use crate::mpi_rendezvous::MpiRendezvous;
 use crate::{
-    Cause, Communicator, Error, Fault, Handle, Operation, Outcome, Rank, Report, SetupError, Span,
-    Supervisor, Timeline, View, Waiter,
+    Cause, Communicator, Error, Fault, Handle, Members, OnLoss, Operation, Outcome, Rank, Report,
+    Reservation, SetupError, Span, Supervisor, Survival, Timeline, View, Waiter,
 };
+
+/// How long a rank that is about to stop waits to hear where the others are.
+const HOLD: Duration = Duration::from_secs(60);
 
 /// The other ranks of a job.
 #[derive(Default)]
@@ -25,6 +30,8 @@ pub enum Peers {
     OfLauncher,
     /// Those that have met here.
     Met(Box<dyn Rendezvous + Send>),
+    /// Those of a running job, which has given this process a rank as a newcomer.
+    Running(Box<Reservation>),
     /// There are none, whatever the environment says.
     None,
 }
@@ -45,7 +52,11 @@ pub struct Start {
     pub secret: Vec<u8>,
     /// Under `mpirun`: any address on the network that the TCP link should use.
     pub network: Option<IpAddr>,
-    /// Tells this rank of losses. Without one, no loss is survived.
+    /// Without this, or a supervisor that has it, any loss ends the job.
+    pub survival: Option<Survival>,
+    /// How long a process may be silent in such a job, unless its terms should say that.
+    pub eviction: Option<Duration>,
+    /// Tells this rank of losses, and hears of its failures.
     pub supervisor: Option<Box<dyn Supervisor>>,
 }
 
@@ -57,7 +68,8 @@ pub struct Job {
     communicator: Communicator,
     hosts: Vec<Rank>,
     session: Option<Session>,
-    supervisor: Option<Box<dyn Supervisor>>,
+    members: Option<Members>,
+    supervisor: Option<Arc<dyn Supervisor>>,
     /// The number of the view that the program has adopted.
     adopted: AtomicU64,
     timeline: Mutex<Option<Arc<Timeline>>>,
@@ -73,23 +85,48 @@ impl Job {
 
     /// The same, with all choices.
     pub fn join_with(start: Start) -> Result<Arc<Self>, SetupError> {
-        let Start { transport, mut peers, timeout, is_interrupted, secret, network, supervisor } =
-            start;
+        let Start { transport, mut peers, timeout, is_interrupted, secret, network, .. } = start;
+        let supervisor: Option<Arc<dyn Supervisor>> = start.supervisor.map(Arc::from);
+        let mut survival = supervisor.as_ref().map_or(start.survival, |it| it.survival());
+        if let Some((survival, eviction)) = survival.as_mut().zip(start.eviction) {
+            survival.terms.eviction_ms = eviction.as_millis() as u64;
+        }
         if matches!(peers, Peers::OfLauncher) {
             peers = at_launcher(timeout, is_interrupted)?.map_or(peers, Peers::Met);
         }
         let uses_mpi = matches!(peers, Peers::OfLauncher) && Session::is_launched();
+        if uses_mpi && survival.is_some() {
+            return Err(SetupError::SurvivalUnderMpi);
+        }
         let session = uses_mpi.then(Session::start).transpose()?;
-        let connect = |rendezvous: &mut dyn Rendezvous| {
-            connect(rendezvous, transport, session.as_ref(), timeout, supervisor.is_some())
+        let (mpi, is_supervised, incarnation) =
+            (session.as_ref(), supervisor.is_some(), new_incarnation()?);
+        let terms = survival.as_ref().map(|it| it.terms);
+        let wishes = Wishes { transport, mpi, timeout, is_supervised, incarnation, terms };
+        let take_part = |placed| {
+            let (members, communicator) = Members::start(placed, supervisor.clone())?;
+            Ok::<_, SetupError>((communicator, members.hosts(), Some(members)))
         };
-        let (communicator, hosts) = match (peers, &session) {
-            (Peers::Met(mut rendezvous), _) => connect(&mut *rendezvous)?,
-            (_, Some(mpi)) => connect(&mut MpiRendezvous::new(mpi, &secret, network))?,
-            _ => (Communicator::local(1)?.remove(0), vec![0]),
+        let meet = |rendezvous: &mut dyn Rendezvous| {
+            let connected = connect(rendezvous, &wishes)?;
+            let patience = timeout.unwrap_or(Duration::MAX);
+            match survival.clone() {
+                Some(it) => take_part(found(rendezvous, connected, incarnation, it, patience)?),
+                None => Ok((connected.communicator, connected.hosts, None)),
+            }
+        };
+        let (communicator, hosts, members) = match (peers, mpi) {
+            (Peers::Running(reservation), _) => {
+                take_part(reservation.take_up(transport, timeout)?)?
+            }
+            (Peers::Met(mut rendezvous), _) => meet(&mut *rendezvous)?,
+            (_, Some(mpi)) => meet(&mut MpiRendezvous::new(mpi, &secret, network))?,
+            _ if survival.is_some() => meet(&mut Alone)?,
+            _ => (Communicator::local(1)?.remove(0), vec![0], None),
         };
         let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());
-        let job = Self { communicator, hosts, session, supervisor, adopted, timeline, finished };
+        let job =
+            Self { communicator, hosts, session, members, supervisor, adopted, timeline, finished };
         let job = Arc::new(job);
         if let Some(session) = &job.session {
             // Whoever else finalizes MPI would wait there for peers that may be waiting for us.
@@ -97,12 +134,20 @@ impl Job {
             session.before_finalize(move || job.upgrade().iter().for_each(|job| job.finish()));
         }
         if let Some(supervisor) = &job.supervisor {
-            job.communicator.set_survival(supervisor.survives());
-            let job = Arc::downgrade(&job);
-            let on_loss = move |rank, reason: &str| {
-                job.upgrade().iter().for_each(|job| job.communicator.declare_lost(rank, reason));
+            let on_loss: OnLoss = match job.members.as_ref().map(Members::death_reporter) {
+                Some(report) => Box::new(move |_, failed, reason| {
+                    failed.into_iter().for_each(|it| report(it, reason))
+                }),
+                None => {
+                    let job = Arc::downgrade(&job);
+                    Box::new(move |rank, _, reason| {
+                        job.upgrade()
+                            .iter()
+                            .for_each(|job| job.communicator.declare_lost(rank, reason));
+                    })
+                }
             };
-            supervisor.watch(Box::new(on_loss)).map_err(SetupError::during("listen for losses"))?;
+            supervisor.watch(on_loss).map_err(SetupError::during("listen for losses"))?;
             supervisor.report(Report::Ready);
         }
         Ok(job)
@@ -114,13 +159,43 @@ impl Job {
     }
 
     /// For each rank, the lowest rank of its host.
-    pub fn hosts(&self) -> &[Rank] {
-        &self.hosts
+    pub fn hosts(&self) -> Vec<Rank> {
+        self.members.as_ref().map_or_else(|| self.hosts.clone(), Members::hosts)
     }
 
-    /// Whether the job goes on after a loss.
-    pub fn survives(&self) -> bool {
-        self.communicator.driver.context.membership().survives
+    /// `None` unless the job may lose ranks.
+    pub fn members(&self) -> Option<&Members> {
+        self.members.as_ref()
+    }
+
+    /// The program is about to begin the step at `position`, and has trained on so many samples.
+    /// Returns true if all ranks must first meet: for a transition of the [`members`](Self::members),
+    /// or in a job without those because one has [asked to stop](Communicator::ask_to_stop).
+    pub fn reach<W: Waiter>(
+        &self,
+        position: Position,
+        samples: u64,
+        waiter: &mut W,
+    ) -> Result<Result<bool, Error>, W::Interruption> {
+        if let Some(members) = &self.members {
+            return members.reach(position, samples, waiter);
+        }
+        // After a loss, or once some rank is overdue, the program's next call says what is wrong.
+        let deadline = Instant::now() + HOLD;
+        loop {
+            let verdict = self.communicator.driver.context.reach(position);
+            if verdict != Verdict::Wait || self.has_new_view() || Instant::now() > deadline {
+                return Ok(Ok(verdict != Verdict::Go));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+            waiter.check()?;
+        }
+    }
+
+    /// Whether the latest view is another than the one that the program has adopted.
+    pub fn has_new_view(&self) -> bool {
+        let latest = self.communicator.driver.context.membership().view().number();
+        latest != self.adopted.load(Ordering::Relaxed)
     }
 
     /// The latest view. Later calls count as made [in it](Operation::in_view), so the program
@@ -131,9 +206,12 @@ impl Job {
         view
     }
 
-    /// How long a wait may last, and how long this rank may be frozen before it counts as lost.
+    /// How long a wait may last. Unless the job may lose ranks, also how long this rank may be frozen.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.communicator.set_timeout(timeout);
+        // The members evict a frozen rank first, unless they lack a majority without it.
+        let eviction = self.members.as_ref().map(|it| it.state().terms.eviction_ms);
+        let timeout = eviction.map(|it| Duration::from_millis(it + it / 4)).or(timeout);
         self.supervisor.iter().for_each(|supervisor| supervisor.set_timeout(timeout));
     }
 
@@ -195,6 +273,7 @@ impl Job {
 
     fn finish(&self) {
         if !self.communicator.is_forked() && !self.finished.swap(true, Ordering::SeqCst) {
+            self.members.iter().for_each(Members::finish);
             // Whoever declares a loss also logs it.
             if let Err(error) = self.communicator.finish()
                 && !matches!(error.fault, Fault::Lost { .. })
@@ -203,6 +282,7 @@ impl Job {
             }
             self.communicator.stop();
             self.report(Report::Finished);
+            self.members.iter().for_each(Members::linger);
         }
     }
 

@@ -30,17 +30,20 @@ mod error;
 mod exit;
 mod fork;
 mod job;
+mod members;
 mod mpi_rendezvous;
 pub mod simulation;
 mod supervisor;
 mod timeline;
 
+pub use bluefog_consensus::{ClientError, Refusal};
 pub use bluefog_cuda::{GpuSettings, Nccl};
 pub use bluefog_engine::wire::{Abort, MAX_DIMENSIONS, MAX_IN_FLIGHT, MAX_NAME};
 pub use bluefog_engine::{
     Cause, Diagnosis, Error, Fault, Form, Handle, Kind, Operation, Outcome, PeerStats, Signature,
     Stats,
 };
+pub use bluefog_membership as membership;
 pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
 pub use bluefog_rendezvous as rendezvous;
 pub use bluefog_tensor::{
@@ -51,6 +54,7 @@ pub use communicator::{Communicator, Waiter};
 pub use connect::Transport;
 pub use error::SetupError;
 pub use job::{Job, Peers, Start};
+pub use members::{Members, Rerun, Reservation, Survival};
 pub use supervisor::{OnLoss, Report, Supervisor};
 pub use timeline::{Span, Timeline};
 

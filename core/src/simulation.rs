@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use crate::{Pool, Rank};
+use crate::{Pool, Rank, View};
 use bluefog_engine::{Engine, Error, Handle, Limits, Operation, Outcome, RankContext};
 use bluefog_links::Network;
 use rand::rngs::SmallRng;
@@ -44,7 +44,7 @@ impl Simulation {
     pub fn with_limits(size: usize, seed: u64, limits: Limits) -> Self {
         let (network, pool) = (Network::default(), Pool::default());
         let engine = |rank| {
-            let context = RankContext::new(rank, size, pool.clone(), Instant::now);
+            let context = RankContext::new(rank, View::first(size), pool.clone(), Instant::now);
             Engine::new(context, Box::new(network.link(rank, limits)), None)
         };
         let engines = (0..size).map(engine).collect();

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser};
 
 use crate::diagnosis::Failure;
-use crate::options::{DoctorOptions, Options, ReportOptions, UsageError};
+use crate::options::{DoctorOptions, Options, ReportOptions, StatusOptions, UsageError};
 use crate::report::ReportError;
 
 /// Bluefog's long flags with one dash, which clap would read as groups of short ones.
@@ -15,6 +15,7 @@ pub enum Subcommand {
     Launch(Options),
     Doctor(DoctorOptions),
     Report(ReportOptions),
+    Status(StatusOptions),
     /// Help or the version.
     Print(String),
 }
@@ -25,18 +26,17 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Subcommand, Failure> {
         Some((first, rest)) if first == "doctor" => {
             DoctorOptions::try_parse_from(normalize(rest.into())).map(Subcommand::Doctor)
         }
+        Some((first, rest)) if first == "status" => {
+            StatusOptions::try_parse_from(rest).map(Subcommand::Status)
+        }
         Some((_, rest)) if is_report => ReportOptions::try_parse_from(rest).map(Subcommand::Report),
         _ => Options::try_parse_from(normalize(arguments)).map(Subcommand::Launch),
     };
     match parsed {
-        Ok(Subcommand::Launch(Options { ranks, min_ranks: Some(least), .. })) if least > ranks => {
-            let text = format!("--min-np is {least}, but the job has only {ranks} ranks");
-            Err(UsageError(text).into())
-        }
-        Ok(Subcommand::Launch(Options { ranks, stdin, .. })) if stdin >= ranks => {
-            let text = format!("--stdin is {stdin}, but the job's last rank is {}", ranks - 1);
-            Err(UsageError(text).into())
-        }
+        Ok(Subcommand::Launch(options)) => match options.conflict() {
+            Some(conflict) => Err(UsageError(conflict).into()),
+            None => Ok(Subcommand::Launch(options)),
+        },
         Ok(parsed) => Ok(parsed),
         Err(text) if !text.use_stderr() => Ok(Subcommand::Print(text.to_string())),
         Err(error) => {

@@ -12,9 +12,9 @@ use crate::diagnosis::{Context, Diagnose, Diagnosis, Failure};
 use crate::options::Options;
 use crate::output::{Tee, print_error_text, print_notice, print_text};
 use crate::plan::{Plan, Site};
-use crate::supervise;
 use crate::variables::{Environment, RESTARTS};
 use crate::words::{counted, listed};
+use crate::{open_job, supervise};
 
 /// A restart has too few slots on the hosts that still answer.
 struct RestartError {
@@ -36,11 +36,13 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     if options.dry_run {
         return Ok(print_text(Plan::new(options, &environment, &[])?.describe())?);
     }
+    let greeting = open_job::greeting(options, &environment)?;
     let (plan, findings) = check(options, &environment)?;
     let (agents, sites) = accept(&plan, findings)?;
     let tee = Tee::new(options, plan.ranks(), plan.restarts > 0)?;
+    let _secret = open_job::invite(&greeting, &plan.first_host(&sites), options, &environment)?;
     let was_signalled = Arc::default();
-    let Err(error) = supervise::run(&plan, agents, &sites, tee, &was_signalled) else {
+    let Err(error) = supervise::run(&plan, greeting, agents, &sites, tee, &was_signalled) else {
         return Ok(());
     };
     let mut failure = Failure(vec![error.diagnose()]);

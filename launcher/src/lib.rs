@@ -3,7 +3,7 @@
 //! One executable plays three roles. Its first argument selects the agent or the wrapper.
 //!
 //! ```text
-//! bfrun                     makes all decisions, and owns the terminal
+//! bfrun                     starts and stops the ranks, and owns the terminal
 //! ├─ host agent             runs the checks; removes processes and files, even if bfrun dies
 //! │  └─ rank wrapper        one for each rank: runs it, relays its output, reports its exit
 //! │     └─ the user's command
@@ -15,7 +15,8 @@
 //! Under `--mpi` the first agent runs a plain `mpirun`, and that starts all the wrappers.
 //!
 //! A launch goes through `command_line`, `hosts`, `plan`, `checks` and `supervise`, in that order.
-//! `losses` decides what happens when a rank fails. `protocol` has the messages between the roles.
+//! `losses` decides what bfrun does when a rank fails; who is in a job that goes on, the ranks
+//! decide among themselves. `open_job` opens a job to newcomers, or finds one to join. `protocol` has the messages between the roles.
 
 mod agent;
 mod checks;
@@ -25,6 +26,7 @@ mod doctor;
 mod hosts;
 mod launch;
 mod losses;
+mod open_job;
 mod options;
 mod output;
 mod plan;
@@ -33,6 +35,7 @@ mod process;
 mod protocol;
 mod report;
 mod scratch;
+mod status;
 mod supervise;
 mod timeouts;
 mod tunnel;
@@ -69,6 +72,7 @@ fn dispatch(arguments: Vec<OsString>) -> Result<u8, Failure> {
             Subcommand::Launch(options) => launch::run(&options)?,
             Subcommand::Doctor(options) => return doctor::run(&options),
             Subcommand::Report(options) => report::run(&options)?,
+            Subcommand::Status(options) => status::run(&options)?,
             Subcommand::Print(text) => print_text(text)?,
         },
     }

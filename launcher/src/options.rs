@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, Parser, ValueEnum};
 
 use crate::diagnosis::{Diagnose, Diagnosis};
-use crate::values::{Network, parse_count, parse_network, parse_user};
+use crate::values::{Network, parse_contact, parse_count, parse_network, parse_user};
 use crate::variables::{Environment, TRANSPORT};
 
 /// A mistake on the command line.
@@ -35,7 +35,7 @@ impl Diagnose for UsageError {
     no_binary_name = true,
     disable_version_flag = true,
     args_override_self = true,
-    override_usage = "bfrun -np N [OPTIONS] COMMAND...\n       bfrun doctor [OPTIONS]\n       bfrun report [OPTIONS] PREFIX"
+    override_usage = "bfrun -np N [OPTIONS] COMMAND...\n       bfrun status HOST:PORT\n       bfrun doctor [OPTIONS]\n       bfrun report [OPTIONS] PREFIX"
 )]
 pub struct Options {
     /// The number of ranks (also -np N)
@@ -46,6 +46,21 @@ pub struct Options {
     #[arg(long = "min-np", value_name = "K", value_parser = parse_count)]
     #[arg(allow_negative_numbers = true)]
     pub min_ranks: Option<usize>,
+    /// Admit newcomers, up to M ranks in all. Needs --min-np
+    #[arg(long = "max-np", value_name = "M", value_parser = parse_count)]
+    #[arg(allow_negative_numbers = true)]
+    pub max_ranks: Option<usize>,
+    /// The port at which each host takes newcomers. By default a free one, if --max-np is given
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(allow_negative_numbers = true)]
+    pub port: Option<u16>,
+    /// Add the ranks to a running job, through any of these hosts. Needs its BLUEFOG_SECRET
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', value_parser = parse_contact)]
+    #[arg(conflicts_with_all = ["min_ranks", "max_ranks", "port"])]
+    pub join: Vec<String>,
+    /// Start a lost rank again while the others go on, up to N times in all
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
+    pub respawn: u32,
     /// After a failure, start the job again up to N times, on the hosts that still answer
     #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
     pub max_restarts: u32,
@@ -53,7 +68,7 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     #[arg(allow_negative_numbers = true)]
     pub grace_period: Duration,
-    /// How long a host may be out of reach before it is lost. By default 300, or 30 with --min-np
+    /// How long a host may be out of reach before it is lost. By default 300, or 30 if the job may lose ranks
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     #[arg(allow_negative_numbers = true)]
     host_timeout: Option<u32>,
@@ -103,6 +118,15 @@ pub struct DoctorOptions {
     /// Report as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+/// Lists the ranks of a job that takes newcomers, and their steps. Needs its BLUEFOG_SECRET.
+#[derive(Debug, Parser)]
+#[command(name = "bfrun status", no_binary_name = true)]
+pub struct StatusOptions {
+    /// Any of the job's hosts, with the job's --port
+    #[arg(value_name = "HOST:PORT,...", required = true, value_delimiter = ',', value_parser = parse_contact)]
+    pub contacts: Vec<String>,
 }
 
 /// Merges the ranks' timelines into one trace for Perfetto, and sums them up on one HTML page.
@@ -168,9 +192,54 @@ impl Options {
         self.cluster.why_mpi(environment).or(flags)
     }
 
+    /// Whether the job goes on after a loss.
+    pub fn survives(&self) -> bool {
+        self.min_ranks.is_some() || !self.join.is_empty()
+    }
+
+    /// The flag that makes it a job that admits newcomers, if one does.
+    pub fn why_open(&self) -> Option<&'static str> {
+        let reasons = [
+            (!self.join.is_empty(), "--join"),
+            (self.max_ranks.is_some(), "--max-np"),
+            (self.port.is_some(), "--port"),
+            (self.respawn > 0, "--respawn"),
+        ];
+        reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    }
+
+    /// Whether the ranks of other hosts go on if bfrun is lost. They must not if it may restart the
+    /// job, or two jobs could run at once.
+    pub fn ranks_outlive_bfrun(&self) -> bool {
+        self.survives() && self.max_restarts == 0
+    }
+
+    /// Why the flags do not go together, if they do not.
+    pub fn conflict(&self) -> Option<String> {
+        let Self { ranks, min_ranks, max_ranks, stdin, .. } = *self;
+        Some(match (min_ranks, max_ranks, self.why_open()) {
+            (Some(least), ..) if least > ranks => {
+                format!("--min-np is {least}, but the job has only {ranks} ranks")
+            }
+            (_, Some(most), _) if most < ranks => {
+                format!("--max-np is {most}, but the job starts with {ranks} ranks")
+            }
+            (.., Some(flag)) if !self.survives() => {
+                format!("{flag} needs --min-np, the fewest ranks with which the job goes on")
+            }
+            (.., Some(flag)) if self.max_restarts > 0 => format!(
+                "--max-restarts cannot go with {flag}, since the job may be running elsewhere; use --respawn"
+            ),
+            _ if stdin >= ranks => {
+                format!("--stdin is {stdin}, but the job's last rank is {}", ranks - 1)
+            }
+            _ => return None,
+        })
+    }
+
     /// A job of fixed size has nothing better to do than to wait.
     pub fn host_timeout(&self) -> Duration {
-        let default = if self.min_ranks.is_some() { 30 } else { 300 };
+        let default = if self.survives() { 30 } else { 300 };
         Duration::from_secs(self.host_timeout.unwrap_or(default).into())
     }
 }

@@ -60,6 +60,8 @@ pub struct LaunchSpec {
     pub tunnel: Option<Entrance>,
     /// The ranks whose wrappers it starts itself.
     pub ranks: Range<Rank>,
+    /// Whether those go on if bfrun is lost.
+    pub outlives_bfrun: bool,
     /// The command and its whole environment, on the launching host under `--mpi`.
     pub mpirun: Option<(Vec<OsString>, Variables)>,
     /// Under `--mpi`.
@@ -84,15 +86,17 @@ pub struct Program {
     pub inherited: String,
     /// The rank that gets bfrun's stdin.
     pub stdin: Rank,
+    /// Whether a rank that has called `bf.init()` goes on if bfrun is lost.
+    pub outlives_bfrun: bool,
     /// Those of the host. `None` if mpirun places the ranks.
     pub ranks: Option<Range<Rank>>,
 }
 
 /// From bfrun to a wrapper, which has sent its host name, and been sent its [`Program`]. Closing
-/// the connection ends both the rank and the wrapper.
+/// the connection ends both the rank and the wrapper, unless the rank outlives bfrun.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Run the program.
+    /// Run the program; after `CleanedUp`, once more.
     Start,
     /// The process with this id has called `bf.init()`. The command may be a script around it.
     Attached(i32),
@@ -100,6 +104,8 @@ pub enum Order {
     Signal(i32),
     /// Kill the rank and all its descendants.
     Kill,
+    /// The same, if the program is stopped. One that is only silent may be behind a cut link.
+    KillIfFrozen,
     /// Exit with the rank's code. Only then does an mpirun see it.
     Release,
 }

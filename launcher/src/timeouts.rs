@@ -11,7 +11,7 @@ pub struct Timeouts {
     pub root_cause: Duration,
     /// For the ranks that have heard of a loss to raise an exception, before they are signalled.
     pub raise: Duration,
-    /// For a wrapper to confirm that it has killed its rank.
+    /// For a wrapper to confirm that it has killed its rank, before its host counts as cut off.
     pub confirmation: Duration,
     /// For a stop to finish, before bfrun says which ranks it is waiting for.
     pub reminder: Duration,

@@ -21,6 +21,13 @@ pub fn parse_host(name: &str) -> Result<String, String> {
     }
 }
 
+/// A host, or an IPv6 address in brackets, and a port.
+pub fn parse_contact(text: &str) -> Result<String, &'static str> {
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
+    let is_valid = !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0);
+    is_valid.then(|| text.trim().into()).ok_or("expected a host and a port, such as node1:29400")
+}
+
 /// Directory services put `@` and `\` in names.
 pub fn parse_user(user: &str) -> Result<String, String> {
     parse_word("a user name", user, "._-@\\")

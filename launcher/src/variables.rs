@@ -18,7 +18,7 @@ pub const LAUNCHER_ADDRESS: &str = "BLUEFOG_LAUNCHER_ADDRESS";
 pub const RESTARTS: &str = "BLUEFOG_RESTARTS";
 /// Which links the ranks use.
 pub const TRANSPORT: &str = "BLUEFOG_TRANSPORT";
-/// What keeps the TCP link's secret from those who can read MPI's traffic.
+/// What a newcomer must know. It also keeps the TCP link's secret from those who can read MPI's traffic.
 pub const SECRET: &str = "BLUEFOG_SECRET";
 
 /// Names and values, in the form that crosses to another host.

@@ -6,18 +6,17 @@ This is the only global state of a job. Code below the public functions is hande
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from bluefog import _native
 from bluefog._group import Group
 from bluefog._group.base import NOT_INITIALIZED
 from bluefog._process import exit
-from bluefog._process.launch import find_launch, is_under_bfrun, is_under_mpi
-from bluefog._process.libmpi import load_libmpi
-from bluefog._process.rank_lock import is_spawned_child_starting, lock_rank
-from bluefog._process.refusals import refuse_lone_mpi4py, refuse_lone_process, refuse_torch_spawn
-from bluefog._process.rendezvous import lateness, meet
+from bluefog._process.rank_lock import is_spawned_child_starting
+from bluefog._process.refusals import refuse_lone_process, refuse_torch_spawn
 from bluefog._process.settings import Settings, read_settings
+from bluefog._process.start import start_job
 from bluefog._process.timeline import open_timeline
 
 T = TypeVar("T")
@@ -29,39 +28,14 @@ _group: Group | None = None
 _began_in_spawning = False
 
 
-def _join_job(settings: Settings) -> _native.Job:
-    launch, uses_mpi = find_launch(os.environ), is_under_mpi(os.environ)
-    has_launcher = uses_mpi or is_under_bfrun(os.environ)
-    if not (launch or has_launcher):
-        refuse_lone_process(os.environ)
-    refuse_lone_mpi4py(os.environ)
-    if launch and settings.transport == "mpi":
-        raise ValueError(
-            "BLUEFOG_TRANSPORT is 'mpi', but neither bfrun nor mpirun has started this job; "
-            "use one of those, or unset it"
-        )
-    lock_rank(launch, os.environ)
-    if uses_mpi:
-        load_libmpi()
-    secret, timeout = os.fsencode(settings.secret), settings.timeout
-    rendezvous = meet(launch, secret, os.environ, timeout) if launch else None
-    network = settings.launcher_address or None
-    try:
-        return _native.Job(settings.transport, timeout, rendezvous, has_launcher, secret, network)
-    except TimeoutError as error:
-        place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-        rank, size = (launch.rank, launch.size) if launch else place
-        raise lateness(error, rank, size, timeout) from None
-
-
 def connect(settings: Settings) -> Group:
     """Connect to the other ranks, unless connected already: a process joins only once."""
     global _group
     if _group is None:
-        job = _join_job(settings)
+        job = start_job(settings)
         exit.register(job)
         _group = Group(job)
-    if _group.size == 1:
+    if _group.size == 1 and not _group.survives:
         # Only now is it known whether MPI could use the launcher.
         refuse_lone_process(os.environ)
     return _group
@@ -81,9 +55,11 @@ def open_default_group() -> Group:
         settings.nccl_library or None, settings.operations_by_host(), settings.timeout
     )
     job.set_timeout(settings.timeout)
-    timeline = open_timeline(prefix, group.rank, group.size) if prefix else None
+    timeline = open_timeline(prefix, job, group.size) if prefix else None
     job.set_timeline(timeline)
     group.open(settings, timeline)
+    if group.is_newcomer():
+        group.read_briefing()
     return group
 
 
@@ -109,6 +85,19 @@ def of_default_group(method: Callable[Concatenate[Group, P], T]) -> Callable[P, 
 
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
         return method(default_group(), *args, **kwargs)
+
+    return described_as(method, function)
+
+
+def replayed(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+    """As `of_default_group`, for a collective whose result a newcomer takes from the journal."""
+
+    def function(*args: P.args, **kwargs: P.kwargs) -> T:
+        group = default_group()
+        if group.journal is None or group.loop_optimizers is not None:
+            return method(group, *args, **kwargs)
+        tensor = args[0] if args else kwargs.get("tensor")
+        return group.recorded(method.__name__, partial(method, group, *args, **kwargs), tensor)
 
     return described_as(method, function)
 

@@ -5,18 +5,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bluefog_core::membership::Position;
 use bluefog_core::{GpuSettings, Outcome, Peers, Rank, Region, Start, Transport, ops};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::{communicator, exception};
-use crate::membership::MembershipView;
+use crate::membership::{Members, MembershipView};
 use crate::memory::Memory;
 use crate::operation::Operation;
 use crate::pending::Pending;
 use crate::rendezvous::{Rendezvous, has_signal_raised, setup_exception};
+use crate::start::{Launcher, Limits, Reservation, duration, survival};
 use crate::stats::flatten;
 use crate::timeline::Timeline;
 use crate::waiter::Program;
@@ -55,39 +57,51 @@ impl Job {
     }
 }
 
-/// `None` for infinity.
-fn duration(seconds: f64) -> Option<Duration> {
-    Duration::try_from_secs_f64(seconds).ok()
+/// Who the other ranks are: those of a rendezvous or a running job, or whether a launcher knows.
+#[derive(FromPyObject)]
+enum Others<'py> {
+    Met(PyRef<'py, Rendezvous>),
+    Running(PyRef<'py, Reservation>),
+    OfLauncher(bool),
 }
 
 #[pymethods]
 impl Job {
+    /// `times` are the timeout and the eviction timeout, in seconds.
     #[new]
     fn new(
-        py: Python<'_>,
+        others: Others<'_>,
+        launcher: Option<&Launcher>,
         transport: &str,
-        timeout: f64,
-        rendezvous: Option<&Rendezvous>,
-        has_launcher: bool,
-        secret: Vec<u8>,
+        times: (f64, f64),
+        limits: Option<Limits>,
+        secret: Bound<'_, PyBytes>,
         network: Option<IpAddr>,
     ) -> PyResult<Self> {
+        let (py, secret) = (secret.py(), secret.as_bytes().to_vec());
         let transport = match transport {
             "mpi" => Transport::Mpi,
             "tcp" => Transport::Tcp,
             _ => Transport::Auto,
         };
-        let peers = match rendezvous.and_then(|it| it.met.lock().take()) {
-            Some(rendezvous) => Peers::Met(rendezvous),
-            None if has_launcher => Peers::OfLauncher,
-            None => Peers::None,
+        let peers = match others {
+            Others::Met(it) => it.met.lock().take().map(Peers::Met),
+            Others::Running(it) => it.0.lock().take().map(|it| Peers::Running(it.into())),
+            Others::OfLauncher(true) => Some(Peers::OfLauncher),
+            Others::OfLauncher(false) => Some(Peers::None),
         };
-        let supervisor = py.detach(|| bluefog_bfrun::attach(duration(timeout)));
-        let supervisor = supervisor
-            .map_err(|error| PyRuntimeError::new_err(format!("cannot reach bfrun: {error}")))?;
-        let (timeout, is_interrupted) = (duration(timeout), Some(Box::new(has_signal_raised) as _));
-        let start =
-            Start { transport, peers, timeout, is_interrupted, secret, network, supervisor };
+        let start = Start {
+            transport,
+            peers: peers
+                .ok_or_else(|| PyRuntimeError::new_err("these ranks have a job already"))?,
+            timeout: duration(times.0),
+            eviction: duration(times.1),
+            is_interrupted: Some(Box::new(has_signal_raised)),
+            survival: limits.map(|limits| survival(limits, secret.clone())),
+            secret,
+            network,
+            supervisor: launcher.and_then(|it| it.supervisor.lock().take()),
+        };
         let job = py.detach(|| bluefog_core::Job::join_with(start));
         let job = job.map_err(|error| setup_exception(py, error))?;
         // The tensors of unfinished calls outlive the interpreter, since we hold references to them.
@@ -100,10 +114,29 @@ impl Job {
         py.detach(|| self.0.leave());
     }
 
-    /// Whether the job goes on after a loss.
+    /// `None` unless the job goes on after a loss.
     #[getter]
-    fn survives(&self) -> bool {
-        self.0.survives()
+    fn members(&self) -> Option<Members> {
+        self.0.members().map(|_| Members(self.0.clone()))
+    }
+
+    /// Whether `adopt_view` would give another view than it last did.
+    fn has_new_view(&self) -> bool {
+        !self.0.communicator().is_forked() && self.0.has_new_view()
+    }
+
+    /// Has all ranks meet before one step, in a job without `members`.
+    fn ask_to_stop(&self, py: Python<'_>) -> PyResult<()> {
+        let communicator = communicator(&self.0)?;
+        py.detach(|| communicator.ask_to_stop());
+        Ok(())
+    }
+
+    /// Whether all ranks must meet before this step.
+    fn reach(&self, py: Python<'_>, phase: u32, step: u64, samples: u64) -> PyResult<bool> {
+        communicator(&self.0)?;
+        let position = Position { phase, step };
+        py.detach(|| self.0.reach(position, samples, &mut Program))?.map_err(exception)
     }
 
     /// The latest view. Later calls count as made in it.
@@ -139,7 +172,7 @@ impl Job {
     /// For each rank, the lowest rank of its host.
     #[getter]
     fn hosts(&self) -> Vec<Rank> {
-        self.0.hosts().to_vec()
+        self.0.hosts()
     }
 
     /// Where later operations are recorded, and the counters until that timeline's `end`.

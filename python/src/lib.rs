@@ -12,6 +12,7 @@ mod operation;
 mod pending;
 mod plain;
 mod rendezvous;
+mod start;
 mod stats;
 mod timeline;
 mod topology;
@@ -26,12 +27,13 @@ mod _native {
         device::{Device, find_nccl},
         job::{Job, announce_failure},
         logging::set_logging,
-        membership::MembershipView,
+        membership::{Members, MembershipView},
         memory::{DType, Memory, View},
         operation::{Machines, Operation, Weights},
         pending::Pending,
         plain::PlainTensors,
         rendezvous::Rendezvous,
+        start::{Launcher, Reservation},
         timeline::{Span, Timeline},
         topology::{Graph, PeerRounds, Schedule},
         window::{PushSum, Reading, Window},

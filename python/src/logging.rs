@@ -6,6 +6,7 @@ use std::sync::Once;
 use parking_lot::RwLock;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
@@ -35,7 +36,11 @@ pub fn set_logging(level: &str, show_time: bool) -> PyResult<()> {
     INSTALL.call_once(|| {
         let lines =
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-        let wanted = filter::filter_fn(|event| *event.level() <= SETTINGS.read().0);
+        let wanted = filter::filter_fn(|event| {
+            // openraft warns of every peer that has gone, which is no fault here.
+            let is_raft = event.target().starts_with("openraft");
+            (if is_raft { Level::TRACE } else { *event.level() }) <= SETTINGS.read().0
+        });
         registry().with(lines.with_timer(OptionalTime).with_filter(wanted)).init();
     });
     // The filter's verdicts are cached.

@@ -1,10 +1,11 @@
 //! Meeting the other ranks at an address, in a job that MPI has not started.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bluefog_core::SetupError;
 use bluefog_core::rendezvous::{self, Address, Client, Error, Member, Secret, Server};
+use bluefog_core::{ClientError, Refusal, SetupError};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyConnectionError, PyRuntimeError, PyTimeoutError};
 use pyo3::prelude::*;
@@ -31,9 +32,11 @@ pub fn has_signal_raised() -> bool {
 pub fn setup_exception(py: Python<'_>, error: impl Into<SetupError>) -> PyErr {
     match error.into() {
         SetupError::Rendezvous(Error::Interrupted) => PyErr::fetch(py),
-        SetupError::Rendezvous(Error::Unreachable(it)) => {
+        SetupError::Rendezvous(Error::Unreachable(it))
+        | SetupError::Contact(ClientError::Unreachable(it)) => {
             PyConnectionError::new_err(it.to_string())
         }
+        SetupError::Refused(it @ Refusal::NoMajority) => PyConnectionError::new_err(it.to_string()),
         SetupError::Rendezvous(it @ Error::Missing(_)) => PyTimeoutError::new_err(it.to_string()),
         error => PyRuntimeError::new_err(error.to_string()),
     }
@@ -47,6 +50,8 @@ pub struct Rendezvous {
     job: String,
     secret: Secret,
     deadline: Option<Instant>,
+    /// Is called while it waits. An exception ends the wait.
+    on_tick: Arc<Py<PyAny>>,
     server: Mutex<Option<Server>>,
     /// Once all ranks have met.
     pub met: Mutex<Option<Box<dyn rendezvous::Rendezvous + Send>>>,
@@ -55,13 +60,17 @@ pub struct Rendezvous {
 impl Rendezvous {
     fn member(&self) -> Member {
         let Self { rank, size, secret, deadline, .. } = *self;
+        let on_tick = self.on_tick.clone();
+        let has_tick_raised = move || {
+            Python::attach(|py| on_tick.call0(py).map_err(|error| error.restore(py)).is_err())
+        };
         Member {
             rank,
             size,
             job: self.job.clone(),
             secret,
             deadline,
-            is_interrupted: Box::new(has_signal_raised),
+            is_interrupted: Box::new(move || has_signal_raised() || has_tick_raised()),
         }
     }
 }
@@ -70,11 +79,18 @@ impl Rendezvous {
 impl Rendezvous {
     /// `timeout` is in seconds from now.
     #[new]
-    fn new(rank: usize, size: usize, job: String, secret: &[u8], timeout: f64) -> Self {
+    fn new(
+        rank: usize,
+        size: usize,
+        job: String,
+        secret: &[u8],
+        timeout: f64,
+        on_tick: Py<PyAny>,
+    ) -> Self {
         let timeout = Duration::try_from_secs_f64(timeout).ok();
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (secret, (server, met)) = (Secret::from_text(secret), Default::default());
-        Self { rank, size, job, secret, deadline, server, met }
+        Self { rank, size, job, secret, deadline, on_tick: on_tick.into(), server, met }
     }
 
     /// Returns the number of the port, or 0 for a Unix socket.

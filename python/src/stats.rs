@@ -9,6 +9,7 @@ pub fn flatten<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Bound<'py, PyDic
     let total = |count: fn(&PeerStats) -> u64| stats.peers.values().map(count).sum::<u64>();
     flat.set_item("calls", stats.calls)?;
     flat.set_item("ranks_lost", stats.losses.len())?;
+    flat.set_item("ranks_joined", stats.arrivals.len())?;
     flat.set_item("seconds/computing", stats.computing.as_secs_f64())?;
     flat.set_item("seconds/transferring", stats.transferring.as_secs_f64())?;
     flat.set_item("seconds/waiting", stats.waiting.as_secs_f64())?;

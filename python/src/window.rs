@@ -84,6 +84,10 @@ impl Window {
         self.touching(py, self.0.create(zero_init), None)
     }
 
+    fn reopen(&self, py: Python<'_>, vacated: Vec<Rank>) -> PyResult<Operation> {
+        self.touching(py, self.0.reopen(vacated), None)
+    }
+
     fn free(&self) -> Operation {
         self.0.free().into()
     }

@@ -5,8 +5,11 @@
 use std::io;
 use std::time::Duration;
 
-use bluefog_control::{Call, Member, Notice, notify};
-use bluefog_core::{Cause, Kind, OnLoss, Report, Supervisor};
+use bluefog_control::{Call, Member, News, Notice, notify};
+use bluefog_core::membership::{Change, State};
+use bluefog_core::{Cause, Kind, OnLoss, Report, Supervisor, Survival};
+
+pub use bluefog_control::Greeting;
 
 struct Bfrun(Member);
 
@@ -16,7 +19,17 @@ struct Bfrun(Member);
 /// Call this before [`Job::join_with`](bluefog_core::Job::join_with), so that bfrun
 /// can stop the job if another rank exits without joining.
 pub fn attach(timeout: Option<Duration>) -> io::Result<Option<Box<dyn Supervisor>>> {
-    Ok(Member::attach(timeout)?.map(|member| Box::new(Bfrun(member)) as _))
+    Ok(attach_with_greeting(timeout)?.map(|(supervisor, _)| supervisor))
+}
+
+/// The same, for a program that can be a newcomer. The greeting says whether it is one.
+pub fn attach_with_greeting(
+    timeout: Option<Duration>,
+) -> io::Result<Option<(Box<dyn Supervisor>, Greeting)>> {
+    Ok(Member::attach(timeout)?.map(|member| {
+        let greeting = member.greeting.clone();
+        (Box::new(Bfrun(member)) as _, greeting)
+    }))
 }
 
 /// Tells bfrun that this rank's program has failed, in case its exit then blocks. `has_followed`
@@ -43,12 +56,13 @@ fn classify(kind: Kind) -> Option<Call> {
 }
 
 impl Supervisor for Bfrun {
-    fn survives(&self) -> bool {
-        self.0.survives
+    fn survival(&self) -> Option<Survival> {
+        let Greeting { terms, secret, .. } = &self.0.greeting;
+        Some(Survival { terms: (*terms)?, secret: secret.clone().into() })
     }
 
     fn watch(&self, on_loss: OnLoss) -> io::Result<()> {
-        self.0.listen(move |loss| on_loss(loss.rank, &loss.reason))
+        self.0.listen(move |loss| on_loss(loss.rank, loss.incarnation, &loss.reason))
     }
 
     fn set_timeout(&self, timeout: Option<Duration>) {
@@ -58,6 +72,11 @@ impl Supervisor for Bfrun {
     fn report(&self, report: Report) {
         let Member { survives, calls, .. } = &self.0;
         match report {
+            Report::Joined(rank, incarnation) => notify(Notice::Joined(rank, incarnation)),
+            Report::Left => notify(Notice::Left),
+            Report::Stopped => notify(Notice::Stopped),
+            Report::Evicted => notify(Notice::Evicted),
+            Report::Admission(view) => calls.note_admission(view),
             Report::Ready => notify(Notice::Ready),
             Report::Finished => notify(Notice::Finished),
             // If this rank now fails, bfrun should blame the peer.
@@ -71,5 +90,17 @@ impl Supervisor for Bfrun {
             Report::Exiting if *survives => calls.report(),
             _ => {}
         }
+    }
+
+    fn follow(&self, state: &State, change: Option<&Change>) {
+        let members = state.members().map(|it| (it.rank, it.incarnation)).collect();
+        let (view, contacts) = (state.view.number(), state.contacts());
+        self.0.tell(News {
+            view,
+            members,
+            voters: state.voters(),
+            contacts,
+            change: change.cloned(),
+        });
     }
 }

@@ -80,7 +80,8 @@ impl Cuda {
         let (connection, launches) = (self.connection.clone(), self.launches.clone());
         let (fallback, attempt, id) = (self.fallback(operation), self.attempt(), OnceLock::new());
         let call = CudaCall { accesses, fallback, attempt, connection, launches, id };
-        let access = call.nccl_access().filter(|_| self.connection.context.size > 1).cloned();
+        let has_peers = || self.connection.context.membership().view().members().nth(1).is_some();
+        let access = call.nccl_access().filter(|_| has_peers()).cloned();
         operation.attach(Box::new(call));
         let access = access?;
         self.connection.library();
@@ -147,5 +148,10 @@ impl DeviceBackend for Cuda {
 
     fn on_view(&self, view: &View, fault: &Fault) {
         self.connection.end((view.number() << VIEW_SHIFT) - 1, fault);
+    }
+
+    fn on_admission(&self, view: &View) {
+        self.connection.reconsider();
+        self.on_view(view, &Fault::Restarted);
     }
 }

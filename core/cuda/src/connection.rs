@@ -50,7 +50,7 @@ pub(crate) enum Stage {
     Gathering(Instant),
     Connecting,
     Ready,
-    /// The ranks have decided against NCCL, for good.
+    /// The ranks have decided against NCCL, until a newcomer is admitted.
     Off,
 }
 
@@ -138,6 +138,14 @@ impl Connection {
         let mut state = self.state.lock();
         if state.attempt == attempt {
             state.enter(stage);
+        }
+    }
+
+    /// Takes back a decision against NCCL.
+    pub fn reconsider(&self) {
+        let mut state = self.state.lock();
+        if state.stage == Stage::Off {
+            state.enter(Stage::Unused);
         }
     }
 

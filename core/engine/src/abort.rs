@@ -8,6 +8,10 @@ use crate::wire::{Abort, Body, Key, shortened};
 
 const GENERATION_SHIFT: u32 = 32;
 
+pub(crate) fn first_epoch_of(generation: u64) -> u64 {
+    generation << GENERATION_SHIFT
+}
+
 pub(crate) fn generation_of(epoch: u64) -> u64 {
     epoch >> GENERATION_SHIFT
 }
@@ -56,7 +60,7 @@ impl Aborts {
 
     pub fn resume(&self, tasks: &mut Tasks) {
         if !self.in_force(tasks.epoch()).is_empty() {
-            tasks.begin_epoch((self.generation + 1) << GENERATION_SHIFT);
+            tasks.begin_epoch(first_epoch_of(self.generation + 1));
         }
     }
 }

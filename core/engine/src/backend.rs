@@ -27,4 +27,7 @@ pub trait DeviceBackend: Send + Sync {
 
     /// The members have changed, which ends the attempt with `fault`. All ranks hear of that.
     fn on_view(&self, view: &View, fault: &Fault);
+
+    /// Newcomers have been admitted, so the ranks decide anew how to connect their devices.
+    fn on_admission(&self, view: &View);
 }

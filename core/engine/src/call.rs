@@ -4,10 +4,11 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake};
 
-use bluefog_membership::{Membership, Participants, Rank, Scope};
+use bluefog_membership::{Membership, Participants, Position, Rank, Scope, Stop, Verdict, View};
 use bluefog_tensor::{Device, Pool, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
@@ -38,8 +39,8 @@ pub(crate) trait Service: Send + Sync {
 pub struct RankContext {
     /// This process's number in the job.
     pub rank: Rank,
-    /// The number of ranks with which the job started.
-    pub size: usize,
+    /// The size of the latest view.
+    pub(crate) size: AtomicUsize,
     /// Recycled memory for large results.
     pub pool: Pool,
     /// Only the engine changes it.
@@ -49,14 +50,26 @@ pub struct RankContext {
     pub(crate) services: Mutex<FxHashMap<Key, Arc<dyn Service>>>,
     /// The tasks that waited for a lock or a GPU, and may now go on.
     pub(crate) woken: Mutex<Vec<u64>>,
+    pub(crate) stop: Mutex<Stop>,
 }
 
 impl RankContext {
-    /// For `rank` in a job of `size`.
-    pub fn new(rank: Rank, size: usize, pool: Pool, clock: Clock) -> Arc<Self> {
-        let (membership, (services, woken)) =
-            (Membership::new(rank, size).into(), Default::default());
-        Arc::new(Self { rank, size, pool, membership, clock, services, woken })
+    /// For `rank`, which starts in `view`.
+    pub fn new(rank: Rank, view: View, pool: Pool, clock: Clock) -> Arc<Self> {
+        let (size, membership) = (view.size().into(), Membership::new(rank, view).into());
+        let (services, woken, stop) = Default::default();
+        Arc::new(Self { rank, size, pool, membership, clock, services, woken, stop })
+    }
+
+    /// The number of ranks, lost ones included. It grows only while no call is in flight.
+    pub fn size(&self) -> usize {
+        self.size.load(Ordering::Relaxed)
+    }
+
+    /// The program is about to begin this step. It must not if all ranks are to
+    /// [stop](crate::Engine::ask_to_stop) there.
+    pub fn reach(&self, position: Position) -> Verdict {
+        self.stop.lock().reach(position, self.size())
     }
 
     /// Who is in the job, as far as this rank has heard. Do not hold on to the lock.
@@ -131,9 +144,9 @@ impl Call {
         self.context().rank
     }
 
-    /// The number of ranks with which the job started.
+    /// The number of ranks, lost ones included.
     pub fn size(&self) -> usize {
-        self.context().size
+        self.context().size()
     }
 
     /// Runs the next step, which must be awaited at once. Both ends of an edge must have run the

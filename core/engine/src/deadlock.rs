@@ -58,7 +58,7 @@ impl DeadlockDetector {
             (None, None) => (Activity::Computing, None),
         };
         let is_telling = frame.from == probe.origin || !matches!(activity, Activity::InCall(_));
-        if is_telling && probe.origin != rank && probe.origin < tasks.context.size {
+        if is_telling && probe.origin != rank && probe.origin < tasks.context.size() {
             let calls = tasks.state.outbox.meter.stats.calls;
             let reply = Body::ProbeReply(ProbeReply { serial: probe.serial, calls, activity });
             tasks.state.outbox.send(probe.origin, Message::about(Key::of_epoch(0), reply));

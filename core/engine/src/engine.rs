@@ -1,11 +1,12 @@
 //! The engine's interface to its owner, and the loop that hands messages to its parts.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::{Rank, View};
+use bluefog_membership::{Position, Process, Rank, View};
 
-use crate::abort::{Aborts, generation_of};
+use crate::abort::{Aborts, first_epoch_of, generation_of};
 use crate::deadlock::{Blocked, DeadlockDetector, diagnose, on_probe_reply};
 use crate::operation::{Counting, Operation};
 use crate::stamp::{ANY_THREAD, pack};
@@ -38,7 +39,10 @@ impl Engine {
         link: Box<dyn Link>,
         backend: Option<Arc<dyn DeviceBackend>>,
     ) -> Self {
-        let state = EngineState::new(context.rank, link, context.clock);
+        let mut state = EngineState::new(context.rank, link, context.clock);
+        for &rank in context.membership().view().lost() {
+            state.outbox.cut_off(rank, Fault::Absent { rank });
+        }
         let (running, aborts, detector, next_id, fatal) = Default::default();
         Self { tasks: Tasks { context, state, running }, backend, aborts, detector, next_id, fatal }
     }
@@ -132,6 +136,10 @@ impl Engine {
             Body::CallQuery => tasks.state.answer_call_query(from, key),
             Body::CallQueryReply(fault) => tasks.on_call_query_reply(from, key, fault),
             Body::Probe(probe) => self.detector.on_probe(tasks, &frame, probe),
+            Body::Stop { phase, step } => {
+                tasks.context.stop.lock().note_hold(from, Position { phase, step });
+                self.ask_to_stop();
+            }
             Body::ProbeReply(reply) => on_probe_reply(tasks, from, reply),
             _ => {
                 if !tasks.deliver(frame) {
@@ -211,6 +219,48 @@ impl Engine {
             false => task.abandon(state, fault.clone()),
         });
         tasks.context.release_locks(Some(rank));
+    }
+
+    /// Moves to `view`, in which the ranks `arrivals` are new, and begins an epoch that all its
+    /// members share. No member may have a call in flight. `processes` are those of the view that
+    /// have not been lost since.
+    pub fn admit(&mut self, view: View, arrivals: &[Rank], processes: &[&Process]) {
+        let (tasks, view) = (&mut self.tasks, Arc::new(view));
+        let (rank, earlier) = (tasks.state.rank, tasks.context.membership().view().clone());
+        let find = |rank| processes.iter().find(|it| it.rank == rank && view.contains(rank));
+        for peer in (0..view.size()).filter(|&peer| !earlier.contains(peer)) {
+            match find(rank).zip(find(peer)) {
+                Some((own, process)) => tasks.state.outbox.admit(own, process),
+                None => tasks.state.outbox.cut_off(peer, Fault::Absent { rank: peer }),
+            }
+        }
+        tasks.context.membership.lock().admit(view.clone());
+        tasks.context.size.store(view.size(), Ordering::Relaxed);
+        tasks.state.outbox.meter.stats.arrivals.extend(arrivals);
+        tasks.state.log.forgotten_stamp = pack(ANY_THREAD, u64::MAX);
+        if let Some(backend) = &self.backend {
+            backend.on_admission(&view);
+            tasks.with_each(|task, state| {
+                task.connects_before(backend.attempt())
+                    .then(|| task.abandon(state, Fault::Restarted))?
+            });
+        }
+        tasks.begin_epoch(first_epoch_of(view.number()));
+    }
+
+    /// Fails all calls, those in flight and those to come, since the job cannot go on here.
+    pub fn fail(&mut self, fault: Fault) {
+        let fault = self.fatal.get_or_insert(fault).clone();
+        self.backend.iter().for_each(|backend| backend.on_broken_link(&fault));
+        self.tasks.with_each(|task, state| task.abandon(state, fault.clone()));
+    }
+
+    /// Has the programs of all ranks stop before one step, the first that none has begun.
+    pub fn ask_to_stop(&mut self) {
+        let hold = self.tasks.context.stop.lock().hold();
+        if let Some(Position { phase, step }) = hold {
+            self.tasks.tell_all(Key::of_epoch(self.epoch()), Body::Stop { phase, step });
+        }
     }
 
     /// The epoch in which this rank's next call counts.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bluefog_membership::Rank;
+use bluefog_membership::{Process, Rank};
 use bluefog_tensor::Region;
 use bytes::Bytes;
 
@@ -65,6 +65,10 @@ pub trait Link: Send {
 
     /// Drops what is on its way to or from a peer that has died.
     fn forget(&mut self, _peer: Rank) {}
+
+    /// From now on `peer`'s rank means that process. Whoever had the rank before has been
+    /// forgotten, and no payload of it is held. `own` is this process.
+    fn admit(&mut self, _own: &Process, _peer: &Process) {}
 
     /// The rank's program has ended, and its process soon will. From now on `is_sending` must be
     /// true for as long as an exit could lose a message. Returns how long that is worth waiting for.

@@ -37,6 +37,8 @@ pub struct Stats {
     pub peers: BTreeMap<Rank, PeerStats>,
     /// The ranks that have been lost, oldest first, each with the reason.
     pub losses: Vec<(Rank, String)>,
+    /// The ranks that have been admitted since this one started, oldest first.
+    pub arrivals: Vec<Rank>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

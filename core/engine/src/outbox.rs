@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use bluefog_membership::Process;
 use bluefog_tensor::Region;
 use rustc_hash::FxHashMap;
 
@@ -106,6 +107,14 @@ impl Outbox {
         self.broken.insert(peer, fault);
         self.link.forget(peer);
         self.unreported.push(peer);
+    }
+
+    /// Undoes `cut_off`, for another process with that rank.
+    pub fn admit(&mut self, own: &Process, peer: &Process) {
+        self.broken.remove(&peer.rank);
+        self.unreported.retain(|&rank| rank != peer.rank);
+        self.queues.remove(&peer.rank);
+        self.link.admit(own, peer);
     }
 
     pub fn pop_broken(&mut self) -> Option<(Rank, Fault)> {

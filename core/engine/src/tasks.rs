@@ -83,7 +83,7 @@ impl Tasks {
 
     pub fn tell_all(&mut self, key: Key, body: Body) {
         let message = Message::about(key, body);
-        for peer in (0..self.context.size).filter(|&peer| peer != self.context.rank) {
+        for peer in (0..self.context.size()).filter(|&peer| peer != self.context.rank) {
             self.state.outbox.send(peer, message.clone());
         }
     }

@@ -227,6 +227,11 @@ pub enum Body {
     /// Asks why the header with this key and step has not been answered.
     Probe(Probe),
     ProbeReply(ProbeReply),
+    /// All ranks are to stop, and the sender's program has not begun this step of this loop.
+    Stop {
+        phase: u32,
+        step: u64,
+    },
 }
 
 /// All of a message but its payload.

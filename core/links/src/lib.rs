@@ -13,6 +13,6 @@ mod tcp;
 
 pub use doorbell::{Armed, Doorbell, Doorbells, SharedDoorbells};
 pub use router::{Links, route};
-pub use shm::ShmLink;
+pub use shm::{MemorySocket, ShmLink};
 pub use simulated::{Network, SimulatedLink, Traffic};
 pub use tcp::TcpLink;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bluefog_engine::wire::{Body, MAX_ENCODED, Message};
 use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
-use bluefog_tcp::{CHUNK, Lost, MAX_MESSAGE, Mesh, Waker};
+use bluefog_membership::Process;
+use bluefog_tcp::{CHUNK, Contact, Lost, MAX_MESSAGE, Mesh, Waker};
 use bluefog_tensor::Region;
 
 use crate::SharedDoorbells;
@@ -71,6 +72,11 @@ impl Link for TcpLink {
 
     fn forget(&mut self, peer: Rank) {
         self.mesh.forget(peer);
+    }
+
+    fn admit(&mut self, _own: &Process, peer: &Process) {
+        let address = peer.address.link_port.map(|port| (peer.address.ip, port).into());
+        self.mesh.admit(peer.rank, address.map_or(Contact::Nowhere, Contact::At), peer.incarnation);
     }
 
     fn begin_closing(&mut self) -> Duration {

@@ -10,7 +10,7 @@ pub struct Membership {
     rank: Rank,
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub survives: bool,
-    /// Every view so far, in order of number. It is never empty.
+    /// The views since the last admission, in order of number. It is never empty.
     views: Vec<Arc<View>>,
     epoch: u64,
     /// By epoch and rank: whether all of that rank's calls had ended when it began to drain.
@@ -18,9 +18,9 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// For `rank`, at the start of a job of `size` ranks.
-    pub fn new(rank: Rank, size: usize) -> Self {
-        let views = vec![Arc::new(View::first(size))];
+    /// For `rank`, which starts in `view`.
+    pub fn new(rank: Rank, view: View) -> Self {
+        let views = vec![Arc::new(view)];
         Self { rank, survives: false, views, epoch: 0, draining: BTreeMap::new() }
     }
 
@@ -29,9 +29,9 @@ impl Membership {
         &self.views[self.views.len() - 1]
     }
 
-    /// The view with this number, unless this rank has yet to reach it.
+    /// The view with this number, unless this rank has yet to reach it, or an admission has followed.
     pub fn view_numbered(&self, number: ViewNumber) -> Option<&Arc<View>> {
-        self.views.get(usize::try_from(number).ok()?)
+        self.views.get(usize::try_from(number.checked_sub(self.views[0].number())?).ok()?)
     }
 
     /// Removes a rank that has died, and gives the new view. All ranks must be told of the same
@@ -40,6 +40,11 @@ impl Membership {
         let next = Arc::new(self.view().without(rank).filter(|_| rank != self.rank)?);
         self.views.push(next.clone());
         Some(next)
+    }
+
+    /// Moves to a view with more members.
+    pub fn admit(&mut self, view: Arc<View>) {
+        self.views = vec![view];
     }
 
     /// Moves on to a later epoch, which ends the draining of all earlier ones.
@@ -74,7 +79,7 @@ mod tests {
 
     #[test]
     fn each_loss_makes_the_next_view_and_earlier_ones_stay() {
-        let mut membership = Membership::new(0, 5);
+        let mut membership = Membership::new(0, View::first(5));
         membership.remove(3).unwrap();
         let view = membership.remove(1).unwrap();
         assert_eq!((view.number(), view.lost()), (2, &[3, 1][..]));
@@ -85,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_repeated_loss_a_stranger_and_the_rank_itself_change_nothing() {
-        let mut membership = Membership::new(0, 3);
+        let mut membership = Membership::new(0, View::first(3));
         membership.remove(2).unwrap();
         assert_eq!([2, 3, 0].map(|rank| membership.remove(rank)), [None, None, None]);
         assert_eq!(membership.view().number(), 1);
@@ -93,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_rank_drains_only_in_its_epoch_and_stays_a_member() {
-        let mut membership = Membership::new(0, 3);
+        let mut membership = Membership::new(0, View::first(3));
         membership.add_draining(0, 1, true);
         membership.add_draining(1, 2, false);
         assert_eq!([1, 2].map(|rank| membership.is_absent(rank)), [true, false]);

@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn ranks_that_hear_the_same_in_any_order_take_the_same_snapshot() {
-        let view = Membership::new(0, 4).remove(3).unwrap();
+        let view = Membership::new(0, View::first(4)).remove(3).unwrap();
         let [mut a, mut b] = <[Participants; 2]>::default();
         a.follow(&view);
         a.take_snapshot();
@@ -123,7 +123,7 @@ mod tests {
         let mut participants = Participants::default();
         participants.leave_out(1);
         participants.take_snapshot();
-        participants.follow(&Membership::new(0, 2).remove(1).unwrap());
+        participants.follow(&Membership::new(0, View::first(2)).remove(1).unwrap());
         assert!(participants.is_stale());
     }
 }

@@ -1,5 +1,7 @@
 //! One numbered state of a job's membership.
 
+use serde::{Deserialize, Serialize};
+
 /// A process's number in its job, from 0.
 pub type Rank = usize;
 
@@ -7,7 +9,7 @@ pub type Rank = usize;
 pub type ViewNumber = u64;
 
 /// Who is in the job. All ranks go through the same views in the same order, each at its own pace.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     number: ViewNumber,
     size: usize,
@@ -19,8 +21,21 @@ impl View {
     pub const FIRST: ViewNumber = 0;
 
     /// The first view of a job of `size` ranks, in which all are members.
-    pub(crate) fn first(size: usize) -> Self {
+    pub fn first(size: usize) -> Self {
         Self { number: Self::FIRST, size, lost: Vec::new() }
+    }
+
+    /// What a newcomer has until it is admitted: it is the only member.
+    pub fn alone(rank: Rank, size: usize) -> Self {
+        Self { lost: (0..size).filter(|&other| other != rank).collect(), ..Self::first(size) }
+    }
+
+    /// The next view, with these ranks too. Any that the size skips over count as lost.
+    pub(crate) fn with(&self, ranks: impl Iterator<Item = Rank> + Clone) -> Self {
+        let size = ranks.clone().map(|rank| rank + 1).fold(self.size, usize::max);
+        let free = self.lost.iter().copied().chain(self.size..size);
+        let lost = free.filter(|&free| ranks.clone().all(|rank| rank != free)).collect();
+        Self { number: self.number + 1, size, lost }
     }
 
     /// The next view, without `rank`. `None` if that rank is not a member.
@@ -34,12 +49,17 @@ impl View {
         self.number
     }
 
+    /// One more than the highest rank that has ever been a member.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// The members, in ascending order.
     pub fn members(&self) -> impl Iterator<Item = Rank> {
         (0..self.size).filter(|&rank| self.contains(rank))
     }
 
-    /// The ranks that are no longer members, in the order in which they were lost.
+    /// The ranks below the size that are not members, in the order in which they were lost.
     pub fn lost(&self) -> &[Rank] {
         &self.lost
     }

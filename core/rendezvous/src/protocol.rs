@@ -107,8 +107,9 @@ pub(crate) fn encoded(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("a vector has room")
 }
 
-/// Containers have their own host names, and cloned machines their own boot ids.
-pub(crate) fn host() -> String {
+/// A name that the processes of this host share, and no others. Containers have their own host
+/// names, and cloned machines their own boot ids.
+pub fn host() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{} {boot}", rustix::system::uname().nodename().to_string_lossy())
+    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), boot.trim())
 }

@@ -39,12 +39,15 @@ impl Communicator {
     /// All the ranks of a job inside this process, linked by shared memory: one for each thread.
     pub fn local(size: usize) -> Result<Vec<Self>, SetupError> {
         let links = ShmLink::all(size).map_err(SetupError::during("share memory"))?;
-        (0..).zip(links).map(|(rank, link)| Self::new(rank, size, link.into())).collect()
+        (0..)
+            .zip(links)
+            .map(|(rank, link)| Self::new(rank, View::first(size), link.into()))
+            .collect()
     }
 
-    pub(crate) fn new(rank: Rank, size: usize, links: Links) -> Result<Self, SetupError> {
+    pub(crate) fn new(rank: Rank, view: View, links: Links) -> Result<Self, SetupError> {
         let fork_detector = ForkDetector::new().map_err(SetupError::during("watch for forks"))?;
-        let driver = Arc::new(Driver::new(rank, size, links));
+        let driver = Arc::new(Driver::new(rank, view, links));
         let serving = driver.clone();
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());
         let thread = thread.map_err(SetupError::during("start the progress thread"))?;
@@ -57,9 +60,9 @@ impl Communicator {
         self.driver.context.rank
     }
 
-    /// The number of processes in the job.
+    /// The number of ranks in the job, lost ones included.
     pub fn size(&self) -> usize {
-        self.driver.context.size
+        self.driver.context.size()
     }
 
     /// Recycled memory for large results.
@@ -93,6 +96,11 @@ impl Communicator {
     /// Who is in the job, as far as this rank has heard.
     pub fn view(&self) -> Arc<View> {
         self.driver.context.membership().view().clone()
+    }
+
+    /// Has the programs of all ranks stop before one step; see [`Job::reach`](crate::Job::reach).
+    pub fn ask_to_stop(&self) {
+        self.driver.update(Engine::ask_to_stop);
     }
 
     /// The other ranks that are known to [drain](crate::ops::drain).

@@ -73,6 +73,7 @@ impl Sampler {
             waiting: micros(new.waiting - old.waiting),
             peers: peers.collect(),
             clock_samples: clock_samples.collect(),
+            arrivals: new.arrivals[old.arrivals.len()..].to_vec(),
             losses: new.losses[old.losses.len()..].to_vec(),
         };
         self.stats = new;

@@ -23,12 +23,6 @@ const KERNEL_BACKLOG: u32 = 512 << 10;
 /// trying, but at intervals of up to two minutes.
 pub(crate) const SILENCE: Duration = Duration::from_secs(15);
 
-pub(crate) fn limit_silence(socket: &Socket, limit: Duration) -> io::Result<()> {
-    let [first, later] = [limit / 3, limit / 5].map(|it| it.max(Duration::from_secs(1)));
-    socket.set_tcp_user_timeout(Some(limit))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(first).with_interval(later))
-}
-
 /// Puts the frames of a stream together again, from pieces of any length.
 pub(crate) struct Deframer {
     pub limit: usize,
@@ -102,14 +96,13 @@ impl Connection {
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_notsent_lowat(KERNEL_BACKLOG)?;
-            limit_silence(&socket, SILENCE)?;
         }
         tls.set_buffer_limit(None);
         poller.add(&socket, token, EventFlags::IN)?;
         set_open(&socket, true);
         let (poller, deframer) = (poller.clone(), Deframer::new(FIRST_FRAME));
         let (is_blocked, write_error, is_drained, ciphertext, unread) = Default::default();
-        Ok(Self {
+        let connection = Self {
             socket,
             tls,
             poller,
@@ -120,7 +113,20 @@ impl Connection {
             ciphertext,
             unread,
             deframer,
-        })
+        };
+        connection.limit_silence(SILENCE).map(|()| connection)
+    }
+
+    /// From now on it counts as broken if its other end is silent for `limit`, or at least 2 s.
+    pub fn limit_silence(&self, limit: Duration) -> io::Result<()> {
+        if self.socket.local_addr()?.is_unix() {
+            return Ok(());
+        }
+        // The kernel counts the time between its probes in whole seconds.
+        let limit = limit.max(Duration::from_secs(2));
+        let [first, later] = [limit / 3, limit / 5].map(|it| it.max(Duration::from_secs(1)));
+        self.socket.set_tcp_user_timeout(Some(limit))?;
+        self.socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(first).with_interval(later))
     }
 
     /// For its addresses and credentials.

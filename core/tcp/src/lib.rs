@@ -12,7 +12,7 @@
 //! | `peer.rs` | The connections to one peer: dialling, and spreading frames over them |
 //! | `mesh.rs` | The [`Mesh`] of one process and all its peers |
 //!
-//! The rendezvous uses the first five too.
+//! The rendezvous and consensus use the first five too.
 #![forbid(unsafe_code)]
 
 mod connection;
@@ -27,7 +27,7 @@ mod session;
 mod tests;
 
 pub use connection::Connection;
-pub use listener::{Listener, bind};
+pub use listener::{Listener, bind, bind_everywhere};
 pub use mesh::{Lost, Mesh};
 pub use peer::{CHUNK, Contact, MAX_MESSAGE, PROTOCOL};
 pub use poller::{Poller, Token, Waker};

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::Shutdown;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -23,7 +23,25 @@ const CROWDED_HANDSHAKE: Duration = Duration::from_secs(1);
 
 /// A socket that listens at `address`. The IPv6 wildcard takes IPv4 too.
 pub fn bind(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    listen(Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address)
+}
+
+/// A socket that listens on all interfaces. With `is_shared`, other processes of this user can
+/// listen at that port too, and each connection goes to one of them.
+pub fn bind_everywhere(port: u16, is_shared: bool) -> io::Result<Socket> {
+    let at = |ip: IpAddr| {
+        let address = SockAddr::from(SocketAddr::new(ip, port));
+        let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_port(is_shared)?;
+        listen(socket, &address)
+    };
+    match at(Ipv6Addr::UNSPECIFIED.into()) {
+        Err(error) if error.kind() != ErrorKind::AddrInUse => at(Ipv4Addr::UNSPECIFIED.into()),
+        result => result,
+    }
+}
+
+fn listen(socket: Socket, address: &SockAddr) -> io::Result<Socket> {
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;

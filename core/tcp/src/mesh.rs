@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::Rank;
+use bluefog_membership::{Incarnation, Rank};
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::Socket;
 
 use crate::connection::SILENCE;
 use crate::listener::Listener;
-use crate::peer::{CHUNK, Contact, Local, Peer};
+use crate::peer::{CHUNK, Contact, Identity, Local, Peer};
 use crate::poller::Poller;
 use crate::secret::{Secret, Tls};
 
@@ -40,7 +40,7 @@ pub struct Lost {
 /// works only while its owner calls [`receive`](Self::receive).
 pub struct Mesh {
     local: Local,
-    contacts: Vec<Contact>,
+    contacts: Vec<(Contact, Incarnation)>,
     listener: Option<Listener>,
     /// Only those that this process has had to do with.
     peers: FxHashMap<Rank, Peer>,
@@ -59,9 +59,19 @@ impl Mesh {
         let (poller, tls) = (Poller::new()?, Tls::new(secret));
         let listener = socket.map(|it| Listener::new(it, tls.clone(), &poller)).transpose()?;
         let (timeout, silence, inbox) = (Duration::MAX, SILENCE, VecDeque::new());
-        let (trusts_refusals, is_closing) = (false, false);
-        let local =
-            Local { rank, tls, poller, timeout, silence, trusts_refusals, is_closing, inbox };
+        let (incarnation, trusts_refusals, is_closing) = Default::default();
+        let contacts = contacts.into_iter().map(|contact| (contact, incarnation)).collect();
+        let local = Local {
+            rank,
+            incarnation,
+            tls,
+            poller,
+            timeout,
+            silence,
+            trusts_refusals,
+            is_closing,
+            inbox,
+        };
         let (peers, forgotten) = Default::default();
         Ok(Self { local, contacts, listener, peers, forgotten, next_tick: Instant::now() })
     }
@@ -69,10 +79,25 @@ impl Mesh {
     /// Gives up a peer that has been out of reach for about so long.
     pub fn with_timeout(mut self, timeout: Option<Duration>) -> Self {
         let timeout = timeout.unwrap_or(Duration::MAX);
-        // The kernel counts the time between its probes in whole seconds.
         self.local.silence = (timeout / 2).clamp(Duration::from_secs(2), SILENCE);
         self.local.timeout = timeout;
         self
+    }
+
+    /// For a mesh whose numbers pass from process to process: which one this is. It then connects
+    /// only to those that it has [admitted](Self::admit).
+    pub fn with_incarnation(mut self, incarnation: Incarnation) -> Self {
+        self.local.incarnation = incarnation;
+        self
+    }
+
+    /// From now on the number `peer` means this process.
+    pub fn admit(&mut self, peer: Rank, contact: Contact, incarnation: Incarnation) {
+        self.forgotten.extend(self.contacts.len()..peer);
+        self.contacts.resize(self.contacts.len().max(peer + 1), (Contact::Nowhere, 0));
+        self.forget(peer);
+        self.forgotten.remove(&peer);
+        self.contacts[peer] = (contact, incarnation);
     }
 
     /// From now on a peer whose port refuses is soon given up, though a firewall can look the same.
@@ -153,7 +178,8 @@ impl Mesh {
     }
 
     fn peer(&mut self, rank: Rank, now: Instant) -> (&mut Peer, &mut Local) {
-        let new = || Peer::new(&self.local, rank, self.contacts[rank], now);
+        let (contact, incarnation) = self.contacts[rank];
+        let new = || Peer::new(&self.local, (rank, incarnation), contact, now);
         (self.peers.entry(rank).or_insert_with(new), &mut self.local)
     }
 
@@ -192,9 +218,11 @@ impl Mesh {
             tracing::warn!("rank {rank} cannot accept a connection: {error}; is `ulimit -n` low?");
         }
         for (connection, frame) in arrivals {
-            let is_known =
-                |rank: &Rank| *rank < self.contacts.len() && !self.forgotten.contains(rank);
-            if let Some(rank) = self.local.greeted_by(&frame).filter(is_known) {
+            let is_known = |(rank, incarnation): &Identity| {
+                self.contacts.get(*rank).is_some_and(|it| it.1 == *incarnation)
+                    && !self.forgotten.contains(rank)
+            };
+            if let Some((rank, _)) = self.local.greeted_by(&frame).filter(is_known) {
                 let (peer, local) = self.peer(rank, now);
                 peer.accept(local, connection, now);
                 peer.on_ready(local, now);

@@ -5,19 +5,19 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::Rank;
+use bluefog_membership::{Incarnation, Rank};
 use bytes::Bytes;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::connection::{Connection, limit_silence};
+use crate::connection::Connection;
 use crate::listener::HANDSHAKE;
 use crate::poller::{Poller, Token};
 use crate::secret::Tls;
 use crate::session::{HEAD, Session};
 
 /// The version of all that ranks send one another. Raise it with any change of a message.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// The largest payload of one message.
 pub const CHUNK: usize = 64 << 10;
 /// That, and room for its sender's header.
@@ -40,16 +40,19 @@ const REFUSED_AFTER_CLOSING: Duration = Duration::from_secs(2);
 /// An outage is logged after so long.
 const NOTEWORTHY: Duration = Duration::from_secs(20);
 
+/// A process: its number, and which of those that have had this number it is.
+pub(crate) type Identity = (Rank, Incarnation);
+
 /// The first frame in each direction. It need not name the job, since the secret is drawn anew for
 /// each start.
 #[derive(Serialize, Deserialize, PartialEq)]
 struct Hello {
     protocol: u32,
-    from: Rank,
-    to: Rank,
+    from: Identity,
+    to: Identity,
 }
 
-fn hello(from: Rank, to: Rank) -> Vec<u8> {
+fn hello(from: Identity, to: Identity) -> Vec<u8> {
     postcard::to_stdvec(&Hello { protocol: PROTOCOL, from, to }).expect("a vector has room")
 }
 
@@ -68,6 +71,7 @@ pub enum Contact {
 /// What all of a rank's peers share.
 pub(crate) struct Local {
     pub rank: Rank,
+    pub incarnation: Incarnation,
     pub tls: Tls,
     pub poller: Poller,
     /// How long an outage may last.
@@ -84,9 +88,13 @@ pub(crate) struct Local {
 
 impl Local {
     /// The sender of a connection's first frame, if that is a greeting for this rank.
-    pub fn greeted_by(&self, frame: &[u8]) -> Option<Rank> {
+    pub fn greeted_by(&self, frame: &[u8]) -> Option<Identity> {
         let Hello { protocol, from, to } = postcard::from_bytes(frame).ok()?;
-        (protocol == PROTOCOL && to == self.rank && from != to).then_some(from)
+        (protocol == PROTOCOL && to == self.identity() && from != to).then_some(from)
+    }
+
+    fn identity(&self) -> Identity {
+        (self.rank, self.incarnation)
     }
 }
 
@@ -109,6 +117,7 @@ impl Outage {
 
 pub(crate) struct Peer {
     rank: Rank,
+    incarnation: Incarnation,
     contact: Contact,
     pub session: Session,
     connections: Vec<Connection>,
@@ -123,10 +132,16 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub fn new(local: &Local, rank: Rank, contact: Contact, now: Instant) -> Self {
+    pub fn new(
+        local: &Local,
+        (rank, incarnation): Identity,
+        contact: Contact,
+        now: Instant,
+    ) -> Self {
         let (session, connections, turn, dialling, outage, failure) = Default::default();
         let mut peer = Self {
             rank,
+            incarnation,
             contact,
             session,
             connections,
@@ -143,6 +158,10 @@ impl Peer {
     fn begin_outage(&mut self, local: &Local, was_closed: bool, now: Instant) {
         self.next_dial = now + HEAD_START * u32::from(local.rank > self.rank);
         self.outage = Some(Outage::new(now, was_closed));
+    }
+
+    fn identity(&self) -> Identity {
+        (self.rank, self.incarnation)
     }
 
     fn address(&self) -> Option<SocketAddr> {
@@ -168,13 +187,13 @@ impl Peer {
 
     /// Takes a connection on which the peer has greeted this rank.
     pub fn accept(&mut self, local: &Local, mut connection: Connection, now: Instant) {
-        connection.send(&[], &hello(local.rank, self.rank));
+        connection.send(&[], &hello(local.identity(), self.identity()));
         self.open(local, connection, now);
     }
 
     fn open(&mut self, local: &Local, mut connection: Connection, now: Instant) {
         let admitted = connection.admit(self.rank as Token, HEAD + MAX_MESSAGE);
-        if admitted.and(limit_silence(connection.socket(), local.silence)).is_err() {
+        if admitted.and(connection.limit_silence(local.silence)).is_err() {
             return;
         }
         if self.outage.take().is_some_and(|outage| outage.is_logged) {
@@ -252,7 +271,7 @@ impl Peer {
             let (address, token) = (address.into(), self.rank as Token);
             match Connection::dial(&address, &local.tls, &local.poller, token) {
                 Ok(mut connection) => {
-                    connection.send(&[], &hello(local.rank, self.rank));
+                    connection.send(&[], &hello(local.identity(), self.identity()));
                     self.dialling = Some((connection, now));
                 }
                 Err(error) => self.on_failed_dial(error, now),
@@ -267,7 +286,7 @@ impl Peer {
         connection.on_ready();
         match connection.receive() {
             Ok(None) => self.dialling = Some((connection, since)),
-            Ok(Some(frame)) if local.greeted_by(&frame) == Some(self.rank) => {
+            Ok(Some(frame)) if local.greeted_by(&frame) == Some(self.identity()) => {
                 self.contact = self.address().map_or(self.contact, Contact::At);
                 self.open(local, connection, now);
             }

@@ -55,6 +55,12 @@ impl Secret {
         Self::derive(NonZeroU32::MIN, &other.0, &self.0)
     }
 
+    /// 64 bits from which the secret cannot be told.
+    pub fn fingerprint(&self) -> u64 {
+        let Self(bytes) = Self::derive(NonZeroU32::MIN, b"fingerprint", &self.0);
+        u64::from_le_bytes(*bytes.first_chunk().expect("it has 32 bytes"))
+    }
+
     fn derive(rounds: NonZeroU32, salt: &[u8], input: &[u8]) -> Self {
         let mut bytes = [0; 32];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, rounds, salt, input, &mut bytes);

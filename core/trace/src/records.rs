@@ -50,7 +50,7 @@ pub struct Header {
     /// The rank that wrote the file. It is stored as the line's process id.
     #[serde(skip)]
     pub rank: Rank,
-    /// The number of ranks in the job.
+    /// The number of ranks in the job, when the file was begun.
     pub size: usize,
     /// Any text that is the same in all files of one job, and differs between jobs.
     pub job: String,
@@ -77,6 +77,9 @@ pub struct Counters {
     pub clock_samples: Vec<ClockSample>,
     /// The ranks that this one has learned to be lost, each with the reason.
     pub losses: Vec<(Rank, String)>,
+    /// The ranks that it has seen admitted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arrivals: Vec<Rank>,
 }
 
 /// A peer, the bytes sent to it, the bytes received from it, and the time spent waiting for it.

@@ -15,6 +15,6 @@ mod socket;
 
 pub use meeting::Meeting;
 pub use member::{CallCounter, Member, notify};
-pub use messages::{Heartbeat, Loss, Notice, Purpose, Rank, Stream};
+pub use messages::{Greeting, Heartbeat, Loss, News, Notice, Purpose, Rank, Stream, Update};
 pub use progress::{Call, Progress};
 pub use socket::{ADDRESS, Client, Connection, RANK, Server, dial, random_token};

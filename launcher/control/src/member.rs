@@ -9,7 +9,7 @@ use crossbeam_channel::{RecvTimeoutError, Sender, unbounded};
 use rustix::process::getpid;
 
 use crate::frame;
-use crate::messages::{Heartbeat, Loss, Notice, Purpose};
+use crate::messages::{Greeting, Heartbeat, Loss, News, Notice, Purpose, Update};
 use crate::progress::{Call, Progress};
 use crate::socket::{Client, Connection, receive_unbuffered};
 
@@ -21,10 +21,18 @@ const INTERVAL: Duration = Duration::from_millis(500);
 pub struct Member {
     /// Whether the job goes on after a loss.
     pub survives: bool,
+    /// How the rank is to join its job.
+    pub greeting: Greeting,
     /// A job that survives should count its calls here.
     pub calls: CallCounter,
     connection: Arc<Connection>,
-    timeouts: Sender<Option<Duration>>,
+    tasks: Sender<Task>,
+}
+
+/// For the thread that sends the heartbeats, so that no caller waits for bfrun.
+enum Task {
+    SetTimeout(Option<Duration>),
+    Tell(News),
 }
 
 impl Member {
@@ -36,27 +44,34 @@ impl Member {
         let Some(client) = Client::of_rank() else { return Ok(None) };
         let pid = getpid().as_raw_pid();
         let connection = Arc::new(client.connect(Purpose::Member { pid }, None)?);
-        let survives = receive_unbuffered(&connection)?;
-        let ((timeouts, changes), shared) = (unbounded(), connection.clone());
+        let greeting: Greeting = receive_unbuffered(&connection)?;
+        let ((tasks, given), shared) = (unbounded(), connection.clone());
         let calls = CallCounter::default();
         let counter = calls.clone();
         thread::Builder::new().name("bluefog-heartbeat".into()).spawn(move || {
-            let heartbeat = |timeout| Heartbeat { timeout, progress: *counter.lock() };
+            let heartbeat =
+                |timeout| Update::Heartbeat(Heartbeat { timeout, progress: *counter.lock() });
             while frame::send(&*shared, &heartbeat(timeout)).is_ok() {
                 let interval = timeout.map_or(INTERVAL, |limit| INTERVAL.min(limit / 8));
-                match changes.recv_timeout(interval) {
-                    Ok(changed) => timeout = changed,
+                match given.recv_timeout(interval) {
+                    Ok(Task::SetTimeout(changed)) => timeout = changed,
+                    Ok(Task::Tell(news)) => _ = frame::send(&*shared, &Update::News(news)),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => thread::sleep(INTERVAL),
                 }
             }
         })?;
-        Ok(Some(Self { survives, calls, connection, timeouts }))
+        Ok(Some(Self { survives: greeting.terms.is_some(), greeting, calls, connection, tasks }))
     }
 
     /// Changes the timeout.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        let _ = self.timeouts.send(timeout);
+        let _ = self.tasks.send(Task::SetTimeout(timeout));
+    }
+
+    /// Passes on what the members have agreed on. It does not wait.
+    pub fn tell(&self, news: News) {
+        let _ = self.tasks.send(Task::Tell(news));
     }
 
     /// Has a thread pass on every loss since `attach`. All ranks hear of them in the same order.
@@ -76,6 +91,11 @@ impl CallCounter {
     pub fn count(&self, call: Call) {
         let mut progress = self.lock();
         *progress = Some(progress.unwrap_or_default().after(call));
+    }
+
+    /// Call this when the view with this number has admitted newcomers.
+    pub fn note_admission(&self, view: u64) {
+        *self.lock() = Some(Progress::admitted(view));
     }
 
     /// Tells bfrun the exact count. Call this as the rank exits, with any status.
@@ -101,7 +121,8 @@ impl CallCounter {
 /// ```
 pub fn notify(notice: Notice) {
     if let Some(client) = Client::of_rank() {
-        let is_decisive = matches!(notice, Notice::Finished | Notice::Progress(_));
+        let is_decisive =
+            matches!(notice, Notice::Finished | Notice::Progress(_) | Notice::Joined(..));
         let timeout = (!is_decisive).then_some(Duration::from_millis(500));
         let _ = client.connect(Purpose::Notice(notice), timeout);
     }

@@ -1,7 +1,9 @@
 //! What a control connection can be for, and the messages between bfrun and a rank's library.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use bluefog_membership::{Change, Incarnation, Terms, ViewNumber};
 use serde::{Deserialize, Serialize};
 
 use crate::progress::Progress;
@@ -23,8 +25,8 @@ pub enum Purpose {
     Input,
     /// Nothing follows.
     Notice(Notice),
-    /// From the library in a rank. bfrun sends whether the job survives losses, and then each
-    /// [`Loss`]. The rank sends [`Heartbeat`]s.
+    /// From the library in a rank. bfrun sends a [`Greeting`], and then each [`Loss`]. The rank
+    /// sends [`Update`]s.
     Member {
         /// The process that has called `bf.init()`.
         pid: i32,
@@ -44,6 +46,43 @@ pub enum Stream {
     Stderr,
 }
 
+/// What bfrun tells the library in a rank, before that joins the job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Greeting {
+    /// For a job that may lose ranks.
+    pub terms: Option<Terms>,
+    /// What the job's newcomers must know.
+    pub secret: String,
+    /// Where to ask for a rank, if the job is running already.
+    pub contacts: Vec<SocketAddr>,
+    /// Whether it takes the place of a lost rank, which the job may have yet to remove.
+    pub is_replacement: bool,
+}
+
+/// From the library in a rank, on its lasting connection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Update {
+    /// It lives.
+    Heartbeat(Heartbeat),
+    /// The members have agreed on this. Each of them tells its bfrun.
+    News(News),
+}
+
+/// What the members of a job that may lose ranks have agreed on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct News {
+    /// The number of the latest view.
+    pub view: ViewNumber,
+    /// Its members.
+    pub members: Vec<(Rank, Incarnation)>,
+    /// Those of them that vote.
+    pub voters: Vec<Incarnation>,
+    /// Where a newcomer can ask for a rank.
+    pub contacts: Vec<SocketAddr>,
+    /// What has led there, unless the rank has only just started.
+    pub change: Option<Change>,
+}
+
 /// A rank's periodic sign of life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
@@ -58,6 +97,8 @@ pub struct Heartbeat {
 pub struct Loss {
     /// Its number.
     pub rank: Rank,
+    /// Its process, if that has failed and had said which it is.
+    pub incarnation: Option<Incarnation>,
     /// As in "rank 2 was killed by SIGKILL".
     pub reason: String,
 }
@@ -65,6 +106,14 @@ pub struct Loss {
 /// What the library inside a rank can tell bfrun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
+    /// In a job that may lose ranks, this process has this rank. A newcomer's is the job's choice.
+    Joined(Rank, Incarnation),
+    /// This rank has handed over its part of the model, and will exit.
+    Left,
+    /// So many ranks have wanted to leave that all have stopped, and will exit.
+    Stopped,
+    /// The job has gone on without this rank.
+    Evicted,
     /// This rank has connected to all the others, so from now on they can do without it.
     Ready,
     /// This rank has waited for all others to end. An exit without this notice is a failure.

@@ -53,6 +53,12 @@ impl Progress {
         Self { last_call, last_exchange, last_training }
     }
 
+    /// The progress of all ranks once the view with this number has admitted newcomers.
+    pub fn admitted(view: u64) -> Self {
+        let last_call = Position { joins: view << 32, ..Position::default() };
+        Self { last_call, last_exchange: last_call, last_training: last_call }
+    }
+
     /// Whether this rank has gone on with the job after the place where another was `lost`.
     ///
     /// Programs often end with a barrier, or a few collectives of results. Those must not hide a

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, io, thread};
 
 use bluefog_control::{Client, Purpose, RANK, Rank, frame};
-use crossbeam_channel::{Receiver, select};
+use crossbeam_channel::{Receiver, never, select};
 use rustix::process::Pid;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::SIGCHLD;
 
 use crate::diagnosis::{Context, SystemError};
 use crate::probe::system::hostname;
@@ -21,9 +21,10 @@ use crate::timeouts::Timeouts;
 use crate::tunnel;
 use crate::variables::{Environment, Variables};
 
-/// Lasts until bfrun is done or gone, or mpirun ends. Returns mpirun's exit in the last case.
+/// Lasts until bfrun is done or gone, and any ranks that outlive it have ended; or until mpirun
+/// ends. Returns mpirun's exit in the last case.
 pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, SystemError> {
-    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let signals = process::watch_signals(&process::HELPERS_SIGNALS)?;
     let name = socket_name(&spec.job, &hostname());
     if let Some(entrance) = &spec.tunnel {
         tunnel::connect(entrance, spec.host, &name, watch_login())
@@ -32,17 +33,21 @@ pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, 
     let _scratch = spec.folders.map(Scratch::create).transpose()?;
     let control = Client { name, number: spec.host }.connect(Purpose::Agent, None);
     let control = control.context("reach bfrun")?;
-    let closed: Receiver<()> = frame::subscribe(control.try_clone().context("watch bfrun")?);
+    let mut closed: Receiver<()> = frame::subscribe(control.try_clone().context("watch bfrun")?);
     let report = |report| _ = frame::send(&control, &report); // If bfrun is gone, `closed` says so.
 
     let tree = ProcessTree::adopt()?;
     let start = |rank| Ok((start_wrapper(&spec.job, rank)?, rank));
-    let wrappers: HashMap<Pid, Rank> = spec.ranks.map(start).collect::<Result<_, _>>()?;
+    let mut wrappers: HashMap<Pid, Rank> = spec.ranks.map(start).collect::<Result<_, _>>()?;
     let mpirun = spec.mpirun.map(start_mpirun).transpose()?;
     let mut mpirun_exit = None;
-    while mpirun_exit.is_none() {
+    let mut is_orphan = false;
+    while mpirun_exit.is_none() && !(is_orphan && wrappers.is_empty()) {
         select! {
-            recv(closed) -> _ => break,
+            recv(closed) -> _ => match spec.outlives_bfrun {
+                true => (is_orphan, closed) = (true, never()),
+                false => break,
+            },
             recv(signals) -> signal => if let Ok(signal) = signal && signal.number != SIGCHLD {
                 signal.let_slurm_finish();
                 report(AgentReport::Signalled(signal.number));
@@ -50,7 +55,7 @@ pub fn run(spec: LaunchSpec, environment: &Environment) -> Result<Option<Exit>, 
         }
         for (pid, exit) in tree.reap() {
             mpirun_exit = mpirun_exit.or((Some(pid) == mpirun).then_some(exit));
-            wrappers.get(&pid).into_iter().for_each(|&it| report(AgentReport::WrapperEnded(it)));
+            wrappers.remove(&pid).into_iter().for_each(|it| report(AgentReport::WrapperEnded(it)));
         }
     }
     // Given SIGTERM, mpirun would take a second, and report the ranks that we stop as failures.

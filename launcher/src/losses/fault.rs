@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bluefog_control::Rank;
-use signal_hook::consts::SIGKILL;
+use signal_hook::consts::{SIGKILL, SIGTERM};
 
 use crate::diagnosis::{Diagnose, Diagnosis};
 use crate::process::Exit;
@@ -30,8 +30,15 @@ pub enum Fault {
     Followed { peer: Rank, is_stall: bool, rank: Rank, exit: Option<Exit> },
     #[error("the process that watched rank {0} was killed")]
     WrapperKilled(Rank),
-    #[error("lost contact with rank {0} and the process that watches it")]
-    Unreachable(Rank),
+    /// A loss that the members have found, and describe so.
+    #[error("{reason}")]
+    Reported { rank: Rank, reason: String },
+    #[error("rank {0} left after SIGTERM")]
+    Left(Rank),
+    #[error("the job was stopped by SIGTERM, since too few ranks would have been left")]
+    Stopped,
+    #[error("a newcomer {0} before it had a rank")]
+    Unranked(Exit),
     #[error("lost contact with {host}")]
     HostLost { host: String, first_rank: Rank },
     /// A loss under `--min-np`, after which this other rank made a call that needs the lost one.
@@ -43,6 +50,9 @@ pub enum Fault {
     /// A loss under `--min-np`, after which the other ranks had nothing left to do together.
     #[error("{0}")]
     LostAtEnd(Box<Fault>),
+    /// The loss of the last rank that this bfrun watches, in a job that has others.
+    #[error("{0}")]
+    NoneLeft(Box<Fault>),
 }
 
 impl Fault {
@@ -51,11 +61,22 @@ impl Fault {
         use Fault::*;
         match self {
             Failed(rank, _) | Raised(rank) | Stuck(rank) | Vanished(rank) => Some(*rank),
-            WrapperKilled(rank) | Unreachable(rank) | Frozen { rank, .. } => Some(*rank),
+            WrapperKilled(rank) | Left(rank) | Reported { rank, .. } | Frozen { rank, .. } => {
+                Some(*rank)
+            }
             NoInit { rank, .. } | Followed { peer: rank, .. } => Some(*rank),
-            Needed(loss, _) | TooFew { loss, .. } | LostAtEnd(loss) => loss.rank(),
-            HostLost { .. } => None,
+            Needed(loss, _) | TooFew { loss, .. } | LostAtEnd(loss) | NoneLeft(loss) => loss.rank(),
+            HostLost { .. } | Stopped | Unranked(_) => None,
         }
+    }
+
+    /// For a verdict of `root_cause`, which knows the failed process only by its slot.
+    pub(super) fn renumbered(mut self, rank_in: impl Fn(Rank) -> Rank) -> Self {
+        if let Self::Failed(rank, _) | Self::Raised(rank) | Self::Followed { rank, .. } = &mut self
+        {
+            *rank = rank_in(*rank);
+        }
+        self
     }
 
     /// The rank whose end the others should hear of.
@@ -75,7 +96,11 @@ impl Diagnose for Fault {
             Self::Failed(rank, exit @ Exit::Signal(SIGKILL)) => error
                 .hint(format!("rank {rank} may have run out of memory; `dmesg` would say so"))
                 .exit_code(exit.code()),
-            Self::Failed(_, exit) => error.exit_code(exit.code()),
+            Self::Failed(_, exit) | Self::Unranked(exit) => error.exit_code(exit.code()),
+            Self::Left(_) | Self::Stopped => error.exit_code(Exit::Signal(SIGTERM).code()),
+            Self::NoneLeft(loss) => {
+                loss.diagnose().cause("this bfrun has no rank left; the job's others may go on")
+            }
             Self::Vanished(_) => {
                 error.hint("end a rank by returning or by sys.exit(), not os._exit()")
             }
@@ -96,7 +121,7 @@ impl Diagnose for Fault {
                         ),
                 }
             }
-            Self::HostLost { .. } | Self::Unreachable(_) => {
+            Self::HostLost { .. } => {
                 error.hint("the host or its network may be down; `bfrun doctor` checks both")
             }
             Self::Needed(loss, by) => error

@@ -1,26 +1,29 @@
-//! The rules: when to evict a rank, whether the job can do without it, and what the others hear.
-//!
-//! In a job that goes on, a loss is announced only once the rank is known to have ended, so it can
-//! never write to another rank again.
+//! The rules: when bfrun kills a rank, starts one again or stops them all, and what the others hear.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use bluefog_control::{Heartbeat, Loss, Notice, Progress, Rank};
+use bluefog_control::{Heartbeat, Loss, News, Notice, Rank};
+use bluefog_membership::{Change, Departure, Terms};
+use signal_hook::consts::SIGKILL;
 
 use super::fault::Fault;
 use super::liveness::{Liveness, Stage};
 use super::root_cause::RootCause;
+use super::survival::{Occupant, Survival};
+use crate::options::Options;
 use crate::process::Exit;
 use crate::timeouts::Timeouts;
-use crate::words::{counted, listed};
+use crate::words::counted;
 
 /// What the caller is to do.
 pub enum Decision {
     Kill(Rank),
-    /// Tell this rank of a loss.
+    KillIfFrozen(Rank),
+    /// Tell this slot's rank of a loss.
     Announce(Rank, Loss),
-    /// The job goes on after a loss. Show the user this notice.
+    /// The job goes on. Show the user this notice.
     GoOn(String),
     /// Stop all ranks. Those that have just heard of a loss should get time to raise.
     Stop {
@@ -31,18 +34,15 @@ pub enum Decision {
 /// Call a `handle_` method for each event, and `poll` after it and at `poll_deadline`.
 #[derive(Default)]
 pub struct Policy {
-    /// `--min-np`. Without it, any loss stops the job.
-    min_ranks: Option<usize>,
+    /// Without it, any loss stops the job.
+    survival: Option<Survival>,
+    may_restart: bool,
     grace_period: Duration,
     timeouts: Timeouts,
     root_cause: RootCause,
     liveness: Liveness,
-    /// The ranks that are being killed: since when, and why.
-    evictions: BTreeMap<Rank, (Instant, Fault)>,
-    /// Those that the job has survived.
-    losses: Vec<Fault>,
-    /// The latest from each rank that counts its calls. It stays after the rank has ended.
-    progress: Vec<Option<Progress>>,
+    /// The slots whose ranks have been ordered killed while the job goes on, and why.
+    kills: BTreeMap<Rank, Fault>,
     announced: Vec<Loss>,
     /// For the caller to take, in order.
     pub decisions: Vec<Decision>,
@@ -53,96 +53,304 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(
-        ranks: usize,
-        min_ranks: Option<usize>,
-        grace: Duration,
-        timeouts: Timeouts,
-    ) -> Self {
-        let (root_cause, progress) = (RootCause::new(ranks), vec![None; ranks]);
-        Self { min_ranks, grace_period: grace, timeouts, root_cause, progress, ..Self::default() }
+    pub fn new(slots: usize, options: &Options, terms: Option<Terms>, timeouts: Timeouts) -> Self {
+        Self {
+            survival: terms
+                .map(|it| Survival::new(it, slots, options.respawn, !options.join.is_empty())),
+            may_restart: options.max_restarts > 0,
+            grace_period: options.grace_period,
+            timeouts,
+            root_cause: RootCause::new(slots),
+            ..Self::default()
+        }
     }
 
-    /// Whether the job may go on after a loss.
-    pub fn survives(&self) -> bool {
-        self.min_ranks.is_some()
+    fn occupant(&mut self, slot: Rank) -> Option<&mut Occupant> {
+        self.survival.as_mut().map(|it| &mut it.occupants[slot])
+    }
+
+    /// The number under which the user knows the slot's process.
+    pub fn rank_in(&self, slot: Rank) -> Rank {
+        self.survival.as_ref().and_then(|it| it.occupants[slot].rank).unwrap_or(slot)
     }
 
     /// A rank waits for all others to call `bf.init()`.
-    pub fn handle_arrival(&mut self, rank: Rank) {
-        self.root_cause.initialized.insert(rank);
+    pub fn handle_arrival(&mut self, slot: Rank) {
+        self.root_cause.initialized.insert(slot);
     }
 
     /// A running rank has begun to send heartbeats, as it does before it waits.
-    pub fn handle_attach(&mut self, now: Instant, rank: Rank) {
-        self.handle_arrival(rank);
-        self.liveness.attach(now, rank);
-        self.decisions.extend(self.announced.iter().map(|it| Decision::Announce(rank, it.clone())));
+    pub fn handle_attach(&mut self, now: Instant, slot: Rank) {
+        self.handle_arrival(slot);
+        self.liveness.attach(now, slot);
+        let is_back =
+            |it: &&mut Occupant| it.is_written_off || it.farewell == Some(Notice::Evicted);
+        match self.occupant(slot).filter(is_back) {
+            Some(occupant) => *occupant = Occupant { is_newcomer: true, ..Occupant::default() },
+            None => self
+                .decisions
+                .extend(self.announced.iter().map(|it| Decision::Announce(slot, it.clone()))),
+        }
     }
 
-    pub fn handle_heartbeat(&mut self, now: Instant, rank: Rank, heartbeat: Heartbeat) {
-        if let Some(member) = self.liveness.members.get_mut(&rank) {
+    pub fn handle_heartbeat(&mut self, now: Instant, slot: Rank, heartbeat: Heartbeat) {
+        if let Some(member) = self.liveness.members.get_mut(&slot) {
             (member.last_heartbeat, member.timeout) = (now, heartbeat.timeout);
+            if matches!(self.kills.get(&slot), Some(Fault::Frozen { .. })) {
+                self.kills.remove(&slot);
+            }
         }
         // A heartbeat may arrive after the exact count that the rank sent as it exited.
-        self.progress[rank] = self.progress[rank].max(heartbeat.progress);
+        self.occupant(slot)
+            .into_iter()
+            .for_each(|it| it.progress = it.progress.max(heartbeat.progress));
     }
 
-    pub fn handle_notice(&mut self, now: Instant, rank: Rank, notice: Notice) {
-        self.root_cause.handle_notice(now, rank, notice);
-        match (notice, self.liveness.members.get_mut(&rank)) {
-            (Notice::Progress(it), _) => self.progress[rank] = self.progress[rank].max(Some(it)),
+    pub fn handle_notice(&mut self, now: Instant, slot: Rank, notice: Notice) {
+        self.root_cause.handle_notice(now, slot, notice);
+        match (notice, self.liveness.members.get_mut(&slot)) {
             (Notice::Ready, Some(it)) => it.stage = Stage::Ready,
             (Notice::Finished, Some(it)) => it.stage = Stage::Finished,
-            // A wait may begin before its peer freezes, and so time out before that is evicted.
-            (Notice::Stalled(_), _) if self.stopped_at.is_none() => self.evict_silent(now, 0.5),
+            // A wait may begin before its peer freezes, and so time out before that is killed.
+            (Notice::Stalled(_), _) if self.stopped_at.is_none() => self.kill_silent(now, 0.5),
+            _ => {}
+        }
+        match (notice, self.occupant(slot)) {
+            (Notice::Progress(progress), Some(it)) => it.progress = it.progress.max(Some(progress)),
+            (Notice::Joined(rank, incarnation), Some(it)) => {
+                (it.rank, it.incarnation) = (Some(rank), Some(incarnation))
+            }
+            (Notice::Left | Notice::Stopped | Notice::Evicted, Some(it)) => {
+                it.farewell = Some(notice)
+            }
+            (Notice::Finished, Some(_)) => self.handle_finish(slot),
             _ => {}
         }
     }
 
-    pub fn handle_exit(&mut self, now: Instant, rank: Rank, exit: Exit) {
-        let stage = self.liveness.members.remove(&rank).map(|member| member.stage);
+    /// What still runs once the members have finished can never enter the job.
+    fn handle_finish(&mut self, slot: Rank) {
+        let Some(survival) = &mut self.survival else { return };
+        if !std::mem::replace(&mut survival.has_finished, true) && survival.was_admitted(slot) {
+            let discarded = (0..survival.occupants.len()).filter(|&it| self.is_discarded(it));
+            let kills: Vec<_> = discarded.map(Decision::Kill).collect();
+            self.decisions.extend(kills);
+        }
+    }
+
+    /// Whether the job has finished without the slot's process.
+    pub fn is_discarded(&self, slot: Rank) -> bool {
+        self.survival.as_ref().is_some_and(|it| {
+            let has_finished_members = (0..it.occupants.len()).any(|slot| it.was_admitted(slot));
+            it.has_finished
+                && has_finished_members
+                && (it.occupants[slot].is_written_off || !it.was_admitted(slot))
+        })
+    }
+
+    /// The members have agreed on something. Each of this bfrun's ranks says so.
+    pub fn handle_news(&mut self, now: Instant, news: News) {
+        let Some(survival) = self.survival.as_mut().filter(|_| self.stopped_at.is_none()) else {
+            return;
+        };
+        survival.follow(&news);
+        match news.change {
+            Some(Change::Admission { arrivals, position, .. }) => {
+                let members = counted(survival.count(), "rank");
+                for (rank, _) in arrivals.into_iter().filter(|it| survival.note_arrival(it.1)) {
+                    let notice = format!(
+                        "rank {rank} has joined at step {}; going on with {members}",
+                        position.step
+                    );
+                    self.decisions.push(Decision::GoOn(notice));
+                }
+            }
+            Some(Change::Loss(loss)) if survival.remove(loss.rank, Some(loss.incarnation)) => {
+                let slot = survival.slot_of(loss.incarnation);
+                // The wrapper of any other will say how it has ended.
+                if slot.is_none() || loss.departure == Departure::Evicted {
+                    let may_return = survival.is_open() && survival.respawns == 0;
+                    self.decisions.extend(slot.filter(|_| !may_return).map(Decision::Kill));
+                    let fault = match loss.departure {
+                        Departure::Left => Fault::Left(loss.rank),
+                        _ => Fault::Reported { rank: loss.rank, reason: loss.reason },
+                    };
+                    self.write_off(now, slot, fault);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn handle_exit(&mut self, now: Instant, slot: Rank, exit: Exit) {
+        let (rank, stage) =
+            (self.rank_in(slot), self.liveness.members.remove(&slot).map(|it| it.stage));
         // The rank whose exception stopped the job may have been slow to exit. Its code counts.
         if matches!(self.fault, Some(Fault::Raised(it)) if it == rank) && exit != Exit::SUCCESS {
             self.fault = Some(Fault::Failed(rank, exit));
         }
-        let fault = match self.evictions.remove(&rank) {
-            Some((_, why)) => Some(why),
-            None if exit != Exit::SUCCESS => Some(Fault::Failed(rank, exit)),
-            None => (stage == Some(Stage::Ready)).then_some(Fault::Vanished(rank)),
+        let killed = self.kills.remove(&slot).filter(|_| exit == Exit::Signal(SIGKILL));
+        let (is_ranked, farewell) =
+            self.occupant(slot).map_or((true, None), |it| (it.rank.is_some(), it.farewell));
+        let fault = match farewell {
+            _ if killed.is_some() => killed,
+            Some(Notice::Left) => Some(Fault::Left(rank)),
+            Some(Notice::Stopped) => Some(Fault::Stopped),
+            Some(_) => {
+                Some(Fault::Reported { rank, reason: format!("rank {rank} froze or was cut off") })
+            }
+            None if exit == Exit::SUCCESS => {
+                (stage == Some(Stage::Ready)).then_some(Fault::Vanished(rank))
+            }
+            None if is_ranked => Some(Fault::Failed(rank, exit)),
+            None => Some(Fault::Unranked(exit)),
         };
         let Some(fault) = fault else {
             // Others may still be in the last collective, and must not retry it with this rank.
-            if self.survives() && stage.is_some() {
-                self.announce(rank, format!("rank {rank} has ended"));
+            if self.survival.is_some() && stage.is_some() {
+                self.announce(slot, format!("rank {rank} has ended"), false);
             }
-            return self.root_cause.handle_exit(now, rank, Exit::SUCCESS);
+            return self.root_cause.handle_exit(now, slot, Exit::SUCCESS);
         };
-        // In a stop that no death began, the others would wait for this rank until they are killed.
-        let is_stopping = self.stopped_at.is_some();
-        if is_stopping && stage.is_some() && self.fault.iter().all(|it| it.dead_rank().is_none()) {
-            self.announce(rank, fault.to_string());
-        }
         // Without the rank that a follower needed, the others would fail one by one.
-        let is_follower = matches!(exit, Exit::Code(_)) && self.root_cause.is_follower(rank);
-        let is_dispensable = !is_stopping && stage >= Some(Stage::Ready) && !is_follower;
-        let left = self.progress.len() - self.losses.len() - 1;
-        match self.min_ranks.filter(|_| is_dispensable) {
-            Some(least) if left >= least => {
-                self.root_cause.handle_exit(now, rank, Exit::SUCCESS);
-                self.announce(rank, fault.to_string());
-                let notice = format!("{fault}; going on with {}", counted(left, "rank"));
-                self.decisions.push(Decision::GoOn(notice));
-                self.losses.push(fault);
+        let is_follower =
+            matches!(fault, Fault::Failed(_, Exit::Code(_))) && self.root_cause.is_follower(slot);
+        let is_needed =
+            is_follower && self.survival.as_ref().is_some_and(|it| it.was_admitted(slot));
+        if self.can_do_without(slot, stage) && !is_needed && !matches!(fault, Fault::Stopped) {
+            return self.handle_loss(now, slot, fault);
+        }
+        // In a stop that no death began, the others would wait for this rank until they are killed.
+        let is_news =
+            self.survival.is_some() || self.fault.iter().all(|it| it.dead_rank().is_none());
+        if self.stopped_at.is_some() && stage.is_some() && is_news {
+            self.announce(slot, fault.to_string(), true);
+        }
+        match fault {
+            Fault::Failed(..) => self.root_cause.handle_exit(now, slot, exit),
+            _ => self.handle_fault(now, fault),
+        }
+    }
+
+    /// A founder can be done without once all have connected, and a newcomer always.
+    fn can_do_without(&self, slot: Rank, stage: Option<Stage>) -> bool {
+        let survival = self.survival.as_ref().filter(|_| self.stopped_at.is_none());
+        survival.is_some_and(|it| stage >= Some(Stage::Ready) || it.occupants[slot].is_newcomer)
+    }
+
+    /// Whether the job would go on if these slots were lost, as far as their own state tells.
+    pub fn goes_on_without(&self, mut slots: Range<Rank>) -> bool {
+        let has_started = |slot| match self.liveness.members.get(&slot) {
+            Some(member) => self.can_do_without(slot, Some(member.stage)),
+            None => self.can_do_without(
+                slot,
+                self.root_cause.initialized.contains(&slot).then_some(Stage::Ready),
+            ),
+        };
+        self.survival.is_some() && self.stopped_at.is_none() && slots.all(has_started)
+    }
+
+    /// The slot's process has ended, and the job may go on without it.
+    fn handle_loss(&mut self, now: Instant, slot: Rank, fault: Fault) {
+        self.handle_arrival(slot);
+        self.root_cause.handle_exit(now, slot, Exit::SUCCESS);
+        self.announce(slot, fault.to_string(), true);
+        let (is_discarded, has_left) = (self.is_discarded(slot), matches!(fault, Fault::Left(_)));
+        let Some(survival) = &mut self.survival else { return };
+        // It could have come back by itself, had it not been killed for the others' sake.
+        let is_free =
+            matches!(fault, Fault::Frozen { .. }) && survival.is_open() && survival.respawns == 0;
+        let occupant = &mut survival.occupants[slot];
+        occupant.is_replaced = !has_left && (is_free || survival.respawns > 0);
+        survival.respawns -= u32::from(occupant.is_replaced && !is_free);
+        if !occupant.is_written_off && !is_discarded {
+            self.write_off(now, Some(slot), fault);
+        }
+    }
+
+    /// The job is without this rank, or without the slot's. That stops it if too few are left.
+    fn write_off(&mut self, now: Instant, slot: Option<Rank>, fault: Fault) {
+        let Some(survival) = &mut self.survival else { return };
+        if let Some(slot) = slot {
+            let occupant = &mut survival.occupants[slot];
+            occupant.is_written_off = true;
+            if let (Some(rank), incarnation) = (occupant.rank, occupant.incarnation) {
+                survival.remove(rank, incarnation);
             }
-            Some(least) => {
-                self.root_cause.forget_followers();
-                self.handle_fault(now, Fault::TooFew { loss: fault.into(), left, least });
-            }
-            None if matches!(fault, Fault::Failed(..)) => {
-                self.root_cause.handle_exit(now, rank, exit)
-            }
-            None => self.handle_fault(now, fault),
+        }
+        let (left, least) = (survival.count(), survival.terms.min_ranks);
+        let was_member = slot.is_none_or(|slot| survival.was_admitted(slot));
+        // The members let a rank leave only if enough stay, or come in its place.
+        if left < least && was_member && !matches!(fault, Fault::Left(_)) {
+            self.root_cause.forget_followers();
+            return self.handle_fault(now, Fault::TooFew { loss: fault.into(), left, least });
+        }
+        let notice = survival.record(slot, fault);
+        self.decisions.extend((was_member || left > 0).then_some(Decision::GoOn(notice)));
+    }
+
+    /// Whether to start the slot's program again, now that it has been cleaned up.
+    pub fn take_respawn(&mut self, slot: Rank) -> bool {
+        let is_running =
+            self.stopped_at.is_none() && self.survival.iter().all(|it| !it.has_finished);
+        let Some(occupant) = self.occupant(slot) else { return false };
+        if !(std::mem::take(&mut occupant.is_replaced) && is_running) {
+            return false;
+        }
+        *occupant = Occupant { is_newcomer: true, ..Occupant::default() };
+        self.root_cause.restart(slot);
+        true
+    }
+
+    /// The slot's rank has died with its wrapper.
+    pub fn handle_killed_wrapper(&mut self, now: Instant, slot: Rank) {
+        let fault = Fault::WrapperKilled(self.rank_in(slot));
+        match self.can_do_without(slot, self.liveness.members.get(&slot).map(|it| it.stage)) {
+            true => self.handle_loss(now, slot, fault),
+            false => self.handle_fault(now, fault),
+        }
+        self.liveness.members.remove(&slot);
+        self.kills.remove(&slot);
+    }
+
+    /// The host's ranks may be dead, or may go on without bfrun. The members find out which.
+    pub fn handle_lost_host(&mut self, now: Instant, host: String, slots: Range<Rank>) {
+        let fault = || Fault::HostLost { host: host.clone(), first_rank: slots.start };
+        let goes_on = self.goes_on_without(slots.clone());
+        let Some(survival) = self.survival.as_mut().filter(|_| goes_on) else {
+            return self.handle_fault(now, fault());
+        };
+        // Either the members lack a majority, or it is this host that is cut off.
+        if self.may_restart && !slots.clone().all(|slot| survival.is_gone(slot)) {
+            return self.handle_fault(now, fault());
+        }
+        if slots.clone().all(|slot| survival.occupants[slot].is_out_of_reach) {
+            return;
+        }
+        slots.clone().for_each(|slot| survival.occupants[slot].is_out_of_reach = true);
+        let is_unwatched = survival.occupants.iter().all(|it| it.is_out_of_reach);
+        let unreported = slots
+            .clone()
+            .filter(|&it| survival.is_gone(it) && !survival.occupants[it].is_written_off);
+        let unreported: Vec<_> = unreported.collect();
+        self.decisions.push(Decision::GoOn(format!(
+            "lost contact with {host}; any ranks that still run there go on without bfrun"
+        )));
+        for slot in slots.clone() {
+            self.liveness.members.remove(&slot);
+            self.kills.remove(&slot);
+            self.root_cause.handle_exit(now, slot, Exit::SUCCESS);
+        }
+        for slot in unreported {
+            let rank = self.rank_in(slot);
+            self.write_off(
+                now,
+                Some(slot),
+                Fault::Reported { rank, reason: format!("rank {rank} died with {host}") },
+            );
+        }
+        if is_unwatched {
+            self.handle_fault(now, Fault::NoneLeft(fault().into()));
         }
     }
 
@@ -157,18 +365,20 @@ impl Policy {
         if self.stopped_at.is_some() {
             return;
         }
-        let earlier = self.root_cause.verdict(self.timeouts.root_cause).map(|(fault, _)| fault);
+        let earlier = self.root_cause.verdict(self.timeouts.root_cause);
+        let earlier = earlier.map(|(fault, _)| fault.renumbered(|slot| self.rank_in(slot)));
         let fault = earlier.or(fault).map(|fault| self.loss_behind(fault));
         // Ranks that survive would take the news for a reason to go on.
-        let news = fault.as_ref().filter(|_| may_announce && !self.survives());
+        let news = fault.as_ref().filter(|_| may_announce && self.survival.is_none());
         let news = news.and_then(|fault| Some((fault.dead_rank()?, fault.to_string())));
-        let is_announced = news.is_some_and(|(rank, reason)| self.announce(rank, reason));
+        let is_announced = news.is_some_and(|(rank, reason)| self.announce(rank, reason, true));
         (self.fault, self.stopped_at) = (fault, Some(now));
         self.decisions.push(Decision::Stop { is_announced });
     }
 
-    /// The grace period is over, and this rank is about to be killed.
-    pub fn handle_kill(&mut self, rank: Rank) {
+    /// The grace period is over, and this slot's rank is about to be killed.
+    pub fn handle_kill(&mut self, slot: Rank) {
+        let rank = self.rank_in(slot);
         if matches!(self.fault, Some(Fault::Raised(it)) if it == rank) {
             self.fault = Some(Fault::Stuck(rank));
         }
@@ -176,27 +386,21 @@ impl Policy {
 
     /// All ranks have ended. The job fails after all if it did not go on after some loss.
     pub fn handle_end(&mut self) {
-        let is_final = |loss: &Fault| {
-            let lost = self.progress[loss.rank()?].unwrap_or_default();
-            let is_own_error = matches!(loss, Fault::Failed(_, Exit::Code(_)) | Fault::Stuck(_));
-            let passed = self.progress.iter().flatten().map(|it| it.has_passed(lost, is_own_error));
-            Some(!passed.max()?)
-        };
-        let index = self.losses.iter().position(|loss| is_final(loss) == Some(true));
-        self.fault = index.map(|index| Fault::LostAtEnd(self.losses.remove(index).into()));
+        self.fault = self.survival.as_mut().and_then(Survival::take_final_fault);
     }
 
     /// Makes the decisions that are due.
     pub fn poll(&mut self, now: Instant) {
         if self.liveness.begin_check(now) && self.stopped_at.is_none() {
-            self.check_liveness(now);
+            self.kill_silent(now, 1.0);
         }
         match self.open_verdict().filter(|&(_, at)| now >= at) {
-            Some((Fault::Raised(rank), _)) if self.survives() => {
-                self.root_cause.forget(rank);
-                self.evict(now, rank, Fault::Stuck(rank));
+            Some((Fault::Raised(slot), _)) if self.survival.is_some() => {
+                self.root_cause.forget(slot);
+                self.kills.insert(slot, Fault::Stuck(self.rank_in(slot)));
+                self.decisions.push(Decision::Kill(slot));
             }
-            Some((fault, _)) => self.handle_fault(now, fault),
+            Some(_) => self.stop(now, None, true),
             None => {}
         }
     }
@@ -210,89 +414,89 @@ impl Policy {
         self.stopped_at.is_none() && self.fault.is_none() && self.open_verdict().is_none()
     }
 
-    /// Whether the rank has raised an exception, and has yet to exit.
-    pub fn is_exiting(&self, rank: Rank) -> bool {
-        self.root_cause.is_exiting(rank)
+    /// Whether the slot's rank has raised an exception, and has yet to exit.
+    pub fn is_exiting(&self, slot: Rank) -> bool {
+        self.root_cause.is_exiting(slot)
     }
 
     /// Whether the job is stopping because a rank fell silent. Its host may be out of reach.
     pub fn has_lost_contact(&self) -> bool {
-        matches!(self.fault, Some(Fault::Unreachable(_) | Fault::Frozen { .. }))
+        matches!(self.fault, Some(Fault::Frozen { .. }))
     }
 
-    /// Whether it is no use waiting for this rank to stop.
-    pub fn is_cut_off(&self, now: Instant, rank: Rank) -> bool {
+    /// Whether it is no use waiting for this slot's rank to stop.
+    pub fn is_cut_off(&self, now: Instant, slot: Rank) -> bool {
         let is_old = |time: Instant| now >= time + self.timeouts.confirmation;
         self.has_lost_contact()
             && self.stopped_at.is_some_and(is_old)
-            && self.liveness.members.get(&rank).is_some_and(|it| is_old(it.last_heartbeat))
+            && self.liveness.members.get(&slot).is_some_and(|it| is_old(it.last_heartbeat))
     }
 
     /// What the job has lost, if it has survived anything.
     pub fn summary(&self) -> Option<String> {
-        let (all, lost) = (self.progress.len(), self.losses.len());
-        let reasons = listed(&self.losses, "; ");
-        (lost > 0).then(|| format!("the job went on without {lost} of {all} ranks: {reasons}"))
+        self.survival.as_ref()?.summary()
     }
 
     /// The verdict that is yet to be acted on, and when to do so. The verdict on a follower awaits
-    /// the end of any eviction, which shows whether a rank was lost or is out of reach.
+    /// the end of a rank that was stuck, since that may be its cause.
     fn open_verdict(&self) -> Option<(Fault, Instant)> {
         let verdict = self.root_cause.verdict(self.timeouts.root_cause);
         match verdict.filter(|_| self.stopped_at.is_none())? {
-            (Fault::Followed { .. }, _) if !self.evictions.is_empty() => None,
-            (Fault::Raised(rank), at) if self.survives() => {
+            (Fault::Followed { .. }, _)
+                if self.kills.values().any(|it| matches!(it, Fault::Stuck(_))) =>
+            {
+                None
+            }
+            (Fault::Raised(slot), at) if self.survival.is_some() => {
                 // Its exit handlers may be saving. But the others wait, and must not time out.
-                let timeout = self.liveness.members.get(&rank).and_then(|member| member.timeout);
+                let timeout = self.liveness.members.get(&slot).and_then(|member| member.timeout);
                 let wait = self.grace_period.min(timeout.unwrap_or(Duration::MAX));
-                Some((Fault::Raised(rank), at + wait))
+                Some((Fault::Raised(slot), at + wait))
             }
             verdict => Some(verdict),
         }
     }
 
-    fn check_liveness(&mut self, now: Instant) {
-        self.evict_silent(now, 1.0);
-        let is_unconfirmed = |since: Instant| now > since + self.timeouts.confirmation;
-        if let Some((&rank, _)) = self.evictions.iter().find(|(_, it)| is_unconfirmed(it.0)) {
-            self.handle_fault(now, Fault::Unreachable(rank));
+    /// Kills the ranks that have been silent for this share of their timeouts. That stops the job,
+    /// unless it may survive. One that can come back is left alone, if the others can evict it.
+    fn kill_silent(&mut self, now: Instant, share: f64) {
+        let silent = self.liveness.silent(now, share);
+        for &(slot, silence) in &silent {
+            let why = Fault::Frozen { rank: self.rank_in(slot), silence };
+            let Some(survival) = &self.survival else {
+                self.root_cause.forget_followers();
+                self.handle_fault(now, why);
+                self.decisions.push(Decision::Kill(slot));
+                continue;
+            };
+            let may_return = survival.is_open() && survival.respawns == 0;
+            let is_in_the_way =
+                !survival.is_gone(slot) && survival.needs_votes_of(silent.iter().map(|it| it.0));
+            if (!may_return || is_in_the_way) && !self.kills.contains_key(&slot) {
+                self.kills.insert(slot, why);
+                self.decisions.push(Decision::KillIfFrozen(slot));
+            }
         }
     }
 
-    /// Evicts the ranks that have been silent for this share of their timeouts.
-    fn evict_silent(&mut self, now: Instant, share: f64) {
-        for (rank, silence) in self.liveness.silent(now, share) {
-            self.evict(now, rank, Fault::Frozen { rank, silence });
-        }
-    }
-
-    /// Has a rank killed. That stops the job too, unless it may survive.
-    fn evict(&mut self, now: Instant, rank: Rank, why: Fault) {
-        if self.evictions.contains_key(&rank) {
-            return;
-        }
-        if self.survives() {
-            self.evictions.insert(rank, (now, why));
-        } else {
-            self.root_cause.forget_followers();
-            self.handle_fault(now, why);
-        }
-        self.decisions.push(Decision::Kill(rank));
-    }
-
-    /// If `fault` is a follower's, and a loss or an eviction lies behind it, gives that instead.
+    /// If `fault` is a follower's, and a loss lies behind it, gives that instead.
     fn loss_behind(&mut self, fault: Fault) -> Fault {
         let Fault::Followed { peer, rank, .. } = fault else { return fault };
-        if let Some(index) = self.losses.iter().position(|loss| loss.rank() == Some(peer)) {
-            return Fault::Needed(self.losses.remove(index).into(), rank);
+        match self.survival.as_mut().and_then(|it| it.take_loss_of(peer)) {
+            Some(loss) => Fault::Needed(loss.into(), rank),
+            None if peer == rank => {
+                Fault::Reported { rank, reason: format!("rank {rank} was cut off from the job") }
+            }
+            None => fault,
         }
-        self.evictions.keys().next().map_or(fault, |&rank| Fault::Unreachable(rank))
     }
 
     /// Returns whether any rank was there to be told.
-    fn announce(&mut self, rank: Rank, reason: String) -> bool {
-        let (loss, before) = (Loss { rank, reason }, self.decisions.len());
-        let others = self.liveness.members.keys().filter(|&&other| other != rank);
+    fn announce(&mut self, slot: Rank, reason: String, has_failed: bool) -> bool {
+        let incarnation = self.occupant(slot).and_then(|it| it.incarnation).filter(|_| has_failed);
+        let (loss, before) =
+            (Loss { rank: self.rank_in(slot), incarnation, reason }, self.decisions.len());
+        let others = self.liveness.members.keys().filter(|&&other| other != slot);
         self.decisions.extend(others.map(|&other| Decision::Announce(other, loss.clone())));
         self.announced.push(loss);
         self.decisions.len() > before

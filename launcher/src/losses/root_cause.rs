@@ -41,13 +41,19 @@ impl RootCause {
             return; // From a process that the rank left behind.
         }
         match notice {
-            Notice::Ready | Notice::Finished | Notice::Progress(_) => {}
             Notice::Recovered => _ = self.lost.remove(&rank),
             Notice::Failing => self.record(now, rank, None),
             _ if self.failure_of(rank).is_some() => {} // It failed by itself.
             Notice::LostPeer(peer) => _ = self.lost.entry(rank).or_insert((peer, false)),
             Notice::Stalled(peer) => _ = self.lost.entry(rank).or_insert((peer, true)),
+            _ => {}
         }
+    }
+
+    /// The slot runs another process now.
+    pub fn restart(&mut self, rank: Rank) {
+        self.running.insert(rank);
+        self.lost.remove(&rank);
     }
 
     pub fn is_follower(&self, rank: Rank) -> bool {

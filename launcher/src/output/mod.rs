@@ -21,7 +21,7 @@ use crate::diagnosis::{Diagnose, Diagnosis};
 use crate::process::Exit;
 use lines::Lines;
 pub use lines::Source;
-pub use tee::Tee;
+pub use tee::{Label, Tee};
 
 /// Chunks in flight. Beyond that a slow reader holds the ranks back instead of filling memory.
 const QUEUE: usize = 64;

@@ -2,71 +2,92 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bluefog_control::{Rank, Stream};
 
 use crate::diagnosis::{Context, SystemError};
 use crate::options::Options;
 
+/// The rank that a slot's output is filed under. It is `None` while a newcomer has none.
+pub type Label = Arc<Mutex<Option<Rank>>>;
+
+#[derive(Clone)]
 pub struct Tee {
     tags: bool,
-    is_restart: bool,
     folder: Option<PathBuf>,
 }
 
 impl Tee {
-    /// Creates every file now, so that a bad folder fails before any rank starts. Only after a
-    /// restart is what they hold kept.
+    /// Creates every file now, so that a bad folder fails before any rank starts. What they hold
+    /// is kept after a restart, and for ranks that join a job.
     pub fn new(options: &Options, ranks: usize, is_restart: bool) -> Result<Self, SystemError> {
-        if let Some(folder) = &options.output_dir {
-            fs::create_dir_all(folder).context(format!("create {}", folder.display()))?;
-        }
-        let tee = Self { tags: options.tag_output, is_restart, folder: options.output_dir.clone() };
-        for rank in 0..ranks {
-            tee.open(rank, Stream::Stdout)?;
-            tee.open(rank, Stream::Stderr)?;
+        let tee = Self { tags: options.tag_output, folder: options.output_dir.clone() };
+        let Some(folder) = &tee.folder else { return Ok(tee) };
+        fs::create_dir_all(folder).context(format!("create {}", folder.display()))?;
+        let is_joining = !options.join.is_empty();
+        let labels = (0..ranks).map(|rank| Some(rank).filter(|_| !is_joining));
+        for (label, stream) in labels.flat_map(|it| [(it, Stream::Stdout), (it, Stream::Stderr)]) {
+            let (file, path) = open(folder, label, stream)?;
+            if !is_restart && !is_joining && file.metadata().is_ok_and(|it| it.is_file()) {
+                file.set_len(0).context(format!("create {}", path.display()))?;
+            }
         }
         Ok(tee)
     }
 
-    pub fn open(&self, rank: Rank, stream: Stream) -> Result<StreamTee, SystemError> {
-        let create = |folder: &PathBuf| {
-            let path = folder.join(format!("rank{rank}.{stream:?}").to_lowercase());
-            let mut options = File::options();
-            options.create(true).write(true).append(self.is_restart).truncate(!self.is_restart);
-            let file = options.open(&path).context(format!("create {}", path.display()));
-            file.map(|file| (file, path))
-        };
-        Ok(StreamTee {
-            file: self.folder.as_ref().map(create).transpose()?,
-            tag: self.tags.then(|| format!("[{rank}] ")),
-            last: b'\n',
-        })
+    pub fn open(&self, label: Label, stream: Stream) -> StreamTee {
+        StreamTee { tee: self.clone(), label, stream, file: None, last: b'\n' }
     }
+}
+
+fn open(
+    folder: &Path,
+    label: Option<Rank>,
+    stream: Stream,
+) -> Result<(File, PathBuf), SystemError> {
+    let name = label.map_or("newcomers".into(), |rank| format!("rank{rank}"));
+    let path = folder.join(format!("{name}.{stream:?}").to_lowercase());
+    let file = File::options().create(true).append(true).open(&path);
+    file.context(format!("create {}", path.display())).map(|file| (file, path))
 }
 
 /// For one stream of one rank.
 pub struct StreamTee {
-    file: Option<(File, PathBuf)>,
-    tag: Option<String>,
+    tee: Tee,
+    label: Label,
+    stream: Stream,
+    /// With the label that it was opened for.
+    file: Option<(Option<Rank>, (File, PathBuf))>,
     /// The stream's previous byte.
     last: u8,
 }
 
 impl StreamTee {
+    fn rank(&self) -> Option<Rank> {
+        *self.label.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Writes the bytes to the file, unchanged. After a failure it writes no more.
     pub fn save(&mut self, bytes: &[u8]) -> Result<(), SystemError> {
-        if let Some((mut file, path)) = self.file.take() {
-            file.write_all(bytes).context(format!("write {}", path.display()))?;
-            self.file = Some((file, path));
-        }
+        let Some(folder) = self.tee.folder.take() else { return Ok(()) };
+        let rank = self.rank();
+        let (mut file, path) = match self.file.take().filter(|it| it.0 == rank) {
+            Some((_, opened)) => opened,
+            None => open(&folder, rank, self.stream)?,
+        };
+        file.write_all(bytes).context(format!("write {}", path.display()))?;
+        (self.tee.folder, self.file) = (Some(folder), Some((rank, (file, path))));
         Ok(())
     }
 
     /// Tags each line, and each drawing of a progress bar.
     pub fn tag(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let Some(tag) = &self.tag else { return bytes.to_vec() };
+        if !self.tee.tags {
+            return bytes.to_vec();
+        }
+        let tag = self.rank().map_or("[new] ".into(), |rank| format!("[{rank}] "));
         let mut tagged = Vec::with_capacity(bytes.len());
         for &byte in bytes {
             match (self.last, byte) {
@@ -89,9 +110,8 @@ mod tests {
     fn tags_follow_lines_and_bars_however_they_are_cut() {
         let text = b"a\n\nb\r\n\r1%\r2%\nc";
         for length in 1..=text.len() {
-            let mut tee = Tee { tags: true, is_restart: false, folder: None }
-                .open(3, Stream::Stdout)
-                .unwrap();
+            let mut tee =
+                Tee { tags: true, folder: None }.open(Label::new(Some(3).into()), Stream::Stdout);
             let tagged: Vec<_> = text.chunks(length).flat_map(|chunk| tee.tag(chunk)).collect();
             assert_eq!(tagged, b"[3] a\n[3] \n[3] b\r\n\r[3] 1%\r[3] 2%\n[3] c");
         }

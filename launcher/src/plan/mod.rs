@@ -59,8 +59,9 @@ impl<'a> Plan<'a> {
         lost: &[String],
     ) -> Result<Self, Failure> {
         let why_mpi = options.why_mpi(users);
-        if let Some(reason) = why_mpi.filter(|_| options.min_ranks.is_some()) {
-            let text = format!("--min-np cannot go with {reason}, since a loss ends a job of MPI");
+        if let Some(reason) = why_mpi.filter(|_| options.survives()) {
+            let flag = if options.join.is_empty() { "--min-np" } else { "--join" };
+            let text = format!("{flag} cannot go with {reason}, since a loss ends a job of MPI");
             return Err(UsageError(text).into());
         }
         let mut hosts =
@@ -109,6 +110,7 @@ impl<'a> Plan<'a> {
             host: index,
             tunnel: tunnel.filter(|_| !host.is_local).cloned(),
             ranks: if self.mpirun.is_some() { 0..0 } else { host.ranks.clone() },
+            outlives_bfrun: self.outlives_bfrun(host),
             mpirun,
             folders: self.mpirun.as_ref().map(|_| info.folders.clone()),
         }
@@ -139,8 +141,19 @@ impl<'a> Plan<'a> {
             inherited: mpi.as_ref().map_or(String::new(), |mpi| mpi.inherited(&variables)),
             variables: variables.0.into_iter().collect(),
             stdin: self.stdin(),
+            outlives_bfrun: self.outlives_bfrun(host),
             ranks: mpi.is_none().then(|| host.ranks.clone()),
         }
+    }
+
+    fn outlives_bfrun(&self, host: &Host) -> bool {
+        self.options.ranks_outlive_bfrun() && !host.is_local
+    }
+
+    /// The name or address by which others can reach the first host that has ranks.
+    pub fn first_host(&self, sites: &[Site]) -> String {
+        let Site { info, endpoint } = &sites[self.workers().next().map_or(0, |it| it.0)];
+        endpoint.as_ref().map_or_else(|| info.hostname.clone(), |it| it.address.to_string())
     }
 
     /// For a user who may believe that the hosts talk by MPI.
@@ -151,11 +164,13 @@ impl<'a> Plan<'a> {
         Some(format!("{name} applies only with --mpi; --network-interface chooses the network"))
     }
 
-    /// `None` if there is only one host, or if the user's flags have mpirun place the ranks.
+    /// `None` if there is only one host, or if mpirun or the job itself may number the ranks otherwise.
     pub fn host_of(&self, rank: Rank) -> Option<&Host> {
         const PLACING: [&str; 5] = ["map-by", "rank-by", "bynode", "npernode", "rankfile"];
         let mut flags = self.options.extra_mpi_flags.iter().flatten().flat_map(|it| flag_name(it));
-        let is_known = self.hosts.len() > 1 && !flags.any(|flag| PLACING.contains(&flag));
+        let is_known = self.hosts.len() > 1
+            && self.options.why_open().is_none()
+            && !flags.any(|flag| PLACING.contains(&flag));
         self.hosts.iter().find(|host| is_known && host.ranks.contains(&rank))
     }
 

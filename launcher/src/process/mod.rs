@@ -20,6 +20,12 @@ pub use exit::{Exit, signal_name};
 pub use spawn::{die_with_parent, new_session};
 pub use tree::ProcessTree;
 
+/// Those that an agent or a wrapper handles, so that none ends it before it has cleaned up.
+pub const HELPERS_SIGNALS: [i32; 6] = {
+    use signal_hook::consts::*;
+    [SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2]
+};
+
 /// A signal that has come.
 #[derive(Clone, Copy)]
 pub struct Received {

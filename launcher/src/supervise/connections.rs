@@ -1,15 +1,17 @@
 //! Serves the control connections, each on its own thread, and turns what arrives into events.
 
 use std::io::{self, BufReader, IsTerminal, Read, Write};
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bluefog_control::meeting::Place;
-use bluefog_control::{Connection, Loss, Purpose, Rank, Server, Stream, frame};
+use bluefog_control::{
+    Connection, Greeting, Loss, Notice, Purpose, Rank, Server, Stream, Update, frame,
+};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{read, retry_on_intr};
@@ -20,7 +22,7 @@ use signal_hook::consts::SIGSTOP;
 use super::job::Event;
 use super::meeting::Meeting;
 use crate::diagnosis::{Context, SystemError};
-use crate::output::{Printer, Source, Tee};
+use crate::output::{Label, Printer, Source, Tee};
 use crate::plan::{Plan, Site};
 use crate::probe::network::Endpoint;
 use crate::protocol::{AgentReport, Order, Program, Report};
@@ -35,8 +37,11 @@ struct RankConnections {
     wrapper: OnceLock<Connection>,
     /// The latest, since a script may run several programs in turn.
     member: Mutex<Option<Arc<Connection>>>,
-    /// By [`Stream`].
-    outputs: [OnceLock<Arc<Connection>>; 2],
+    /// The latest for each [`Stream`].
+    outputs: Mutex<[Option<Arc<Connection>>; 2]>,
+    label: Label,
+    /// Whether its program has been started again, in place of a lost rank.
+    is_replacement: AtomicBool,
 }
 
 struct HostConnections {
@@ -52,12 +57,18 @@ pub struct Connections {
     ranks: Vec<RankConnections>,
     hosts: Vec<HostConnections>,
     meeting: Meeting,
-    survives: bool,
+    greeting: Greeting,
+    /// The latest that the ranks have told of, and the number of that view.
+    contacts: Mutex<(u64, Vec<SocketAddr>)>,
     is_over: AtomicBool,
     suspensions: (Sender<()>, Receiver<()>),
     events: Sender<Event>,
     printer: Printer,
     tee: Tee,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A rank's output. It closes at its end, by which the wrapper knows that all has arrived.
@@ -79,6 +90,7 @@ impl Connections {
     pub fn serve(
         server: Server,
         plan: &Plan,
+        greeting: Greeting,
         sites: &[Site],
         events: Sender<Event>,
         printer: Printer,
@@ -92,11 +104,16 @@ impl Connections {
             program: plan.program(index, sites),
             agent: OnceLock::new(),
         };
+        let rank = |rank| {
+            let label = Label::new(greeting.contacts.is_empty().then_some(rank).into());
+            RankConnections { label, ..RankConnections::default() }
+        };
         let this = Arc::new(Self {
-            ranks: (0..plan.ranks()).map(|_| RankConnections::default()).collect(),
+            ranks: (0..plan.ranks()).map(rank).collect(),
             hosts: sites.iter().enumerate().map(host).collect(),
             meeting: Meeting::new(plan.ranks()),
-            survives: plan.options.min_ranks.is_some(),
+            greeting,
+            contacts: Mutex::default(),
             is_over: AtomicBool::new(false),
             suspensions: unbounded(),
             events,
@@ -127,9 +144,16 @@ impl Connections {
         }
     }
 
+    /// Runs the slot's program again, as a newcomer.
+    pub fn respawn(&self, slot: Rank) {
+        self.ranks[slot].is_replacement.store(true, Ordering::SeqCst);
+        *locked(&self.ranks[slot].label) = None;
+        self.order(slot, &Order::Start);
+    }
+
     /// A rank that cannot hear this is dead or frozen, which its wrapper or its silence shows.
     pub fn announce(&self, rank: Rank, loss: &Loss) {
-        let member = self.ranks[rank].member.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let member = locked(&self.ranks[rank].member).clone();
         let _ = member.map(|member| frame::send(&*member, loss));
     }
 
@@ -140,7 +164,7 @@ impl Connections {
 
     /// Stops waiting for output from a host that may be cut off. What has arrived is still printed.
     pub fn abandon_output(&self, rank: Rank) {
-        for output in self.ranks[rank].outputs.iter().filter_map(OnceLock::get) {
+        for output in locked(&self.ranks[rank].outputs).iter().flatten() {
             let _ = output.shutdown(Shutdown::Read);
         }
     }
@@ -187,17 +211,18 @@ impl Connections {
                 Ok(())
             }
             Purpose::Notice(notice) => {
+                if let Notice::Joined(rank, _) = notice {
+                    *locked(&self.ranks[number].label) = Some(rank);
+                }
                 self.emit(Event::Notice(number, notice));
                 Server::acknowledge(&connection)
             }
             Purpose::Output(stream) => {
-                let output = &self.ranks[number].outputs[stream as usize];
-                let connection = output.get_or_init(|| connection.into());
+                let connection = Arc::new(connection);
+                locked(&self.ranks[number].outputs)[stream as usize] = Some(connection.clone());
                 // Attached first, so the printer cannot finish without this output.
-                let _ = self
-                    .print(number, stream, Output(connection.clone()))
-                    .map_err(|it| self.fail(it));
-                Server::acknowledge(connection)
+                self.print(number, stream, Output(connection.clone()));
+                Server::acknowledge(&connection)
             }
             Purpose::Input => {
                 Server::acknowledge(&connection)?;
@@ -210,15 +235,15 @@ impl Connections {
         self.hosts.iter().find(|host| host.ranks.contains(&rank)).expect("each rank has a host")
     }
 
-    fn print(&self, rank: Rank, stream: Stream, from: Output) -> Result<(), SystemError> {
-        let (mut tee, events) = (self.tee.open(rank, stream)?, self.events.clone());
+    fn print(&self, rank: Rank, stream: Stream, from: Output) {
+        let (mut tee, events) =
+            (self.tee.open(self.ranks[rank].label.clone(), stream), self.events.clone());
         self.printer.attach(Source { rank: Some(rank), stream }, from, move |bytes| {
             if let Err(error) = tee.save(bytes) {
                 let _ = events.send(Event::Failed(error.into()));
             }
             tee.tag(bytes)
         });
-        Ok(())
     }
 
     fn serve_agent(&self, host: &HostConnections, connection: Connection) -> io::Result<()> {
@@ -231,7 +256,9 @@ impl Connections {
         self.emit(Event::AgentConnected);
         for report in frame::receive_all(agent) {
             self.emit(match report {
-                AgentReport::Signalled(signal) => Event::HostSignalled(host.name.clone(), signal),
+                AgentReport::Signalled(signal) => {
+                    Event::HostSignalled(host.name.clone(), host.ranks.clone(), signal)
+                }
                 AgentReport::WrapperEnded(rank) => Event::WrapperEnded(rank),
             });
         }
@@ -260,14 +287,26 @@ impl Connections {
 
     fn serve_member(&self, rank: Rank, pid: i32, connection: Arc<Connection>) -> io::Result<()> {
         Server::acknowledge(&connection)?;
-        frame::send(&*connection, &self.survives)?;
-        let member = &self.ranks[rank].member;
-        let earlier =
-            member.lock().unwrap_or_else(PoisonError::into_inner).replace(connection.clone());
+        let mut greeting = self.greeting.clone();
+        greeting.is_replacement = self.ranks[rank].is_replacement.load(Ordering::SeqCst);
+        greeting
+            .contacts
+            .extend(locked(&self.contacts).1.iter().filter(|_| greeting.is_replacement));
+        frame::send(&*connection, &greeting)?;
+        let earlier = locked(&self.ranks[rank].member).replace(connection.clone());
         let _ = earlier.map(|earlier| earlier.shutdown(Shutdown::Both));
         self.emit(Event::Attached(rank, pid));
-        for heartbeat in frame::receive_all(&*connection) {
-            self.emit(Event::Heartbeat(rank, heartbeat));
+        for update in frame::receive_all(&*connection) {
+            self.emit(match update {
+                Update::Heartbeat(heartbeat) => Event::Heartbeat(rank, heartbeat),
+                Update::News(news) => {
+                    let mut contacts = locked(&self.contacts);
+                    if news.view >= contacts.0 {
+                        *contacts = (news.view, news.contacts.clone());
+                    }
+                    Event::News(news.into())
+                }
+            });
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! The life of a job's processes, as a state machine: it starts the ranks, carries out what the
 //! [`Policy`] for lost ranks decides, and stops the job. It does no I/O and reads no clock.
 //!
+//! A `Rank` here numbers a wrapper's *slot*. The job gives a newcomer a rank of its own choice.
+//!
 //! A stop has three steps. The ranks hear of any death, then get a signal, and are killed once the
 //! grace period is over.
 
@@ -8,7 +10,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use bluefog_control::{Heartbeat, Loss, Notice, Rank};
+use bluefog_control::{Heartbeat, Loss, News, Notice, Rank};
+use bluefog_membership::Terms;
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::error::JobError;
@@ -36,6 +39,7 @@ pub enum Event {
     Attached(Rank, i32),
     Heartbeat(Rank, Heartbeat),
     Notice(Rank, Notice),
+    News(Box<News>),
     /// The library in a rank has begun to wait for the others.
     Arrived(Rank),
     /// An agent has seen its wrapper's process end, which may never have connected.
@@ -43,8 +47,8 @@ pub enum Event {
     AgentConnected,
     /// bfrun has got a signal.
     Signal(i32),
-    /// The agent on this host has.
-    HostSignalled(String, i32),
+    /// The agent on the host with these ranks has.
+    HostSignalled(String, Range<Rank>, i32),
     /// bfrun itself cannot go on.
     Failed(JobError),
     MpirunEnded(Exit),
@@ -58,6 +62,8 @@ pub enum Action {
     Order(Rank, Order),
     /// For the library in the rank.
     Announce(Rank, Loss),
+    /// Have the wrapper run its program again.
+    Respawn(Rank),
     /// For the user.
     Notice(String),
 }
@@ -100,7 +106,13 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(ranks: usize, options: &'a Options, timeouts: Timeouts, uses_mpirun: bool) -> Self {
+    pub fn new(
+        ranks: usize,
+        options: &'a Options,
+        terms: Option<Terms>,
+        timeouts: Timeouts,
+        uses_mpirun: bool,
+    ) -> Self {
         Self {
             options,
             timeouts,
@@ -110,7 +122,7 @@ impl<'a> Job<'a> {
             timers: Timers::default(),
             actions: Vec::new(),
             error: None,
-            policy: Policy::new(ranks, options.min_ranks, options.grace_period, timeouts),
+            policy: Policy::new(ranks, options, terms, timeouts),
             signalled_at: None,
         }
     }
@@ -124,8 +136,9 @@ impl<'a> Job<'a> {
             Event::Report(rank, report) => self.handle_report(now, rank, report),
             Event::WrapperDisconnected(rank) => {
                 if self.wrappers[rank] == Wrapper::Running {
-                    self.policy.handle_fault(now, Fault::WrapperKilled(rank));
+                    self.policy.handle_killed_wrapper(now, rank);
                 }
+                self.policy.take_respawn(rank);
                 if matches!(self.wrappers[rank], Wrapper::Running | Wrapper::CleaningUp) {
                     self.wrappers[rank] = Wrapper::CleanedUp;
                 }
@@ -140,12 +153,22 @@ impl<'a> Job<'a> {
             Event::Arrived(rank) => self.policy.handle_arrival(rank),
             Event::Heartbeat(rank, heartbeat) => self.policy.handle_heartbeat(now, rank, heartbeat),
             Event::Notice(rank, notice) => self.policy.handle_notice(now, rank, notice),
+            Event::News(news) => self.policy.handle_news(now, *news),
             Event::Signal(signal @ (SIGUSR1 | SIGUSR2)) => self.pass_on(now, signal, false),
-            Event::HostSignalled(_, signal @ (SIGUSR1 | SIGUSR2)) => {
+            Event::HostSignalled(.., signal @ (SIGUSR1 | SIGUSR2)) => {
                 self.pass_on(now, signal, true)
             }
             Event::Signal(signal) => self.handle_signal(now, signal),
-            Event::HostSignalled(host, signal) => {
+            // That is the notice that a spot machine gives, and concerns only its own ranks.
+            Event::HostSignalled(_, ranks, SIGTERM)
+                if self.policy.goes_on_without(ranks.clone()) =>
+            {
+                self.order(
+                    self.running().into_iter().filter(|it| ranks.contains(it)),
+                    Order::Signal(SIGTERM),
+                );
+            }
+            Event::HostSignalled(host, _, signal) => {
                 self.stop(now, JobError::HostSignalled { host, signal })
             }
             Event::Failed(error) => self.stop(now, error),
@@ -159,7 +182,10 @@ impl<'a> Job<'a> {
                 self.give_up_by(now);
             }
             Event::HostLost(host, ranks) if !self.all_are(Wrapper::Released) => {
-                self.policy.handle_fault(now, Fault::HostLost { host, first_rank: ranks.start });
+                self.policy.handle_lost_host(now, host, ranks.clone());
+                if self.policy.stopped_at.is_none() {
+                    self.wrappers[ranks].fill(Wrapper::Released);
+                }
             }
             // The first three come too late: the job is stopping or over, or the rank has ended.
             Event::WrapperConnected(_) | Event::HostLost(..) | Event::Attached(..) => {}
@@ -211,6 +237,9 @@ impl<'a> Job<'a> {
     }
 
     fn handle_report(&mut self, now: Instant, rank: Rank, report: Report) {
+        if self.wrappers[rank] == Wrapper::Released {
+            return; // Its host has been given up.
+        }
         self.wrappers[rank] = Wrapper::CleaningUp;
         match report {
             Report::Ended(exit) => self.policy.handle_exit(now, rank, exit),
@@ -222,6 +251,10 @@ impl<'a> Job<'a> {
             Report::Aborted => {
                 self.stop(now, JobError::Mpirun(None));
                 self.give_up_by(now + MPIRUN_EXIT + KILLED_OUTPUT);
+            }
+            Report::CleanedUp if self.policy.take_respawn(rank) => {
+                self.wrappers[rank] = Wrapper::Running;
+                self.actions.push(Action::Respawn(rank));
             }
             Report::CleanedUp => self.wrappers[rank] = Wrapper::CleanedUp,
             Report::Suspended => unreachable!("the connections take this"),
@@ -265,6 +298,7 @@ impl<'a> Job<'a> {
         for decision in mem::take(&mut self.policy.decisions) {
             match decision {
                 Decision::Kill(rank) => self.order([rank], Order::Kill),
+                Decision::KillIfFrozen(rank) => self.order([rank], Order::KillIfFrozen),
                 Decision::Announce(rank, loss) => self.actions.push(Action::Announce(rank, loss)),
                 Decision::GoOn(notice) => self.actions.push(Action::Notice(notice)),
                 Decision::Stop { is_announced } => {
@@ -315,6 +349,7 @@ impl<'a> Job<'a> {
     fn awaited(&self, now: Instant) -> Option<String> {
         let mut ranks = self.running();
         ranks.retain(|&rank| !self.policy.is_cut_off(now, rank));
+        ranks.iter_mut().for_each(|slot| *slot = self.policy.rank_in(*slot));
         let plural = if ranks.len() > 1 { "s" } else { "" };
         (!ranks.is_empty()).then(|| format!("rank{plural} {}", listed(&ranks, ", ")))
     }
@@ -328,9 +363,16 @@ impl<'a> Job<'a> {
                 self.actions.push(Action::Order(rank, Order::Release));
             }
         }
-        if self.all_are(Wrapper::Released) {
+        let is_done =
+            |slot: Rank| self.wrappers[slot] == Wrapper::Released || self.policy.is_discarded(slot);
+        if (0..self.wrappers.len()).all(is_done) {
             self.policy.handle_end();
-            self.give_up_by(if self.uses_mpirun { now + MPIRUN_EXIT } else { now });
+            // A rank that the job has done without may be behind a cut link.
+            let wait = match self.all_are(Wrapper::Released) {
+                true => MPIRUN_EXIT * u32::from(self.uses_mpirun),
+                false => self.timeouts.confirmation,
+            };
+            self.give_up_by(now + wait);
         }
     }
 

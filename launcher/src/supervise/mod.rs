@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::thread;
 use std::time::Instant;
 
-use bluefog_control::Server;
+use bluefog_control::{Greeting, Server};
 use crossbeam_channel::{Receiver, after, at, never, select, unbounded};
 use signal_hook::consts::signal::*;
 
@@ -32,6 +32,7 @@ const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 /// Returns when nothing is left of the job. A stopping signal sets `was_signalled`, even later.
 pub fn run(
     plan: &Plan,
+    greeting: Greeting,
     agents: Vec<Agent>,
     sites: &[Site],
     tee: Tee,
@@ -47,10 +48,12 @@ pub fn run(
     let server = Server::bind(&name).context("listen for the ranks")?;
     let (sender, events) = unbounded();
     let (printer, output_errors) = Printer::start(plan.stdin());
-    let connections = Connections::serve(server, plan, sites, sender.clone(), printer.clone(), tee);
+    let mut job =
+        Job::new(plan.ranks(), plan.options, greeting.terms, plan.timeouts, plan.mpirun.is_some());
+    let connections =
+        Connections::serve(server, plan, greeting, sites, sender.clone(), printer.clone(), tee);
     let hosts = Hosts::start(plan, agents, sites, &connections, &printer, &sender)?;
 
-    let mut job = Job::new(plan.ranks(), plan.options, plan.timeouts, plan.mpirun.is_some());
     // Under --mpi, how many agents have yet to connect before mpirun may start.
     let mut awaited = plan.mpirun.as_ref().map(|_| sites.len() - 1);
     while !job.is_over(Instant::now()) {
@@ -78,6 +81,7 @@ pub fn run(
             match action {
                 Action::Order(rank, order) => connections.order(rank, &order),
                 Action::Announce(rank, loss) => connections.announce(rank, &loss),
+                Action::Respawn(rank) => connections.respawn(rank),
                 Action::Notice(notice) => printer.notice(&notice),
             }
         }
@@ -87,6 +91,9 @@ pub fn run(
     let is_explained = !matches!(outcome, Ok(()) | Err(JobError::Mpirun(_)));
     if plan.mpirun.is_some() && is_explained && !plan.options.verbose {
         printer.mute_mpirun(); // All it can add is a complaint about being killed.
+    }
+    if plan.options.ranks_outlive_bfrun() {
+        connections.order_all(&Order::Kill);
     }
     connections.disconnect_agents();
     (0..plan.ranks()).for_each(|rank| connections.disconnect(rank));

@@ -13,10 +13,10 @@ use std::io::BufReader;
 use std::process::{Command, Stdio};
 
 use bluefog_control::{Client, Connection, Purpose, frame};
-use crossbeam_channel::{Receiver, select};
+use crossbeam_channel::{Receiver, never, select};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Signal};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::relays::Relays;
 use self::signals::RankProcess;
@@ -33,7 +33,7 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Failure> {
     let job = arguments.first().and_then(|job| job.to_str());
     let client = job.and_then(|job| Client::of_rank_at(socket_name(job, &hostname())));
     let client = client.ok_or(UsageError::internal(WRAPPER_MODE))?;
-    let signals = process::watch_signals(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let signals = process::watch_signals(&process::HELPERS_SIGNALS)?;
     // If bfrun is gone, the job is over already, and there is nobody to tell.
     let Ok(control) = client.connect(Purpose::Wrapper, None) else { return Ok(1) };
     let mut reader = BufReader::new(control.try_clone().context("read bfrun's orders")?);
@@ -43,7 +43,14 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Failure> {
         return Ok(1);
     };
     let wrapper = Wrapper { program, control, orders, signals, tree: ProcessTree::adopt()? };
-    Ok(wrapper.run_rank(&client)?.map_or(1, Exit::code))
+    while let Some(exit) = wrapper.run_rank(&client)? {
+        match wrapper.await_release() {
+            Some(Order::Start) => {}
+            Some(_) => return Ok(exit.code()),
+            None => break,
+        }
+    }
+    Ok(1)
 }
 
 struct Wrapper {
@@ -56,8 +63,8 @@ struct Wrapper {
 
 impl Wrapper {
     fn run_rank(&self, client: &Client) -> Result<Option<Exit>, SystemError> {
-        let (relays, [stdout, stderr]) =
-            Relays::connect(client).context("relay the rank's output")?;
+        let (relays, [stdout, stderr]) = Relays::connect(client, self.program.outlives_bfrun)
+            .context("relay the rank's output")?;
         let stdin = match client.number == self.program.stdin {
             true => relays::input(client).context("relay the rank's input")?,
             false => Stdio::null(),
@@ -80,24 +87,28 @@ impl Wrapper {
         self.tree.terminate(None, Timeouts::new(&environment).leftovers);
         relays.finish();
         self.report(Report::CleanedUp);
-        Ok(exit.filter(|_| self.await_release()))
+        Ok(exit)
     }
 
     /// Obeys orders until the rank ends. `None` means that bfrun is gone or mpirun is aborting.
     fn watch(&self, command: Pid) -> Option<Exit> {
         let (mut rank, mut exit) = (RankProcess::new(&self.tree, command), None);
+        let mut orders = self.orders.clone();
         loop {
             select! {
-                recv(self.orders) -> order => match order.ok()? {
-                    Order::Attached(pid) => rank.attach(pid),
-                    Order::Signal(number) => if let Some(signal) = Signal::from_named_raw(number) {
+                recv(orders) -> order => match order {
+                    Err(_) if self.program.outlives_bfrun && rank.has_attached() => orders = never(),
+                    Err(_) => return None,
+                    Ok(Order::Attached(pid)) => rank.attach(pid),
+                    Ok(Order::Signal(number)) => if let Some(signal) = Signal::from_named_raw(number) {
                         rank.signal(signal);
                         if signal == Signal::STOP {
                             self.report(Report::Suspended);
                         }
                     },
-                    Order::Kill => self.tree.signal_all(Signal::KILL),
-                    Order::Start | Order::Release => {}
+                    Ok(Order::KillIfFrozen) if !rank.is_frozen() => {}
+                    Ok(Order::Kill | Order::KillIfFrozen) => self.tree.signal_all(Signal::KILL),
+                    Ok(Order::Start | Order::Release) => {}
                 },
                 recv(self.signals) -> signal => match signal.ok()? {
                     signal if self.is_abort(signal) => {
@@ -116,14 +127,15 @@ impl Wrapper {
         }
     }
 
-    fn await_release(&self) -> bool {
+    /// Gives `Release` or `Start`, unless bfrun is gone or mpirun is aborting.
+    fn await_release(&self) -> Option<Order> {
         loop {
             select! {
-                recv(self.orders) -> order => if let Ok(Order::Release) | Err(_) = order {
-                    return order.is_ok();
+                recv(self.orders) -> order => if let Ok(Order::Release | Order::Start) | Err(_) = order {
+                    return order.ok();
                 },
                 recv(self.signals) -> signal => if signal.is_ok_and(|it| self.is_abort(it)) {
-                    return false;
+                    return None;
                 },
             }
         }

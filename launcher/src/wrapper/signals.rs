@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use procfs::process::Process;
 use rustix::process::{Pid, Signal};
 
 use crate::process::ProcessTree;
@@ -30,6 +31,16 @@ impl<'a> RankProcess<'a> {
 
     pub fn attach(&mut self, pid: i32) {
         self.program = Pid::from_raw(pid.max(0));
+    }
+
+    pub fn has_attached(&self) -> bool {
+        self.program.is_some()
+    }
+
+    /// Whether the program is stopped by a signal or a debugger.
+    pub fn is_frozen(&self) -> bool {
+        let status = |pid: Pid| Process::new(pid.as_raw_pid()).and_then(|it| it.stat()).ok();
+        self.program.and_then(status).is_some_and(|status| matches!(status.state, 'T' | 't'))
     }
 
     /// Slurm has sent the rank this signal, which it should not get a second time.

@@ -1,23 +1,24 @@
 """Public functions such as `bf.allreduce`. Each calls that method on the group of all ranks."""
 
 from bluefog._default_group import of_default_group as _function
+from bluefog._default_group import replayed as _replayed
 from bluefog._gossip import models as _models
 from bluefog._group import Group as _Group
 from bluefog.compat import spellings as _spellings
 
-allreduce = _function(_Group.allreduce)
-allreduce_ = _function(_Group.allreduce_)
-allreduce_nonblocking = _function(_Group.allreduce_nonblocking)
-allreduce_nonblocking_ = _function(_Group.allreduce_nonblocking_)
-allgather = _function(_Group.allgather)
-allgather_nonblocking = _function(_Group.allgather_nonblocking)
-broadcast = _function(_Group.broadcast)
-broadcast_ = _function(_Group.broadcast_)
-broadcast_nonblocking = _function(_Group.broadcast_nonblocking)
-broadcast_nonblocking_ = _function(_Group.broadcast_nonblocking_)
+allreduce = _replayed(_Group.allreduce)
+allreduce_ = _replayed(_Group.allreduce_)
+allreduce_nonblocking = _replayed(_Group.allreduce_nonblocking)
+allreduce_nonblocking_ = _replayed(_Group.allreduce_nonblocking_)
+allgather = _replayed(_Group.allgather)
+allgather_nonblocking = _replayed(_Group.allgather_nonblocking)
+broadcast = _replayed(_Group.broadcast)
+broadcast_ = _replayed(_Group.broadcast_)
+broadcast_nonblocking = _replayed(_Group.broadcast_nonblocking)
+broadcast_nonblocking_ = _replayed(_Group.broadcast_nonblocking_)
 barrier = _function(_Group.barrier)
-broadcast_object = _function(_Group.broadcast_object)
-allgather_object = _function(_Group.allgather_object)
+broadcast_object = _replayed(_Group.broadcast_object)
+allgather_object = _replayed(_Group.allgather_object)
 join = _function(_Group.join)
 broadcast_parameters = _function(_models.broadcast_parameters)
 allreduce_parameters = _function(_models.allreduce_parameters)

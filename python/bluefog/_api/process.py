@@ -15,6 +15,7 @@ from bluefog._default_group import (
     open_default_group,
 )
 from bluefog._process.settings import read_settings
+from bluefog.topology._family import Family, family_of, set_family
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -37,12 +38,14 @@ def init(topology_fn: Callable[[int], nx.Graph] | None = None, is_weighted: bool
     """Join the job that a launcher started; under plain `python`, make a job of one.
 
     The launcher may be `bfrun`, `torchrun`, `srun` or `mpirun`, or whatever sets RANK, WORLD_SIZE,
-    MASTER_ADDR and MASTER_PORT. The call returns when all ranks have made it.
+    MASTER_ADDR and MASTER_PORT. The call returns when all ranks have made it. For a newcomer to a
+    running job, it returns once that job has begun `steps`.
 
     The environment variables are read here. A repeated call only sets the topology again.
 
     Args:
         topology_fn: Makes the static graph from the number of ranks. By default `ExponentialGraph`.
+            It is called again when the job has grown.
         is_weighted: As for `set_topology`.
 
     Raises:
@@ -53,6 +56,9 @@ def init(topology_fn: Callable[[int], nx.Graph] | None = None, is_weighted: bool
     """
     group = open_default_group()
     graph = None if topology_fn is None else topology_fn(group.size)
+    if topology_fn and graph is not None and group.may_grow and not family_of(graph):
+        name = getattr(topology_fn, "__name__", "topology_fn")
+        set_family(graph, Family(f"{name}(n)", topology_fn))
     if not group.set_topology(graph, is_weighted) and graph is not None:
         raise RuntimeError(
             f"init cannot change the topology while the windows {sorted(group.windows)} exist; "
@@ -69,7 +75,7 @@ def shutdown() -> None:
 
 
 def size() -> int:
-    """The number of ranks."""
+    """The number of ranks, lost ones included. It grows to cover newcomers, and never shrinks."""
     return default_group().size
 
 
@@ -85,7 +91,11 @@ def local_size() -> int:
 
 def local_rank() -> int:
     """This process's number on its machine, from 0."""
-    return default_group().local_ranks.index(rank())
+    group = default_group()
+    # A program chooses its GPU by this, so it must not change as ranks come and go.
+    if group.members and group.may_grow and not group.settings.nodes_per_machine:
+        return group.members.local_rank
+    return group.local_ranks.index(group.rank)
 
 
 def machine_size() -> int:

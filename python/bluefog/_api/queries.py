@@ -17,6 +17,7 @@ set_skip_negotiate_stage = _function(_Group.set_skip_negotiate_stage)
 get_skip_negotiate_stage = _function(_Group.get_skip_negotiate_stage)
 
 alive_ranks = _function(_Group.alive_ranks)
+is_newcomer = _function(_Group.is_newcomer)
 on_rank_lost = _function(_Group.on_rank_lost)
 stats = _function(_Group.stats)
 bytes_sent = _function(_Group.bytes_sent)

@@ -57,7 +57,9 @@ def broadcast_parameters(group: Group, params: Parameters, root_rank: SupportsIn
         with group.preparing():
             root = as_index(root_rank, group.size, "root_rank")
         parts = agreed_parts(group, "broadcast_parameters", params, to_average=False)
-        Gossip(group, lambda: list(chain(*parts))).broadcast(root)
+        # A newcomer gets the job's model from `bf.steps`.
+        if not group.is_newcomer():
+            Gossip(group, lambda: list(chain(*parts))).broadcast(root)
 
 
 def allreduce_parameters(group: Group, params: Parameters) -> None:

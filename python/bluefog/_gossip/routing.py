@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
 from bluefog import _native
 from bluefog._group import Group
 from bluefog._group.base import CountedEdges
-from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, WeightMap
+from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, WeightMap, describe_fixed
 from bluefog._native import Operation
 from bluefog._tensors.adapter import Views
 from bluefog.topology import Schedule
+from bluefog.topology._family import family_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -81,13 +82,27 @@ class Routing:
             )
         self.options = RoutingOptions() if options is None else options
         self._group, self._schedule, self._default = group, topology, default
+        self._size = group.size
         #: A schedule that an algorithm counts on, and the static graph when that was checked.
         self._fixed: tuple[Schedule, Neighbourhood] | None = None
         #: The schedule last used after a loss, the view's number, and its rounds in that view.
         self._rebuilt: tuple[Schedule, int, _native.Schedule] | None = None
 
+    def _follow_size(self) -> None:
+        """Make the schedules again if the job has grown. It admits no rank that they cannot fit."""
+        if self._size == (size := self._group.size):
+            return
+        self._size = size
+        self._schedule, self._default = (
+            family.build(size) if (family := family_of(schedule)) else schedule
+            for schedule in (self._schedule, self._default)
+        )
+        if self._fixed and self._fixed[1] is self._group.topology:
+            self.fix_topology()
+
     def _own_schedule(self) -> Schedule | None:
         """None if the static graph applies."""
+        self._follow_size()
         return self._schedule or (None if self._group.chose_topology else self._default)
 
     def topology(self) -> Schedule:
@@ -97,6 +112,12 @@ class Routing:
     def describe_topology(self) -> str:
         schedule = self._own_schedule()
         return repr(schedule) if schedule else "the graph of set_topology"
+
+    def describe_family(self) -> str:
+        """A text that is the same on two ranks if their topologies will be, at any size."""
+        if (schedule := self._own_schedule()) is None:
+            return "the graph of set_topology"
+        return family.name if (family := family_of(schedule)) else describe_fixed(schedule)
 
     def fix_topology(self) -> None:
         """From now on, refuse assigned weights and any other topology."""
@@ -117,6 +138,7 @@ class Routing:
 
     def fixed_edges(self, round: int) -> tuple[float, Edges, Edges]:
         """After `fix_topology`: the own weight, and the graph's on each edge in and out."""
+        self._follow_size()
         assert self._fixed
         (schedule, checked), static = self._fixed, self._group.topology
         if static is not checked and self.topology() == schedule:
@@ -132,12 +154,14 @@ class Routing:
     def static_graph(self) -> Neighbourhood:
         """For algorithms whose neighbours cannot change."""
         group = self._group
+        self._follow_size()
         if self._schedule is None:
             return group.topology
         if not self._schedule.is_static:
             raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
-        graph = self._schedule.native.round(0)
-        return group.over_survivors(Neighbourhood(graph, group.rank, "rank", True))
+        topology = Neighbourhood(self._schedule.native.round(0), group.rank, "rank", True)
+        topology.family = family_of(self._schedule)
+        return group.over_survivors(topology)
 
     def _edges_in(self, schedule: Schedule, round: int) -> tuple[float, Edges, Edges]:
         """This rank's weight and edges in a round, with the lost ranks left out."""

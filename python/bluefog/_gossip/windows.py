@@ -91,10 +91,13 @@ class BucketWindows:
             self._windows.append(window)
         self._buckets = buckets
 
-    def free(self) -> None:
-        """Collective."""
+    def free(self, is_idle: bool = False) -> None:
+        """Collective, unless the job `is_idle`: no rank uses its windows until all have done so."""
         for window in self._still_open():
-            self._group.win_free(window.name)
+            if is_idle:
+                self._group.windows.pop(window.name).native.close()
+            else:
+                self._group.win_free(window.name)
         self._windows, self._buckets = [], None
 
     def load(self, publish: bool) -> None:

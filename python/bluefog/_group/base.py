@@ -11,6 +11,8 @@ from bluefog import _native
 from bluefog._group.neighbourhood import Neighbourhood, Side, WeightMap
 from bluefog._group.window import Window
 from bluefog._process.settings import Settings
+from bluefog.topology._family import Family
+from bluefog.topology.classic import ExponentialGraph
 
 NOT_INITIALIZED = "bluefog has not been initialized; call bf.init() first"
 
@@ -41,8 +43,13 @@ class GroupState:
 
     def __init__(self, job: _native.Job) -> None:
         self.job, self.rank, self.size = job, job.rank, len(job.hosts)
-        #: Whether the group goes on after the loss of a rank.
-        self.survives = job.survives
+        #: None unless the group goes on after the loss of a rank.
+        self.members = job.members
+        self.survives = self.members is not None
+        #: Whether it takes newcomers.
+        self.may_grow = self.members is not None and self.members.is_open
+        #: Inside `bf.steps`, the names of the optimizers that it was given.
+        self.loop_optimizers: set[str] | None = None
         self.is_open = False
         #: By a name from `new_name`.
         self.participants: WeakValueDictionary[str, Participant] = WeakValueDictionary()
@@ -59,11 +66,7 @@ class GroupState:
         #: Who is in the group. It changes only in `update_view`.
         self.view = self.job.adopt_view()
         self.on_loss: list[Callable[[list[int]], object]] = []
-        hosts = self.job.hosts
-        if per_machine := settings.nodes_per_machine:
-            hosts = [rank // per_machine for rank in range(self.size)]
-        self.machines = _native.Machines(hosts)
-        self.machine, self.local_ranks = self.machines.locate(self.rank) or (0, [])
+        self._locate_ranks()
         self.topology = self.default_topology()
         #: Whether the program has given a topology of its own.
         self.chose_topology = False
@@ -78,6 +81,13 @@ class GroupState:
         while self._lingering:
             self._lingering.pop().native.close()
         self.is_open = True
+
+    def _locate_ranks(self) -> None:
+        self.size, hosts = self.view.size, self.job.hosts
+        if per_machine := self.settings.nodes_per_machine:
+            hosts = [rank // per_machine for rank in range(self.size)]
+        self.machines = _native.Machines(hosts)
+        self.machine, self.local_ranks = self.machines.locate(self.rank) or (0, [])
 
     def close(self) -> None:
         self.job.next_epoch()
@@ -111,10 +121,11 @@ class GroupState:
         return f"{stem}{number}" + f"g{self._generation}" * bool(self._generation)
 
     def update_view(self) -> None:
-        """Act on the losses that the engine has heard of. Call this only between operations."""
-        if not self.survives or (view := self.job.adopt_view()).number == self.view.number:
+        """Act on the changes that the engine has heard of. Call this only between operations."""
+        if not (self.survives and self.job.has_new_view()):
             return
-        self.view = view
+        self.view = view = self.job.adopt_view()
+        self._locate_ranks()
         of_windows = (window.topology for window in self.windows.values())
         for topology in filter(None, {self.topology, self.machine_topology, *of_windows}):
             self.over_survivors(topology)
@@ -123,17 +134,23 @@ class GroupState:
 
     def default_topology(self, weighted: bool = False) -> Neighbourhood:
         graph = _native.Graph.exponential(self.size, 2)
-        return self.over_survivors(Neighbourhood(graph, self.rank, "rank", weighted))
+        topology = Neighbourhood(graph, self.rank, "rank", weighted)
+        topology.family = Family("ExponentialGraph(n, 2)", ExponentialGraph)
+        return self.over_survivors(topology)
 
     def over_survivors(self, topology: Neighbourhood) -> Neighbourhood:
-        """Rebuild a graph without the lost ranks, or without machines that have lost all theirs."""
+        """Rebuild a graph for the present size, without the lost ranks, or without the machines
+        that have lost all theirs."""
         lost = self.view.lost
-        if topology.noun == "machine":
+        if topology.noun == "rank":
+            topology.resize(self.size, self.rank)
+        else:
+            topology.resize(self.machines.count, self.machine)
             places = filter(None, map(self.machines.locate, lost))
             lost = sorted(
                 {machine for machine, ranks in places if set(ranks) <= set(self.view.lost)}
             )
-        topology.leave_out(lost)
+        topology.leave_out([node for node in lost if node < topology.count])
         return topology
 
     def machine_weights(
@@ -141,6 +158,11 @@ class GroupState:
     ) -> _native.Weights:
         """The edges of one hierarchical call. Only a dynamic one needs no machine topology."""
         if machines := self.machine_topology:
+            if machines.count != self.machines.count:
+                raise RuntimeError(
+                    f"the job has {self.machines.count} machines by now, but the graph between "
+                    f"them has {machines.count}; use one that can be resized, such as RingGraph"
+                )
             return machines.weights(self_weight, src, dst)
         if dst is None:
             raise RuntimeError(

@@ -72,6 +72,12 @@ class Handle(Generic[T]):
         self._group.update_view()
         return result
 
+    def then(self, change: Callable[[T], T]) -> "Handle[T]":
+        """Have `wait` pass the result through `change`."""
+        finish = self._finish
+        self._finish = lambda memory: change(finish(memory))
+        return self
+
 
 def _checked(handle: Handle[T]) -> Handle[T]:
     if not isinstance(handle, Handle):

@@ -6,13 +6,15 @@ that still works can also ask the drained ones for their state, to save a checkp
 
 from collections.abc import Callable, Mapping
 from functools import partial, singledispatch
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bluefog._group.objects import Objects, naming
 from bluefog._native import Operation
 from bluefog.errors import PeerLostError
+
+T = TypeVar("T")
 
 
 @singledispatch
@@ -92,6 +94,10 @@ class Draining(Objects):
         self._meet(_Arrival({}, question=names))
         answers: dict[int, Any] = self.gather_by_rank(None)
         return {rank: answer for rank, answer in answers.items() if answer}
+
+    def meet(self, note: T) -> dict[int, T]:
+        """Wait until all ranks have called this and have no call in flight. Gives their notes."""
+        return {rank: it.note for rank, it in self._meet(_Arrival({}, note=note))[1].items()}
 
     def from_furthest(self, progress: Mapping[int, Any], copy: Callable[[int], None]) -> None:
         """Collective. Call `copy(root)` for the furthest rank, or for the next if that dies."""

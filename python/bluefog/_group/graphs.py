@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from bluefog._group.base import GroupState
 from bluefog._group.neighbourhood import Neighbourhood
+from bluefog.topology._family import family_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 
 
 class Graphs(GroupState):
+    def _read_graph(
+        self, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool
+    ) -> Neighbourhood:
+        chosen = Neighbourhood.read(graph, count, own, noun, weighted)
+        chosen.family = family_of(graph) if self.may_grow else None
+        return self.over_survivors(chosen)
+
     def set_topology(
         self, topology: nx.Graph | Schedule | None = None, is_weighted: bool = False
     ) -> bool:
@@ -35,8 +43,7 @@ class Graphs(GroupState):
         if topology is None:
             chosen = self.default_topology(weighted)
         else:
-            chosen = Neighbourhood.read(topology, self.size, self.rank, "rank", weighted)
-            self.over_survivors(chosen)
+            chosen = self._read_graph(topology, self.size, self.rank, "rank", weighted)
         if self.windows and not chosen.has_graph_of(self.topology):
             return False
         for window in self.windows.values():
@@ -65,10 +72,9 @@ class Graphs(GroupState):
         self, topology: nx.Graph | Schedule, is_weighted: bool = False
     ) -> bool:
         """As `set_topology`, for the graph between machines that hierarchical gossip uses."""
-        self.machine_topology = Neighbourhood.read(
+        self.machine_topology = self._read_graph(
             topology, self.machines.count, self.machine, "machine", bool(is_weighted)
         )
-        self.over_survivors(self.machine_topology)
         return True
 
     def load_machine_topology(self) -> nx.DiGraph | None:

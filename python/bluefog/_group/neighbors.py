@@ -28,10 +28,12 @@ def _with_fast_path(general: Method) -> Method:
         elif options.keys() == _ROUND_OF_A_SCHEDULE and not group.per_edge:
             sides = options["src_weights"], options["dst_weights"]
             weights = Weights.plain(options["self_weight"], *sides, group.size)
-        if weights and len(args) == 1 and not group.survives:
+        if weights and len(args) == 1:
             adapter = adapters.get(type(args[0]))
             result = adapter and adapter.plain and adapter.plain.gossip(args[0], weights, group.job)
             if result is not None:
+                if group.survives:
+                    group.update_view()
                 return result
         return general(group, *args, **options)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex, TypeAlias
 from bluefog import _native
 from bluefog._arguments import as_index, as_weight
 from bluefog.topology import Schedule
+from bluefog.topology._family import Family
 from bluefog.topology._networkx import from_networkx, to_networkx
 
 if TYPE_CHECKING:
@@ -32,15 +33,42 @@ def _ordered_copy(graph: nx.Graph) -> nx.DiGraph:
     return copy
 
 
+def describe_fixed(schedule: Schedule) -> str:
+    return (
+        f"one that cannot grow, of {schedule.size} nodes and with digest {schedule.digest()[:12]}"
+    )
+
+
 class Neighbourhood:
     """The static graph, as seen by one rank or one machine."""
 
     def __init__(self, graph: _native.Graph, own: int, noun: str, weighted: bool) -> None:
-        self.native, self.noun, self.is_weighted = graph, noun, weighted
-        self.count, self._own = graph.size, own
+        self.noun, self.is_weighted = noun, weighted
+        #: Makes the graph for another number of nodes, if that can be done.
+        self.family: Family | None = None
+        self._start(graph, own, None)
+
+    def _start(self, native: _native.Graph, own: int, graph: nx.Graph | None) -> None:
+        self.native, self.count, self._own, self._graph = native, native.size, own, graph
         self._lost: list[int] = []
-        self._graph: nx.Graph | None = None
-        self._use(graph)
+        self._use(native)
+
+    def resize(self, count: int, own: int) -> None:
+        """Be node `own` of `count` from now on. Without a `family`, only `own` can change."""
+        if count != self.count and self.family:
+            other = self.read(self.family.build(count), count, own, self.noun, self.is_weighted)
+            self._start(other.native, own, other.graph)
+        elif count == self.count and own != self._own:
+            self._start(self.native, own, self._graph)
+
+    def describe(self) -> str:
+        """A text that is the same on two ranks if their graphs will be."""
+        name = (
+            self.family.name
+            if self.family
+            else describe_fixed(Schedule(_native.Schedule([self.native])))
+        )
+        return name + " with its weights" * self.is_weighted
 
     def leave_out(self, lost: list[int]) -> None:
         """Use the graph without these nodes from now on. `graph` stays as it was given."""

@@ -29,6 +29,11 @@ def naming(subject: str) -> Iterator[None]:
         raise
 
 
+def first_difference(ours: list[str], theirs: list[str]) -> tuple[str, str] | None:
+    pairs = zip_longest(ours, theirs, fillvalue="the next entry is missing")
+    return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+
 def _pickled(obj: object) -> NDArray[np.uint8]:
     return np.frombuffer(bytearray(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)), np.uint8)
 
@@ -65,14 +70,11 @@ class Objects(Collectives):
         if np.any(digests != digests[0]):
             (first, table), *others = self.gather_by_rank(facts, name).items()
             for odd, other in others:
-                for ours, theirs in zip_longest(
-                    table, other, fillvalue="the next entry is missing"
-                ):
-                    if ours != theirs:
-                        raise MismatchError(
-                            f"{operation} on rank {self.rank}: "
-                            f"on rank {first} {ours}, but on rank {odd} {theirs}"
-                        )
+                if difference := first_difference(table, other):
+                    raise MismatchError(
+                        f"{operation} on rank {self.rank}: "
+                        f"on rank {first} {difference[0]}, but on rank {odd} {difference[1]}"
+                    )
 
     def lowest_rank(self, name: str | None = None) -> int:
         """Collective. The lowest rank that takes part."""

@@ -15,12 +15,12 @@ def _text(name: object) -> str:
 
 class Observing(GroupState):
     def alive_ranks(self) -> list[int]:
-        """The ranks that have not been lost, ascending. It shrinks only under `bfrun --min-np`."""
+        """The ranks that are in the job now, ascending. They change only under `--min-np`."""
         self.update_view()
         return self.view.members
 
     def on_rank_lost(self, callback: Callback) -> Callback:
-        """Have `callback(alive_ranks)` run after each loss, such as to share out the data again.
+        """Have `callback(alive_ranks)` run whenever ranks have gone or come.
 
         It runs on the program's own thread, at the end of a call or of an optimizer's step. Ranks
         may hear of a loss one step apart, so it must not communicate. This works as a decorator
@@ -39,10 +39,11 @@ class Observing(GroupState):
         This does not communicate, and needs no timeline. Bytes are as for `bytes_sent`.
 
         Returns:
-            A new dict. It has `calls`, `ranks_lost`, `bytes/sent` and `bytes/received`, and the
-            time as `seconds/computing`, `seconds/transferring` and `seconds/waiting`. For each rank
-            R that this one has exchanged with, it has `bytes_to/R`, `bytes_from/R` and
-            `seconds_waiting_for/R`. `consensus_distance` is that function's latest result, if any.
+            A new dict. It has `calls`, `ranks_lost`, `ranks_joined`, `bytes/sent` and
+            `bytes/received`, and the time as `seconds/computing`, `seconds/transferring` and
+            `seconds/waiting`. For each rank R that this one has exchanged with, it has
+            `bytes_to/R`, `bytes_from/R` and `seconds_waiting_for/R`. `consensus_distance` is that
+            function's latest result, if any.
         """
         counters = self.job.stats()
         if self.consensus_distance is not None:

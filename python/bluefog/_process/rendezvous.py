@@ -13,8 +13,8 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def _completed(launch: Launch, store: Any) -> Launch:
     return replace(launch, master=getattr(store, "host", name), job=job, is_on_one_host=bool(job))
 
 
-def _addresses_of(host: str) -> list[str]:
+def addresses_of(host: str) -> list[str]:
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     ips = (ipaddress.ip_address(address[0]) for *_, address in found)
     # Those would need the name of an interface, which differs from host to host.
@@ -68,7 +68,7 @@ def _listen(rendezvous: _native.Rendezvous, host: str, port: int) -> int:
     """At the host's own address, or on all interfaces if its name gives none of this machine's:
     Debian maps a host's name to loopback, and a pod's name may not be known yet."""
     try:
-        own = [it for it in _addresses_of(host) if not ipaddress.ip_address(it).is_loopback]
+        own = [it for it in addresses_of(host) if not ipaddress.ip_address(it).is_loopback]
     except socket.gaierror:
         own = []
     for address in *own, "::", "0.0.0.0":
@@ -81,12 +81,20 @@ def _listen(rendezvous: _native.Rendezvous, host: str, port: int) -> int:
 
 
 def meet(
-    launch: Launch, secret: bytes, environment: Mapping[str, str], timeout: float
+    launch: Launch,
+    secret: bytes,
+    environment: Mapping[str, str],
+    timeout: float,
+    on_tick: Callable[[], object],
 ) -> _native.Rendezvous:
-    """Wait until all ranks have called this, for at most `timeout` seconds."""
+    """Wait until all ranks have called this, for at most `timeout` seconds. `on_tick` is called
+    meanwhile, and may raise to end the wait."""
     store = None if launch.is_on_one_host else _torch_store(launch, environment)
     launch = _completed(launch, store) if store and not launch.master else launch
-    rendezvous = _native.Rendezvous(launch.rank, launch.size, launch.job, secret, timeout)
+    has_met = False
+    rendezvous = _native.Rendezvous(
+        launch.rank, launch.size, launch.job, secret, timeout, lambda: has_met or on_tick()
+    )
     deadline, loopback = time.monotonic() + timeout, loopback_of(launch.master) or "127.0.0.1"
     digest = hashlib.sha256(ascii((os.geteuid(), launch.job)).encode()).hexdigest()
     name = f"bluefog-job-{digest}" if launch.is_on_one_host else None
@@ -106,36 +114,41 @@ def meet(
             raise RuntimeError(f"cannot listen on {place}: {error}{hint}") from None
 
     def join() -> None:
+        on_tick()
         if name:
             return rendezvous.join(loopback, name)
         if store and not store.check([_PORT_KEY]):
             raise ConnectionError("it has not announced its port")
         port = int(store.get(_PORT_KEY)) if store else launch.port
-        *others, last = _addresses_of(launch.master)
+        *others, last = addresses_of(launch.master)
         for address in others:
             with suppress(ConnectionError):
                 return rendezvous.join(address, port)
         return rendezvous.join(last, port)
 
     try:
-        if launch.rank == 0:
-            listen()
-            rendezvous.admit_all()
-        else:
-            _keep_trying(join, deadline, place)
-    except TimeoutError as error:
-        raise lateness(error, launch.rank, launch.size, timeout) from None
+        with waiting_for_ranks(launch.rank, launch.size, timeout):
+            if launch.rank == 0:
+                listen()
+                rendezvous.admit_all()
+            else:
+                _keep_trying(join, deadline, place)
     except RuntimeError as error:
         raise RuntimeError(f"init on rank {launch.rank}: {error}") from None
+    has_met = True
     return rendezvous
 
 
-def lateness(error: TimeoutError, rank: object, size: object, timeout: float) -> TimeoutError:
-    """The error for a rank that has waited in vain. `error` says for whom."""
-    return TimeoutError(
-        f"init on rank {rank}: {error} in {timeout:g} s; every rank of the {size} must call "
-        "bf.init(), and BLUEFOG_TIMEOUT sets how long to wait"
-    )
+@contextmanager
+def waiting_for_ranks(rank: object, size: object, timeout: float) -> Iterator[None]:
+    """Explain a `TimeoutError` in the block, which says for whom this rank has waited in vain."""
+    try:
+        yield
+    except TimeoutError as error:
+        raise TimeoutError(
+            f"init on rank {rank}: {error} in {timeout:g} s; every rank of the {size} must call "
+            "bf.init(), and BLUEFOG_TIMEOUT sets how long to wait"
+        ) from None
 
 
 def _keep_trying(join: Callable[[], None], deadline: float, place: str) -> None:

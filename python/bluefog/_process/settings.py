@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from bluefog._caller import warn
 
 T = TypeVar("T")
 
 PREFIX = "BLUEFOG_"
+#: A shorter silence would evict ranks that only wait for a core.
+LEAST_EVICTION = 2
+#: The most ranks in a job that takes newcomers.
+MOST_RANKS = 1024
 _TRUE, _FALSE = ("1", "true", "yes", "on", "t", "y"), ("0", "false", "no", "off", "f", "n")
 _LEVELS = {name: name for name in ("trace", "debug", "info", "warn", "error")}
 
@@ -26,10 +31,11 @@ def _choice(choices: Mapping[str, T]) -> Callable[[str], T]:
     return parse
 
 
-def _whole_number(least: int) -> Callable[[str], int]:
+def _whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (text.strip().isdecimal() and int(text) >= least):
-            raise ValueError(f"a whole number of at least {least}")
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ValueError(f"a whole number {bounds}")
         return int(text)
 
     return parse
@@ -40,6 +46,22 @@ def _seconds(text: str) -> float:
         if (seconds := float(text)) >= 0:
             return seconds or math.inf
     raise ValueError("a number of seconds, or 0 for no limit")
+
+
+def _eviction_seconds(text: str) -> float:
+    with suppress(ValueError):
+        if LEAST_EVICTION <= (seconds := float(text)) <= 86400:
+            return seconds
+    raise ValueError(f"a number of seconds from {LEAST_EVICTION} to 86400")
+
+
+def as_addresses(text: str) -> tuple[tuple[str, int], ...]:
+    """The hosts and ports in a text such as "gpu1:7000,[::1]:7000"."""
+    with suppress(ValueError):
+        parts = [urlsplit(f"//{part.strip()}") for part in text.split(",")]
+        if all(part.hostname and part.port for part in parts):
+            return tuple((part.hostname or "", part.port or 0) for part in parts)
+    raise ValueError("HOST:PORT, or several with commas between them")
 
 
 _flag = _choice(dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False))
@@ -60,6 +82,12 @@ class Settings:
     #: `bfrun` sets these two.
     launcher_address: str = _variable("", str)
     restarts: int = _variable(0, _whole_number(0))
+    #: bfrun has flags for these four.
+    min_np: int | None = _variable(None, _whole_number(1, MOST_RANKS))
+    max_np: int | None = _variable(None, _whole_number(1, MOST_RANKS))
+    port: int | None = _variable(None, _whole_number(1, 65535))
+    join: tuple[tuple[str, int], ...] = _variable((), as_addresses)
+    eviction_timeout: float | None = _variable(None, _eviction_seconds)
     nodes_per_machine: int | None = _variable(None, _whole_number(1))
     fusion_threshold: int = _variable(16 << 20, _whole_number(0))
     overlap: str = _variable("auto", _choice({name: name for name in ("auto", "always", "never")}))
@@ -75,6 +103,10 @@ class Settings:
     broadcast_by_mpi: bool = _variable(False, _flag)
     neighbor_allreduce_by_mpi: bool = _variable(False, _flag)
     neighbor_allgather_by_mpi: bool = _variable(False, _flag)
+
+    def eviction(self) -> float:
+        """After how many seconds of silence a job that may lose ranks goes on without one."""
+        return self.eviction_timeout or min(10, max(self.timeout, LEAST_EVICTION))
 
     def operations_by_host(self) -> list[str]:
         """The operations that send CUDA tensors through host memory rather than by NCCL."""
@@ -98,8 +130,8 @@ IGNORED = (
     "MAX_WIN_SENT_LENGTH",
     "NUM_FINALIZER_THREADS",
 )
-#: What bfrun passes to its ranks.
-INTERNAL = ("CONTROL",)
+#: What bfrun passes to its ranks, and an evicted rank to its next run.
+INTERNAL = ("CONTROL", "REJOIN")
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:

@@ -6,6 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Literal, SupportsFloat, SupportsIndex, TypeAlias, TypedDict
 
 from bluefog import _native
+from bluefog.topology._family import Family, family_of, set_family
 from bluefog.topology._networkx import from_any_networkx, to_networkx
 
 if TYPE_CHECKING:
@@ -85,7 +86,14 @@ class Schedule:
         if weights is not None and weighted is not None:
             raise TypeError(f"give either weighted={weighted!r} or weights={weights!r}, not both")
         native = from_any_networkx(graph, weighted if weights is None else False)
-        return cls._from_rounds([native], "from_graph", weights)
+        schedule = cls._from_rounds([native], "from_graph", weights)
+        if family := family_of(graph):
+            name, build = f"from_graph({family.name}, {weighted}, {weights})", family.build
+            set_family(
+                schedule,
+                Family(name, lambda n: cls.from_graph(build(n), weighted, weights=weights)),
+            )
+        return schedule
 
     @classmethod
     def from_matrix(cls, W: ArrayLike, weights: Rule | None = None) -> Schedule:

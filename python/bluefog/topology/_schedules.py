@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import SupportsIndex
 
 from bluefog import _native
+from bluefog.topology._family import resizable
 from bluefog.topology._schedule import Schedule
 
 
@@ -16,6 +17,7 @@ def _named(rounds: _native.Schedule | _native.Graph, family: str, **settings: ob
     return Schedule(rounds, f"{family}({given})" if given else family)
 
 
+@resizable
 def base_k(n: SupportsIndex, k: SupportsIndex = 1) -> Schedule:
     """The Base-(k+1) graph: symmetric rounds of at most `k` peers that give the exact mean.
 
@@ -29,6 +31,7 @@ def base_k(n: SupportsIndex, k: SupportsIndex = 1) -> Schedule:
     return _named(_native.Schedule.base_k(n, k), "base_k", k=k)
 
 
+@resizable
 def ring(n: SupportsIndex) -> Schedule:
     """Each of `n` ranks takes the mean of itself and its two neighbours on a circle.
 
@@ -40,6 +43,7 @@ def ring(n: SupportsIndex) -> Schedule:
     return _named(_native.Schedule.ring(n), "ring")
 
 
+@resizable
 def exponential(n: SupportsIndex) -> Schedule:
     """Rank `i` of `n` takes the mean of itself and ranks `i - 1`, `i - 2`, `i - 4`, ...
 
@@ -52,6 +56,7 @@ def exponential(n: SupportsIndex) -> Schedule:
     return _named(_native.Schedule.exponential(n), "exponential")
 
 
+@resizable
 def one_peer_exponential(n: SupportsIndex) -> Schedule:
     """The edges of `exponential`, one a round: rank `i` takes the mean of itself and `i - 2**t`.
 
@@ -63,6 +68,7 @@ def one_peer_exponential(n: SupportsIndex) -> Schedule:
     return _named(_native.Schedule.one_peer_exponential(n), "one_peer_exponential")
 
 
+@resizable
 def symmetric_exponential(n: SupportsIndex, base: SupportsIndex = 4) -> Schedule:
     """Rank `i` takes the mean of itself and `i ± d`, for each power `d` of `base` up to `n / 2`.
 
@@ -72,6 +78,7 @@ def symmetric_exponential(n: SupportsIndex, base: SupportsIndex = 4) -> Schedule
     return _named(_native.Graph.symmetric_exponential(n, base), "symmetric_exponential", base=base)
 
 
+@resizable
 def complete(n: SupportsIndex) -> Schedule:
     """Every rank takes the mean of all `n`, as in an allreduce."""
     return _named(_native.Graph.fully_connected(n), "complete")
@@ -88,6 +95,7 @@ def torus(rows: SupportsIndex, columns: SupportsIndex) -> Schedule:
     return _named(_native.Graph.torus(rows, columns), "torus", rows=rows, columns=columns)
 
 
+@resizable
 def hypercube(n: SupportsIndex) -> Schedule:
     """Each rank takes the mean of itself and the ranks that differ from it in one bit.
 
@@ -96,6 +104,7 @@ def hypercube(n: SupportsIndex) -> Schedule:
     return _named(_native.Graph.hypercube(n), "hypercube")
 
 
+@resizable
 def one_peer_hypercube(n: SupportsIndex) -> Schedule:
     """The edges of `hypercube`, one a round: rank `i` takes the mean of itself and `i ^ 2**t`.
 
@@ -104,6 +113,7 @@ def one_peer_hypercube(n: SupportsIndex) -> Schedule:
     return _named(_native.Schedule.one_peer_hypercube(n), "one_peer_hypercube")
 
 
+@resizable
 def hyper_cuboid(n: SupportsIndex | Iterable[SupportsIndex]) -> Schedule:
     """In round `t`, the ranks that differ only in digit `t` take their mean. A period is exact.
 
@@ -121,6 +131,7 @@ def hyper_cuboid(n: SupportsIndex | Iterable[SupportsIndex]) -> Schedule:
     return _named(rounds, f"hyper_cuboid({[operator.index(radix) for radix in radices]})")
 
 
+@resizable
 def random_matching(n: SupportsIndex, seed: SupportsIndex = 0) -> Schedule:
     """Each round pairs the ranks at random, and each pair takes its mean. An odd one out idles.
 
@@ -132,6 +143,7 @@ def random_matching(n: SupportsIndex, seed: SupportsIndex = 0) -> Schedule:
     return _random("random_matching", n, seed)
 
 
+@resizable
 def od_equi_dyn(n: SupportsIndex, seed: SupportsIndex = 0) -> Schedule:
     """Each round draws a shift `u`, and rank `i` gives `i - u` the weight `(n - 1) / (2 * n)`.
 
@@ -142,6 +154,7 @@ def od_equi_dyn(n: SupportsIndex, seed: SupportsIndex = 0) -> Schedule:
     return _random("od_equi_dyn", n, seed)
 
 
+@resizable
 def ou_equi_dyn(n: SupportsIndex, seed: SupportsIndex = 0) -> Schedule:
     """The symmetric `od_equi_dyn`: from a random start, each free `i` pairs with a free `i + u`."""
     return _random("ou_equi_dyn", n, seed)
@@ -151,6 +164,7 @@ def _random(family: str, n: SupportsIndex, seed: SupportsIndex) -> Schedule:
     return _named(_native.Schedule.random(family, n, seed, []), family, seed=seed)
 
 
+@resizable
 def d_equi_static(
     n: SupportsIndex, shifts: SupportsIndex | None = None, seed: SupportsIndex = 0
 ) -> Schedule:
@@ -166,6 +180,7 @@ def d_equi_static(
     return _named(graph, "d_equi_static", shifts=shifts, seed=seed)
 
 
+@resizable
 def u_equi_static(
     n: SupportsIndex, shifts: SupportsIndex | None = None, seed: SupportsIndex = 0
 ) -> Schedule:

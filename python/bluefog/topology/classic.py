@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, SupportsIndex
 
 from bluefog._native import Graph, PeerRounds
+from bluefog.topology._family import resizable
 from bluefog.topology._networkx import check_graph, from_networkx, to_networkx
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def ExponentialTwoGraph(size: SupportsIndex) -> nx.DiGraph:
     return ExponentialGraph(size, 2)
 
 
+@resizable
 def ExponentialGraph(size: SupportsIndex, base: SupportsIndex = 2) -> nx.DiGraph:
     """Rank `i` sends to `i + d` for each power `d` of `base` below `size`, with equal weights.
 
@@ -53,6 +55,7 @@ def ExponentialGraph(size: SupportsIndex, base: SupportsIndex = 2) -> nx.DiGraph
     return to_networkx(Graph.exponential(size, base))
 
 
+@resizable
 def SymmetricExponentialGraph(size: SupportsIndex, base: SupportsIndex = 4) -> nx.DiGraph:
     """Rank `i` exchanges with `i - d` and `i + d` for each power `d` of `base` up to `size / 2`.
 
@@ -61,6 +64,7 @@ def SymmetricExponentialGraph(size: SupportsIndex, base: SupportsIndex = 4) -> n
     return to_networkx(Graph.symmetric_exponential(size, base))
 
 
+@resizable
 def RingGraph(size: SupportsIndex, connect_style: SupportsIndex = 0) -> nx.DiGraph:
     """A circle with equal weights.
 
@@ -70,6 +74,7 @@ def RingGraph(size: SupportsIndex, connect_style: SupportsIndex = 0) -> nx.DiGra
     return to_networkx(Graph.ring(size, connect_style))
 
 
+@resizable
 def MeshGrid2DGraph(
     size: SupportsIndex, shape: Sequence[SupportsIndex] | None = None
 ) -> nx.DiGraph:
@@ -81,11 +86,13 @@ def MeshGrid2DGraph(
     return to_networkx(Graph.mesh_grid(size, shape))
 
 
+@resizable
 def StarGraph(size: SupportsIndex, center_rank: SupportsIndex = 0) -> nx.DiGraph:
     """The centre exchanges with every other rank, with weight `1 / size`. A leaf keeps the rest."""
     return to_networkx(Graph.star(size, center_rank))
 
 
+@resizable
 def FullyConnectedGraph(size: SupportsIndex) -> nx.DiGraph:
     """Every rank sends to every other, with weight `1 / size`."""
     return to_networkx(Graph.fully_connected(size))

@@ -12,6 +12,7 @@ from bluefog.torch import algorithms as algorithms
 from bluefog.torch import compression as compression
 from bluefog.torch._accum_adam import *
 from bluefog.torch._checkpoint import *
+from bluefog.torch._elastic import *
 from bluefog.torch._optimizer.wrapper import GossipOptimizer as GossipOptimizer
 from bluefog.torch.optimizers import *
 from bluefog.torch.utility import *

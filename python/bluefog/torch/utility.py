@@ -7,22 +7,19 @@ from typing import SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bluefog._api.operations import allreduce_parameters, broadcast_parameters
 from bluefog._default_group import default_group
-from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.mean import CHUNK, float_mean
-from bluefog._gossip.models import agreed_parts, named_tensors
+from bluefog._gossip.models import agreed_parts
 from bluefog._group import Group
 from bluefog._group.objects import naming
 from bluefog.torch._optimizer.broadcast import copy_optimizer
-from bluefog.torch._optimizer.registry import attackers, steppers
+from bluefog.torch._optimizer.model_mean import average_as_trained, shared_tensors
 from bluefog.torch._step.hooks import silenced
-from bluefog.torch._step.parameter_set import Models, as_models, local_tensors
+from bluefog.torch._step.parameter_set import Models
 from bluefog.torch._tensors.contents import checksum, dequantized, has_mean, is_wrapper, parts_of
-from bluefog.torch._tensors.mean import trimmed_average_
 
 __all__ = [
     "allreduce_parameters",
@@ -39,44 +36,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: SupportsIndex) ->
     The state of a wrapper's algorithm is each rank's own, and starts afresh on all. A parameter
     that is each rank's own keeps its state.
     """
-    copy_optimizer(optimizer, default_group(), root_rank)
-
-
-def _shared_tensors(model: Models, with_buffers: bool) -> dict[str, Tensor]:
-    """Each once, by name, without those that are each rank's own or have no values yet."""
-    models = as_models(model)
-    names: dict[Tensor, str] = {}
-    for index, module in enumerate(models):
-        prefix = f"model[{index}]" if models[1:] else ""
-        names |= {tensor: name for name, tensor in module.named_parameters(prefix)}
-        if with_buffers:
-            names |= {tensor: name for name, tensor in module.named_buffers(prefix)}
-    local = local_tensors(models)
-    return dict(named_tensors((n, t) for t, n in names.items() if not (t in local or is_lazy(t))))
-
-
-def _average_as_trained(group: Group, parts: dict[Tensor, list[Tensor]], names: list[str]) -> None:
-    """Overwrite the parts with the kind of mean that the algorithms of their tensors call for."""
-    weights: dict[Tensor, float] = {}
-    for stepper in steppers:
-        is_holder = not parts.keys().isdisjoint(stepper.inner.parameters.everything())
-        if not (is_holder and stepper.hooks.are_attached):
-            continue
-        weights.update(stepper.algorithm.weights(stepper.current))
-        for parameter, values, weight in stepper.algorithm.shares(stepper.current):
-            weights[parameter] += weight
-            for part in parts.get(parameter, ()):
-                part.lerp_(values, weight / weights[parameter])
-    tensors = dict(zip(names, parts, strict=True))
-    uneven = [name for name, tensor in tensors.items() if weights.get(tensor, 1) != 1]
-    reports = group.allgather_object((max([0, *(attackers.get(it, 0) for it in parts)]), uneven))
-    if most := max(count for count, _ in reports):
-        return trimmed_average_(group, [part for own in parts.values() for part in own], most)
-    weighted = {name for _, uneven in reports for name in uneven}
-    for name in sorted(weighted):
-        Gossip(group, parts[tensors[name]].copy).average_exactly(weights.get(tensors[name], 1))
-    even = [part for name, it in tensors.items() if name not in weighted for part in parts[it]]
-    Gossip(group, even.copy).average_exactly()
+    if not (group := default_group()).is_newcomer():
+        copy_optimizer(optimizer, group, root_rank)
 
 
 @contextmanager
@@ -94,14 +55,14 @@ def averaged(model: Models) -> Iterator[None]:
     group = default_group()
     with naming("averaged"), torch.inference_mode(False), torch.no_grad():
         with group.preparing():
-            tensors = _shared_tensors(model, with_buffers=True)
+            tensors = shared_tensors(model, with_buffers=True)
             # Quantized weights are equal, or refused, so they need no copy.
             is_copied = (t for t in tensors.values() if has_mean(t) or t.is_sparse)
             own = {tensor: tensor.data for tensor in is_copied}
             means = {tensor: data.clone() for tensor, data in own.items()}
         named = {name: means.get(tensor, tensor) for name, tensor in tensors.items()}
         parts = agreed_parts(group, "averaged", named, to_average=True)
-        _average_as_trained(group, dict(zip(tensors.values(), parts, strict=True)), list(tensors))
+        average_as_trained(group, dict(zip(tensors.values(), parts, strict=True)), list(tensors))
     try:
         for tensor, mean in means.items():
             tensor.data = mean
@@ -130,7 +91,7 @@ def consensus_distance(model: Models) -> float:
     group, total = default_group(), torch.zeros((), dtype=torch.float64, device="cpu")
     with naming("consensus_distance"), torch.no_grad():
         with group.preparing():
-            tensors = _shared_tensors(model, with_buffers=False)
+            tensors = shared_tensors(model, with_buffers=False)
         agreed_parts(group, "consensus_distance", tensors, to_average=False)
         for name, tensor in tensors.items():
             if is_wrapper(tensor):

@@ -72,8 +72,11 @@ impl Task {
     pub fn ends_with(&self, rank: Rank, attempt: u64) -> bool {
         match self.operation.counting {
             Counting::Serving(key) => key.tag == rank as u64,
-            Counting::Fixed(key) => key.count < attempt,
-            _ => false,
+            _ => self.connects_before(attempt),
         }
+    }
+
+    pub fn connects_before(&self, attempt: u64) -> bool {
+        matches!(self.operation.counting, Counting::Fixed(key) if key.count < attempt)
     }
 }

@@ -1,4 +1,4 @@
-//! Passes the segment's descriptor from the first rank of a host to the others, over a Unix socket.
+//! Passes the segment's descriptor from one rank of a host to another, over a Unix socket.
 //!
 //! The socket is abstract, so it needs no folder. Any user can reach it, so both ends check that
 //! the other is their own user.
@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
+use bluefog_membership::Incarnation;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
@@ -27,14 +28,28 @@ fn own_user(stream: UnixStream) -> io::Result<UnixStream> {
     is_own.then_some(stream).ok_or(io::Error::other("the ranks run as different users"))
 }
 
-/// A socket, and the name by which the others can [`connect`] to it.
-pub(super) fn listen() -> io::Result<(UnixListener, u64)> {
+/// A name for a socket or a segment.
+pub(super) fn random_name() -> io::Result<u64> {
     let mut bytes = [0; 8];
     getrandom(&mut bytes, GetRandomFlags::empty())?;
-    let name = u64::from_ne_bytes(bytes);
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// A socket to which the others can [`connect`] by this name.
+pub(super) fn listen(name: u64) -> io::Result<UnixListener> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     socket.bind(&address(name)?)?;
-    socket.listen(i32::MAX).map(|()| (socket.into(), name))
+    socket.listen(i32::MAX).map(|()| socket.into())
+}
+
+/// Where newcomers ask a process for its host's memory. They wait until it has some to offer.
+pub struct MemorySocket(pub(super) UnixListener);
+
+impl MemorySocket {
+    /// For the process with this incarnation.
+    pub fn bind(incarnation: Incarnation) -> io::Result<Self> {
+        listen(incarnation).map(Self)
+    }
 }
 
 /// It does not wait for room in the listener's queue, which is emptied only once all are in it.
@@ -45,7 +60,8 @@ pub(super) fn connect(name: u64) -> io::Result<UnixStream> {
     own_user(socket.into())
 }
 
-/// Gives `file` to all that have connected so far. Where that fails, their `receive` does.
+/// Gives `file` to all that have connected so far, or to all that ever do if the listener blocks.
+/// Where that fails, their `receive` does.
 pub(super) fn send(listener: UnixListener, file: &File) {
     for stream in listener.incoming().map_while(Result::ok).flat_map(own_user) {
         let (mut room, files) = ([MaybeUninit::uninit(); ROOM], [file.as_fd()]);
@@ -65,5 +81,5 @@ pub(super) fn receive(stream: UnixStream) -> io::Result<File> {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    file.map(File::from).ok_or(io::Error::other("the host's first rank sent no memory"))
+    file.map(File::from).ok_or(io::Error::other("the other rank sent no memory"))
 }

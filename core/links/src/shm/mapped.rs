@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use memmap2::MmapRaw;
@@ -17,6 +17,9 @@ pub(crate) const MAX_RANKS: usize = 4096;
 pub(crate) struct InboxHeader {
     /// They come first, so that they can also be mapped alone.
     pub doorbells: Doorbells,
+    /// Whether some process has had this inbox. None gets it again, since the first may only be
+    /// frozen, and write to its channels when it wakes.
+    pub is_taken: AtomicBool,
     /// How many peers have opened a channel to this rank.
     pub sender_count: CachePadded<AtomicU32>,
     /// A bit for each of them.

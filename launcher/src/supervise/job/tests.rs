@@ -9,6 +9,7 @@ use crate::diagnosis::{Diagnose, Diagnosis};
 const GRACE: Duration = Duration::from_secs(30);
 /// The ranks' `BLUEFOG_TIMEOUT`.
 const TIMEOUT: Duration = Duration::from_secs(4);
+const KILLED: Exit = Exit::Signal(9);
 static WAITS: LazyLock<Timeouts> = LazyLock::new(|| Timeouts::new(&Default::default()));
 
 struct Script {
@@ -21,7 +22,14 @@ impl Script {
     /// A job whose first two ranks run.
     fn new(flags: &str) -> Self {
         let options = Box::leak(Box::new(options(&format!("{flags} true"))));
-        let job = Job::new(options.ranks, options, *WAITS, options.cluster.mpi);
+        let max_ranks = options.why_open().map(|_| options.ranks);
+        let terms = options.min_ranks.map(|min_ranks| Terms {
+            min_ranks,
+            max_ranks,
+            port: None,
+            eviction_ms: 1,
+        });
+        let job = Job::new(options.ranks, options, terms, *WAITS, options.cluster.mpi);
         let mut script = Self { job, now: Instant::now(), notices: Vec::new() };
         for rank in 0..2 {
             let start = Action::Order(rank, Order::Start);
@@ -61,7 +69,11 @@ impl Script {
     }
 
     fn end(&mut self, rank: Rank, code: u8) -> Vec<Action> {
-        let mut orders = self.send(Event::Report(rank, Report::Ended(Exit::Code(code))));
+        self.end_by(rank, Exit::Code(code))
+    }
+
+    fn end_by(&mut self, rank: Rank, exit: Exit) -> Vec<Action> {
+        let mut orders = self.send(Event::Report(rank, Report::Ended(exit)));
         orders.extend(self.send(Event::Report(rank, Report::CleanedUp)));
         orders
     }
@@ -86,7 +98,7 @@ fn stop(rank: Rank, signal: i32) -> [Action; 2] {
 }
 
 fn tell(rank: Rank, dead: Rank, reason: &str) -> Action {
-    Action::Announce(rank, Loss { rank: dead, reason: reason.into() })
+    Action::Announce(rank, Loss { rank: dead, incarnation: None, reason: reason.into() })
 }
 
 #[test]
@@ -183,7 +195,7 @@ fn a_wrapper_that_ends_before_it_connects_fails_the_job_and_so_does_a_lost_host(
 #[test]
 fn a_warning_that_several_hosts_report_reaches_each_rank_once() {
     let (mut script, reported) =
-        (Script::new("-np 2"), || Event::HostSignalled("b".into(), SIGUSR1));
+        (Script::new("-np 2"), || Event::HostSignalled("b".into(), 1..2, SIGUSR1));
     let to_all = [0, 1].map(|rank| Action::Order(rank, Order::Signal(SIGUSR1)));
     assert_eq!(script.send(reported()), to_all);
     assert_eq!([script.send(reported()), script.send(Event::Signal(SIGUSR1))], [[], []]);
@@ -197,8 +209,8 @@ fn a_warning_that_several_hosts_report_reaches_each_rank_once() {
 fn a_signal_to_every_process_is_not_a_second_signal() {
     let mut script = Script::new("-np 2");
     script.end(1, 0);
-    assert_eq!(script.send(Event::HostSignalled("a".into(), SIGTERM)), stop(0, SIGTERM));
-    for event in [Event::Signal(SIGTERM), Event::HostSignalled("b".into(), SIGTERM)] {
+    assert_eq!(script.send(Event::HostSignalled("a".into(), 0..1, SIGTERM)), stop(0, SIGTERM));
+    for event in [Event::Signal(SIGTERM), Event::HostSignalled("b".into(), 1..2, SIGTERM)] {
         assert_eq!([script.wait(2 * DUPLICATE_SIGNAL), script.send(event)], [[], []]);
     }
 }
@@ -214,9 +226,9 @@ fn a_death_is_announced_before_the_others_are_signalled() {
 fn a_silent_rank_is_announced_only_once_it_is_seen_to_be_dead() {
     let mut script = Script::of_members("--min-np 1");
     assert_eq!(script.beat_for(TIMEOUT), []);
-    assert_eq!(script.beat_for(TIMEOUT), [Action::Order(1, Order::Kill)]);
+    assert_eq!(script.beat_for(TIMEOUT), [Action::Order(1, Order::KillIfFrozen)]);
     assert_eq!(
-        script.end(1, 137),
+        script.end_by(1, KILLED),
         [
             tell(0, 1, "rank 1 froze: it gave no sign of life for 4.2 s"),
             Action::Order(1, Order::Release)
@@ -228,38 +240,52 @@ fn a_silent_rank_is_announced_only_once_it_is_seen_to_be_dead() {
 }
 
 #[test]
-fn a_silent_rank_whose_wrapper_is_silent_too_ends_the_job() {
-    let mut script = Script::of_members("--min-np 1");
-    let orders = script.beat_for(3 * TIMEOUT);
-    assert_eq!(
-        orders[..2],
-        [Action::Order(1, Order::Kill), Action::Order(0, Order::Signal(SIGTERM))]
-    );
-    assert!(matches!(script.job.policy.fault, Some(Fault::Unreachable(1))));
+fn a_host_that_is_out_of_reach_stops_only_a_job_that_can_be_started_again() {
+    for (flags, stops) in [("--min-np 1", false), ("--min-np 1 --max-restarts 1", true)] {
+        let mut script = Script::of_members(flags);
+        assert_eq!(script.beat_for(3 * TIMEOUT), [Action::Order(1, Order::KillIfFrozen)]);
+        let orders = script.send(Event::HostLost("b".into(), 1..2));
+        assert_eq!(
+            orders,
+            &stop(0, SIGTERM).into_iter().chain(stop(1, SIGTERM)).collect::<Vec<_>>()
+                [..4 * usize::from(stops)]
+        );
+    }
 }
 
-/// Rank 1 has raised, then rank 0 because of it, and neither has exited in time.
-fn evicting_with_a_follower() -> Script {
+#[test]
+fn sigterm_on_one_host_reaches_only_its_ranks_if_the_job_can_go_on() {
+    let mut script = Script::of_members("--min-np 1");
+    let orders = script.send(Event::HostSignalled("b".into(), 1..2, SIGTERM));
+    assert_eq!(
+        (orders, script.exit_code()),
+        (vec![Action::Order(1, Order::Signal(SIGTERM))], None)
+    );
+}
+
+#[test]
+fn a_lost_rank_is_started_again_as_often_as_allowed_and_one_that_left_is_not() {
+    let mut script = Script::of_members("--min-np 1 --respawn 2");
+    for is_respawned in [true, true, false] {
+        assert_eq!(script.end_by(1, KILLED).contains(&Action::Respawn(1)), is_respawned);
+    }
+    let mut script = Script::of_members("--min-np 1 --respawn 2");
+    script.send(Event::Notice(1, Notice::Left));
+    assert!(script.end(1, 143).contains(&Action::Order(1, Order::Release)));
+}
+
+#[test]
+fn a_follower_of_a_stuck_rank_is_not_the_cause() {
     let mut script = Script::of_members("--min-np 1");
     for (rank, notice) in [(1, Notice::Failing), (0, Notice::LostPeer(1)), (0, Notice::Failing)] {
         script.send(Event::Notice(rank, notice));
     }
     assert_eq!(script.wait(WAITS.root_cause), []);
-    assert_eq!(script.wait(TIMEOUT), [Action::Order(1, Order::Kill)]);
+    assert_eq!(script.wait(TIMEOUT)[0], Action::Order(1, Order::Kill));
     assert_eq!(script.wait(Duration::ZERO), []);
     assert!(script.job.poll_deadline() > Some(script.now));
-    script
-}
-
-#[test]
-fn a_rank_that_is_being_evicted_is_out_of_reach_only_if_its_wrapper_stays_silent() {
-    let mut script = evicting_with_a_follower();
-    script.end(1, 137);
+    script.end_by(1, KILLED);
     assert_eq!(script.diagnosis().error, "rank 1 raised an exception and did not exit");
-
-    let mut script = evicting_with_a_follower();
-    script.beat_for(2 * TIMEOUT);
-    assert!(matches!(script.job.policy.fault, Some(Fault::Unreachable(1))));
 }
 
 #[test]

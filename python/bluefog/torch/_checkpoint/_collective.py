@@ -67,6 +67,9 @@ class Collective:
         """Run `action` on the lowest rank, and give all its result. If that rank vanishes the next
         takes over, so `action` must be safe to repeat from any point."""
         while True:
+            # The job may have gone on without this rank, and be saving to the same folder.
+            if self.group.members:
+                self.group.members.confirm()
             chosen = self.ranks[0]
             results: dict[int, Any] = self.gather(action if self.rank == chosen else lambda: None)
             if chosen in results:

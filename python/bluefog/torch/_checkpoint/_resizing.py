@@ -12,7 +12,7 @@ from bluefog.torch._checkpoint._part import Part, Reader
 from bluefog.torch._checkpoint._random import new_seeds
 from bluefog.torch._checkpoint._training import Address, State, Training, addressed, form, spelled
 from bluefog.torch._checkpoint._values import Wrapped
-from bluefog.torch._optimizer.broadcast import drop_algorithm_state, replace_entries
+from bluefog.torch._optimizer.broadcast import drop_algorithm_state
 from bluefog.torch._tensors.contents import as_bytes, checksum, has_mean
 from bluefog.torch._tensors.mean import Mean
 
@@ -99,20 +99,6 @@ def _share(together: Collective, awaited: dict[Address, Any]) -> dict[Address, A
     return share
 
 
-def _keep_own(state: State, own: State, local: list[Address], training: Training) -> None:
-    """Replace the tensors that are each rank's own, and their optimizers' state."""
-    saved, values = addressed(state), addressed(own)
-    for address in (it for it in local if it in saved or it in values):
-        place = state["loose"] if address[0] == "loose" else state["models"][address[1]]
-        if address in values:
-            place[address[-1]] = values[address]
-        elif address[0] == "models":
-            del place[address[-1]]
-    records = zip(state["optimizers"], own["optimizers"], training.numbers(local), strict=False)
-    for record, kept, numbers in records:
-        replace_entries(record["state"], numbers, kept["state"]["state"])
-
-
 def _first_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
     """The state in the first part, with this rank's excluded tensors, seeds and perhaps `extra`."""
     first = parts[min(parts)]
@@ -124,7 +110,7 @@ def _first_state(together: Collective, training: Training, parts: dict[int, Part
     if state["local"]:
         # A rank that wrote no part goes on from what it has.
         own = training.read(parts[together.rank]) if together.rank in parts else training.state()
-        _keep_own(state, own, state["local"], training)
+        training.keep_own(state, own, state["local"])
     if together.rank in drained and sorted([*parts, *drained]) == together.ranks:
         state["extra"] = drained[together.rank]
     elif sorted([*parts, *drained]) == together.ranks:

@@ -17,6 +17,7 @@ from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._part import Part
 from bluefog.torch._checkpoint._random import random_state, set_random_state
 from bluefog.torch._checkpoint._values import Wrapped
+from bluefog.torch._optimizer.broadcast import replace_entries
 from bluefog.torch._optimizer.registry import local_among, stepper_of
 from bluefog.torch._step.parameter_set import Models, as_models, local_tensors, parameters_of
 from bluefog.torch._tensors.contents import is_wrapper, numbers_of, parts_of
@@ -88,23 +89,23 @@ class Training:
         given = as_models(model)
         self._models = list(map(uncompiled, given))
         self._optimizers = _optimizers.as_optimizers(optimizer)
-        self._steppers = list(filter(None, map(stepper_of, self._optimizers)))
+        self.steppers = list(filter(None, map(stepper_of, self._optimizers)))
         own = {id(p): p for module in self._models for p in module.parameters()}
         held = {id(p): p for each in self._optimizers for p in parameters_of(each)}
         #: The optimizers' parameters that are in no model.
-        self._loose = [parameter for key, parameter in held.items() if key not in own]
+        self.loose = [parameter for key, parameter in held.items() if key not in own]
         devices = (parameter.device for parameter in (own | held).values())
         self.gpu = next((device for device in devices if device.type == "cuda"), None)
-        local = set(map(id, local_tensors([*given, *self._models]) | local_among(self._loose)))
+        local = set(map(id, local_tensors([*given, *self._models]) | local_among(self.loose)))
         entries = addressed(self._tensors(keep_vars=True)).items()
         #: The tensors that are each rank's own.
         self.local = [address for address, value in entries if id(value) in local]
         self.parameters = {a for a, v in entries if a[0] == "loose" or isinstance(v, nn.Parameter)}
-        self.attackers = max((it.algorithm.attackers for it in self._steppers), default=0)
+        self.attackers = max((it.algorithm.attackers for it in self.steppers), default=0)
 
     def _tensors(self, keep_vars: bool) -> State:
         models = [module.state_dict(keep_vars=keep_vars) for module in self._models]
-        return {"models": models, "loose": list(self._loose)}
+        return {"models": models, "loose": list(self.loose)}
 
     def _leaves(self) -> dict[Address, Tensor]:
         return {
@@ -113,16 +114,29 @@ class Training:
             if isinstance(value, Tensor) and not is_lazy(value) and value.is_leaf
         }
 
+    def forms(self) -> list[str]:
+        """A description of each tensor that all ranks have alike, and of each optimizer."""
+        tensors = addressed(self._tensors(keep_vars=True)).items()
+        return [
+            f"{spelled(address)} is "
+            + ("the rank's own" if address in self.local else "lazy" if is_lazy(it) else form(it))
+            for address, it in tensors
+        ] + [
+            f"optimizer {index} is a {type(it).__name__} with groups of "
+            f"{[len(group['params']) for group in it.param_groups]} parameters"
+            for index, it in enumerate(self._optimizers)
+        ]
+
     def settle(self) -> None:
         """Complete the exchanges in flight. All ranks have stopped stepping."""
-        for stepper in self._steppers:
+        for stepper in self.steppers:
             stepper.gossip.exchanges.raise_failure(wait=True)
             stepper.algorithm.settle(stepper.current)
 
     def state(self) -> State:
         """The state to save. It shares memory with the models and optimizers."""
         leaves = self._leaves().items()
-        weights = {p: w for it in self._steppers for p, w in it.algorithm.weights(it.current)}
+        weights = {p: w for it in self.steppers for p, w in it.algorithm.weights(it.current)}
         state = self._tensors(keep_vars=False)
         state["loose"] = list(map(_unwrapped, state["loose"]))
         for model in state["models"]:
@@ -137,13 +151,13 @@ class Training:
     def for_other_ranks(self) -> State:
         """The sections that only a load on other ranks reads. All ranks have stopped stepping."""
         shares = defaultdict(list)
-        for stepper in self._steppers:
+        for stepper in self.steppers:
             for parameter, *share in stepper.algorithm.shares(stepper.current):
                 shares[parameter].append(share)
         by_address = [[address, *it] for address, x in self._leaves().items() for it in shares[x]]
         return {"local": self.local, "shares": by_address, "attackers": self.attackers}
 
-    def numbers(self, addresses: Iterable[Address]) -> list[list[int]]:
+    def _numbers(self, addresses: Iterable[Address]) -> list[list[int]]:
         """For each optimizer, the numbers that these tensors have in its state."""
         entries = addressed(self._tensors(keep_vars=True))
         chosen = {id(entries.get(address)) for address in addresses}
@@ -151,6 +165,19 @@ class Training:
             [number for number, p in enumerate(parameters_of(optimizer)) if id(p) in chosen]
             for optimizer in self._optimizers
         ]
+
+    def keep_own(self, state: State, own: State, local: list[Address]) -> None:
+        """Put into `state` the `local` tensors of `own`, and their optimizers' state."""
+        saved, values = addressed(state), addressed(own)
+        for address in (it for it in local if it in saved or it in values):
+            place = state["loose"] if address[0] == "loose" else state["models"][address[1]]
+            if address in values:
+                place[address[-1]] = values[address]
+            elif address[0] == "models":
+                del place[address[-1]]
+        records = zip(state["optimizers"], own["optimizers"], self._numbers(local), strict=False)
+        for record, kept, numbers in records:
+            replace_entries(record["state"], numbers, kept["state"]["state"])
 
     def read(self, part: Part) -> State:
         with part.opened() as reader:
@@ -201,7 +228,7 @@ class Training:
             filled.update({name: _rewrapped(it, own.get(name)) for name, it in saved.items()})
             module.load_state_dict(filled)
         with torch.no_grad():
-            for parameter, saved in zip(self._loose, state["loose"], strict=True):
+            for parameter, saved in zip(self.loose, state["loose"], strict=True):
                 parameter.copy_(_rewrapped(saved, parameter))
         for address, leaf in self._leaves().items():
             gradient = state["gradients"].get(address)

@@ -1,6 +1,7 @@
 """Converts the arguments of `GossipOptimizer`, and checks that they are compatible."""
 
 from dataclasses import is_dataclass
+from functools import partial
 from itertools import takewhile
 from typing import SupportsIndex
 
@@ -14,6 +15,7 @@ from bluefog._arguments import as_count, by_name
 from bluefog._gossip.needs import STRICT, Drift, Needs, check_needs
 from bluefog._gossip.routing import Routing
 from bluefog.topology import Schedule, symmetric_exponential
+from bluefog.topology._family import Family, set_family
 from bluefog.torch.algorithms import ALGORITHMS, Algorithm
 from bluefog.torch.compression import COMPRESSIONS, Compression, as_compression
 
@@ -109,7 +111,19 @@ class Choices:
             return None
         schedule = self.algorithm.default_topology(size)
         is_unfit = Needs.STATIC in self._needs and not schedule.is_static
-        return symmetric_exponential(size) if is_unfit else schedule
+        schedule = symmetric_exponential(size) if is_unfit else schedule
+        # An algorithm's default may be of another family at another size.
+        set_family(schedule, Family("the default", partial(self.default_topology, given=None)))
+        return schedule
+
+    def facts(self) -> list[str]:
+        return [
+            f"the algorithm is {_described(self.algorithm)}",
+            f"the compression is {_described(self.compression)}",
+            f"an exchange follows {self.period} passes",
+            f"drift correction is {'on' if self.corrects_drift else 'off'}",
+            f"broadcast is {self.broadcast}",
+        ]
 
     def check(self, routing: Routing, parameters: list[Tensor]) -> list[str]:
         """Refuse what does not go together. Returns the facts that all ranks must share."""
@@ -123,13 +137,7 @@ class Choices:
                 f"compression={' or '.join(map(repr, fitting)) or None}, or "
                 "the default algorithm"
             )
-        facts = [
-            f"the algorithm is {_described(algorithm)}",
-            f"the compression is {_described(compression)}",
-            f"an exchange follows {self.period} passes",
-            f"drift correction is {'on' if self.corrects_drift else 'off'}",
-            f"broadcast is {self.broadcast}",
-        ]
+        facts = self.facts()
         if self._needs:
             check_needs(self.method, self._needs, routing, self.corrects_drift)
             facts.append(f"the topology has digest {routing.topology().digest()[:12]}")

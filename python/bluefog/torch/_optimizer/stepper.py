@@ -80,11 +80,14 @@ class Stepper:
         columns = state.columns(tensors).values() if state else ()
         tensors += [entry for column in columns for entry in column.values()]
         broadcast_parameters(self.group, tensors, self.group.lowest_rank(SETUP))
-        if self.algorithm.keeps_replicas:
-            self._alike = {p for p in parameters.candidates() if not is_lazy(p)}
+        self._note_alike()
+
+    def _note_alike(self) -> None:
+        if self.choices.broadcast and self.algorithm.keeps_replicas:
+            self._alike = {p for p in self.inner.parameters.candidates() if not is_lazy(p)}
 
     def _new_drift(self) -> DriftCorrection | None:
-        is_needed = self.choices.corrects_drift and self.group.size > 1
+        is_needed = self.choices.corrects_drift and (self.group.size > 1 or self.group.may_grow)
         return DriftCorrection(self.gossip, self.inner.plain) if is_needed else None
 
     def _new_step(self) -> Step:
@@ -105,9 +108,17 @@ class Stepper:
         self._reset()
         if self.inner.state:
             self.inner.state.forget_agreement()
-        if change is Change.MEMBERS:
+        if change in (Change.MEMBERS, Change.MEAN):
             self.gossip.membership = MembershipCheck()
         self.algorithm.on_change(self.current, change)
+
+    def go_on_from_mean(self) -> None:
+        """As `rewind`, but keeping the place in the schedule; see `Change.MEAN`."""
+        step, round = self.current, self.gossip.round
+        self.rewind(Change.MEAN)
+        self._note_alike()
+        self.gossip.round, self.current.earlier_passes = round, step.earlier_passes
+        self.current.backward_runs = step.backward_runs
 
     def restart(self) -> None:
         """Rewind after an abort, and drop the drift corrections, which may be half updated."""
@@ -123,13 +134,15 @@ class Stepper:
     def step(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> Any:
         """The whole of `optimizer.step()`."""
         self.group.check_open()
+        if self.group.survives:
+            self.group.check_may_step(self.gossip.name)
         if action := self.before_next_step:
             self.before_next_step = None
             action()
         step, drift = self.current, self.inner.drift
         step.begin(closure, arguments)
         try:
-            with silenced(), torch.no_grad(), self._following(), self.combiner.around_step(step):
+            with silenced(), torch.no_grad(), self.following(), self.combiner.around_step(step):
                 self.attach_hooks()
                 self.algorithm.step(step)
                 self._check_parameters(step)
@@ -168,13 +181,13 @@ class Stepper:
         if self.inner.drift:
             self.inner.drift.failure = None
 
-    def _following(self) -> AbstractContextManager[None]:
+    def following(self) -> AbstractContextManager[None]:
         """In the block, the inner optimizer's copies of the parameters change with them."""
         state = self.inner.state
         return state.following(self.current.parameters) if state else nullcontext()
 
     def synchronize(self) -> None:
-        with torch.no_grad(), self._following():
+        with torch.no_grad(), self.following():
             self.current.finish_combining()
         self.gossip.exchanges.raise_failure(wait=True)
 

@@ -59,8 +59,8 @@ class _OnWindows(Algorithm):
         self._windows.free()
 
     def on_change(self, step: Step, change: Change) -> None:
-        if change is Change.PARAMETERS:
-            self._windows.free()
+        if change in (Change.PARAMETERS, Change.MEAN):
+            self._windows.free(is_idle=change is Change.MEAN)
             step.windows(self._prefix)
             self._writes = Writes(is_resumed=True)
 

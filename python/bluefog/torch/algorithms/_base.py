@@ -22,6 +22,9 @@ class Change(Enum):
     MEMBERS = auto()
     #: All ranks have loaded a checkpoint's parameters. `load_state_dict` follows.
     PARAMETERS = auto()
+    #: `bf.steps` has given all ranks the mean of the parameters, in which `weights` and `shares`
+    #: have counted. Ranks may have left, and a newcomer has loaded a member's state.
+    MEAN = auto()
 
 
 class Algorithm(ABC):
@@ -80,7 +83,7 @@ class Algorithm(ABC):
         """Load what `state_dict` returned. The state may come from another algorithm."""
 
     def settle(self, step: Step) -> None:
-        """Apply the messages that have arrived. A checkpoint follows, and no rank is stepping."""
+        """Apply the messages that have arrived. No rank is stepping; a save or a mean follows."""
 
     def weights(self, step: Step) -> Iterable[tuple[Tensor, float]]:
         """How much this rank's parameters count in the mean over ranks, where that is not 1."""

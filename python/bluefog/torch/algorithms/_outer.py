@@ -10,7 +10,7 @@ from bluefog._arguments import as_count, as_number
 from bluefog._gossip.needs import Drift, Needs
 from bluefog.topology import Schedule, random_matching
 from bluefog.torch._step.step import Step
-from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.algorithms._base import Algorithm, Change
 from bluefog.torch.compression import Cast
 
 #: A first round of more steps than this also mixes x after steps 1, 2, 4, 8 and so on.
@@ -47,6 +47,11 @@ class _Outer(Algorithm):
         finally:
             for x, last in zip(xs, lasts, strict=True):
                 last.copy_(x)
+
+    def on_change(self, step: Step, change: Change) -> None:
+        # Taking the mean keeps the ranks' progress, so it must not move the anchors.
+        if change is Change.MEAN:
+            step.forget("last")
 
     def _warms_up(self, step: Step) -> bool:
         """Whether to mix early, so that a run that ends in its first round has still mixed."""

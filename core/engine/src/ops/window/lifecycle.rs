@@ -1,6 +1,6 @@
 //! The [`Window`] type: creating and freeing a window, and keeping a rank's calls on it in order.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bluefog_membership::{Rank, Scope};
 use bluefog_tensor::{Alias, Tensor};
@@ -38,7 +38,7 @@ impl Window {
             name: name.into(),
             form: Form::of(&tensor),
             len: tensor.region().len(),
-            home: OnceLock::new(),
+            home: Mutex::default(),
             state: Mutex::new(Contents {
                 published: tensor.region().share(),
                 tensor: tensor.into_region(),
@@ -59,10 +59,9 @@ impl Window {
             if !window.dtype().is_number() {
                 return Err(call.reject(format!("a window cannot hold {}", window.dtype())));
             }
-            let key = call
-                .key()
-                .filter(|&key| window.home.set((Arc::downgrade(call.context()), key)).is_ok());
+            let key = call.key().filter(|_| window.home.lock().is_none());
             let key = key.ok_or_else(|| call.reject("this window has been created before"))?;
+            *window.home.lock() = Some((Arc::downgrade(call.context()), key));
             let published = window.fetch(&call).await?;
             window.state.lock().published = published;
             if !zero_init {
@@ -77,6 +76,29 @@ impl Window {
             wait_for_all_members(&call).await?;
             scopeguard::ScopeGuard::into_inner(opening);
             Ok(None)
+        })
+        .collective(Scope::Working)
+    }
+
+    /// Collective, after an admission: the window becomes one with those that the newcomers have
+    /// created alone. The slots of the ranks `vacated` hold nothing until they are written.
+    pub fn reopen(&self, vacated: Vec<Rank>) -> Operation {
+        let window = self.0.clone();
+        Operation::new(window.signature(Kind::WinCreate), |call| async move {
+            let (_call_lock, earlier) = (window.call_lock.lock().await, window.key(&call)?);
+            let key = call.key().expect("a collective has a key");
+            let published = window.fetch(&call).await?;
+            {
+                let state = &mut *window.state.lock();
+                state.published = published;
+                let slots = state.slots.iter_mut().filter(|slot| vacated.contains(&slot.source));
+                slots.for_each(|slot| *slot = Slot::added(slot.source));
+            }
+            call.context().services.lock().insert(key, window.clone());
+            *window.home.lock() = Some((Arc::downgrade(call.context()), key));
+            let waited = wait_for_all_members(&call).await;
+            call.context().services.lock().remove(&earlier);
+            waited.map(|()| None)
         })
         .collective(Scope::Working)
     }

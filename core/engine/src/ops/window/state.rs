@@ -1,6 +1,6 @@
 //! One rank's part of a window: what its own calls and its neighbours' requests both act on.
 
-use std::sync::{OnceLock, Weak};
+use std::sync::Weak;
 
 use bluefog_membership::{Rank, View, ViewNumber};
 use bluefog_tensor::{Alias, DType, Region, Tensor};
@@ -18,7 +18,7 @@ pub(super) struct Contents {
     /// What neighbours fetch: the tensor itself, or its last copy on the host.
     pub published: Region,
     pub p: f64,
-    /// One is added for each rank that becomes a neighbour after a loss.
+    /// One is added for each rank that becomes a neighbour in a later view.
     pub slots: Vec<Slot>,
 }
 
@@ -27,7 +27,7 @@ pub(super) struct WindowState {
     pub form: Form,
     pub len: usize,
     /// Where the window is served, and under which key.
-    pub home: OnceLock<(Weak<RankContext>, Key)>,
+    pub home: Mutex<Option<(Weak<RankContext>, Key)>>,
     pub state: Mutex<Contents>,
     /// Held by this rank's current call.
     pub call_lock: AsyncMutex<()>,
@@ -65,15 +65,15 @@ impl WindowState {
     }
 
     pub fn close(&self) {
-        if let Some((context, key)) = self.home.get()
+        if let Some((context, key)) = self.home.lock().clone()
             && let Some(context) = context.upgrade()
         {
-            context.services.lock().remove(key);
+            context.services.lock().remove(&key);
         }
     }
 
     pub fn key(&self, call: &Call) -> Result<Key, Fault> {
-        let key = self.home.get().map(|home| home.1);
+        let key = self.home.lock().as_ref().map(|home| home.1);
         let key = key.filter(|key| call.context().services.lock().contains_key(key));
         key.ok_or_else(|| call.reject("the window has been freed, or was never created"))
     }
