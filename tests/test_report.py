@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -16,6 +17,7 @@ import torch
 
 import bluefog.torch as bf
 from bluefog.common.util import env
+from elastic.open_jobs import OpenJob, training
 from rank_programs import program
 
 AWKWARD = '</td><script>alert("a")</script> &amp; \\ \n <img src=x onerror=b()> \u00e9'
@@ -318,3 +320,26 @@ def test_the_consensus_distance_is_recorded(tmp_path):
         ours = [it["args"] for it in events if (it["name"], it["pid"]) == ("consensus", 0)]
         assert ours == [{"distance": distance} for distance in (4, 0, 0.25)]
         assert all(text in page.text for text in ("4.000e0 at", "not finite", "was 2.500e-1"))
+
+
+def test_arrivals_and_losses_are_shown_and_no_timeline_is_overwritten(tmp_path):
+    with OpenJob(tmp_path, training()) as job:
+        launcher = job.open("-np 2 --min-np 1 --max-np 3 --respawn 2 --timeline-filename t")
+        for count in 1, 2:
+            job.wait_for_members(0, 1)
+            job.signal(signal.SIGKILL, 1)
+            known = {it["pid"] for it in job.notes("step")}
+            for start in job.wait_for("start", count, is_newcomer=True):
+                job.wait_for("step", 1 if start["pid"] in known else 3, pid=start["pid"])
+        other = job.join(env={"BLUEFOG_TIMELINE": "t"})
+        job.wait_for_members(0, 1, 2)
+        assert [status for status, _ in job.finish(launcher, other)] == [0, 0]
+    page, events, notices = outputs(tmp_path)
+    lost = ["1", "Lost: rank 1 was killed by SIGKILL"]
+    changes = [lost, ["1", "Joined"]] * 2 + [["2", "Joined"]]
+    assert ([row[1:] for row in page.rows["members"]], notices) == (changes, [])
+    assert [[row[0], row[2]] for row in page.rows["losses"]] == [lost] * 2
+    assert [row[0] for row in page.rows["time"]] == list("01112")
+    assert all("unknown" not in row[-1] for row in page.rows["clocks"])
+    assert "3 came and 2 went" in page.text
+    assert len({event["pid"] for event in marks(events)}) == 5

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
@@ -21,7 +22,8 @@ import torch
 import bluefog.torch as bf
 
 def note(kind, **values):
-    with open(f"notes-{{os.getpid()}}", "a") as file:
+    values |= dict(host=os.uname().nodename, time=time.time())
+    with open(f"notes-{{os.getpid()}}-{{values['host']}}", "a") as file:
         print(json.dumps(dict(kind=kind, rank=bf.rank(), pid=os.getpid(), **values)), file=file)
 
 def pace():
@@ -85,8 +87,10 @@ class OpenJob(ExitStack):
 
     def start(self, launcher, code=None, env=None, folder=None):
         program = [*self.python, "-c", PRELUDE + textwrap.dedent(code or self.code)]
-        job = Job(folder or self.folder, program, env=self.env | (env or {}), launcher=launcher)
-        return self.enter_context(job)
+        return self.enter_context(self._new(folder or self.folder, launcher, program, env or {}))
+
+    def _new(self, folder, launcher, program, env):
+        return Job(folder, program, env=self.env | env, launcher=launcher)
 
     def bfrun(self, flags, **options):
         return self.start([BFRUN, *flags.split()], **options)
@@ -114,6 +118,9 @@ class OpenJob(ExitStack):
         counts = [len(self.notes("step", **values)) for values in wanted]
         for count, values in zip(counts, wanted, strict=True):
             self.wait_for("step", count + 1, **values)
+
+    def status(self):
+        return subprocess.check_output([BFRUN, "status", self.address], env=self.env, text=True)
 
     def pid_of(self, rank):
         return max(self.notes("step", rank=rank), key=lambda it: it["step"])["pid"]

@@ -2,10 +2,9 @@
 
 import re
 import signal
-import subprocess
 
 import pytest
-from bfrun_harness import BFRUN
+from bfrun_harness import wait_until
 
 from bluefog._group.admission import choose_donors
 from elastic.open_jobs import FRESH, OpenJob, ending, training
@@ -26,7 +25,7 @@ def test_newcomers_enter_at_the_jobs_step_with_its_state(tmp_path):
         first = job.open("-np 2 --min-np 1 --max-np 4")
         second = job.join(2)
         job.wait_for_members(0, 1, 2, 3)
-        status = subprocess.check_output([BFRUN, "status", job.address], env=job.env, text=True)
+        status = job.status()
         (code, errors), (other_code, _) = job.finish(first, second)
         assert (code, other_code) == (0, 0), errors
         first.assert_clean()
@@ -71,6 +70,7 @@ def test_one_that_differs_is_refused_and_the_job_goes_on(tmp_path):
             status, errors = ending(job.join(**options))
             assert status != 0
             assert cause in errors
+            wait_until(lambda: "newcomer" not in job.status())
             job.wait_for_members(0, 1)
         assert job.finish(first)[0][0] == 0
     job.assert_trained_together(0, 1)
@@ -105,6 +105,8 @@ def wrap(model, name):
     return bf.GossipOptimizer(inner, model, broadcast=name == "gradient_allreduce", **options)
 
 names = [*bf.algorithms.ALGORITHMS, *bf.compression.COMPRESSIONS]
+# Beside a robust algorithm, all means are trimmed ones.
+RATE or names.remove("clipped_gossip")
 models = [new_model() for _ in names]
 optimizers = list(map(wrap, models, names))
 for step in bf.steps(150, models, optimizers):
@@ -289,9 +291,7 @@ def test_a_newcomer_to_a_job_without_the_loop_never_trains(tmp_path):
     """
     with OpenJob(tmp_path, code) as job:
         first, second = job.open("-np 1 --min-np 1 --max-np 2"), job.join()
-        asking = [BFRUN, "status", job.address]
-        while b"newcomer" not in subprocess.check_output(asking, env=job.env):
-            assert second.process.poll() is None
+        wait_until(lambda: "newcomer" in job.status())
         (status, _), (other_status, errors) = job.finish(first, second)
     assert (status, other_status, len(job.notes("step"))) == (0, 0, 1)
     assert "the job has ended" in errors

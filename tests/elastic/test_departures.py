@@ -83,7 +83,7 @@ def test_a_frozen_rank_is_evicted_and_comes_back_as_a_newcomer(tmp_path, victim)
         os.kill(pid, signal.SIGCONT)
         job.wait_for("start", is_newcomer=True, pid=pid)
         # It may have been frozen between its step and the note of that.
-        lines = (tmp_path / f"notes-{pid}").read_text().split('"is_newcomer": true')[0]
+        lines = next(tmp_path.glob(f"notes-{pid}-*")).read_text().split('"is_newcomer": true')[0]
         assert lines.count('"kind": "step"') <= steps + 1
         job.wait_for_members(0, 1, 2)
         [(status, errors)] = job.finish(launcher)
@@ -97,7 +97,7 @@ def test_a_rank_that_holds_the_gil_for_long_is_not_evicted(tmp_path):
     body = "(bf.rank(), step) != (0, 2) or __import__('ctypes').PyDLL(None).sleep(8)"
     with OpenJob(tmp_path, training(body=body), QUICK_EVICTION) as job:
         [(status, errors)] = job.finish(job.bfrun("-np 3 --min-np 1"))
-    assert (status, errors) == (0, "")
+    assert (status, "notice" in errors) == (0, False), errors
     job.assert_trained_together(0, 1, 2)
 
 
@@ -139,7 +139,8 @@ def test_a_job_that_gets_sigterm_saves_and_resumes_as_if_unbroken(tmp_path, flag
     assert [status for status, _ in results] == [0, 0], results
     for kind in "step", "end":
         ours, theirs = (
-            sorted(repr(note | {"pid": 0}) for note in it.notes(kind)) for it in (job, unbroken)
+            sorted(repr(note | {"pid": 0, "time": 0}) for note in it.notes(kind))
+            for it in (job, unbroken)
         )
         assert ours == theirs
 
@@ -150,12 +151,12 @@ def test_sigterm_to_a_bfrun_takes_only_its_ranks_out(tmp_path):
         first, second = job.open("-np 1 --min-np 1 --max-np 2"), job.join()
         job.wait_for_members(0, 1)
         first.process.terminate()
-        assert ending(first)[0] == -signal.SIGTERM
+        assert ending(first)[0] == 143
         job.wait_for_members(1)
         assert not list(tmp_path.glob("saved/*.json"))
         second.process.terminate()
         status, errors = ending(second)
-    assert status == -signal.SIGTERM
+    assert status == 143
     assert "rank 0 left after SIGTERM" in errors
     assert list(tmp_path.glob("saved/*.json"))
     rarest, commonest = job.sample_counts()

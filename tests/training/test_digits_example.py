@@ -37,3 +37,13 @@ def test_the_survivors_of_a_loss_learn_them_too():
     assert "rank 1 now has the digits [0, 2, 4, 6, 8]" in run.stdout
     assert float(re.search(r"([\d.]+)%", run.stdout)[1]) > 90
     assert run.stderr.endswith("without 1 of 3 ranks: rank 0 was killed by SIGKILL\n")
+
+
+@pytest.mark.thorough
+def test_the_example_for_spot_machines(tmp_path):
+    example = [*python(), EXAMPLE.with_name("spot_digits.py"), "--checkpoint", tmp_path]
+    command = [BFRUN, "-np", "2", "--min-np", "1", "--max-np", "3", *example, "--pause", "0"]
+    run = subprocess.run([*command, "--steps", "150"], capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    assert "step 100: rank 1 of [0, 1] has" in run.stdout
+    assert float(re.search(r"([\d.]+)% on", run.stdout)[1]) > 90

@@ -100,30 +100,27 @@ fn compare(
         .then(|| Clock { offsets, uncertainty: Some(median(uncertainties.into_iter())) })
 }
 
-/// Each rank's clock, by Dijkstra's algorithm. Ranks that nothing ties to the lowest are still
+/// Each process's clock, by Dijkstra's algorithm. Those that nothing ties to the first are still
 /// aligned among themselves.
-pub fn align(all_samples: &BTreeMap<Rank, &ClockSamples>) -> BTreeMap<Rank, Clock> {
+pub fn align(processes: &[(Rank, &ClockSamples)]) -> Vec<Clock> {
     let mut clocks = BTreeMap::new();
-    for &root in all_samples.keys() {
+    for root in 0..processes.len() {
         let unmoved = Clock { offsets: Vec::new(), uncertainty: clocks.is_empty().then_some(0.0) };
         let mut queue = BTreeMap::from([((0, root), unmoved)]);
-        while let Some(((distance, rank), clock)) = queue.pop_first() {
-            if clocks.contains_key(&rank) {
+        while let Some(((distance, index), clock)) = queue.pop_first() {
+            if clocks.contains_key(&index) {
                 continue;
             }
-            let samples = all_samples[&rank];
-            for &peer in samples.by_peer.keys().filter(|peer| !clocks.contains_key(*peer)) {
-                let step =
-                    all_samples.get(&peer).and_then(|it| compare((peer, it), (rank, samples)));
-                if let Some(step) = step {
+            for peer in (0..processes.len()).filter(|peer| !clocks.contains_key(peer)) {
+                if let Some(step) = compare(processes[peer], processes[index]) {
                     let further = step.uncertainty.unwrap_or_default() as u64;
                     queue.insert((further.saturating_add(distance), peer), step.then(&clock));
                 }
             }
-            clocks.insert(rank, clock);
+            clocks.insert(index, clock);
         }
     }
-    clocks
+    clocks.into_values().collect()
 }
 
 #[cfg(test)]
@@ -152,7 +149,9 @@ mod tests {
         let read =
             |rank: Rank, time: f64| [0.0, 7e6, -3e8][rank] + time * [1.0, 1.0001, 0.99995][rank];
         let all_samples = all_samples(&["a", "b", "c"], read);
-        for (rank, clock) in align(&all_samples.iter().enumerate().collect()) {
+        for (rank, clock) in
+            align(&Vec::from_iter(all_samples.iter().enumerate())).iter().enumerate()
+        {
             for time in [2e6, 31e6, 58e6] {
                 let error = (clock.correct(read(rank, time)) - time).abs();
                 // Each hop may add its latency, and its drift in half a window.
@@ -167,8 +166,8 @@ mod tests {
     fn ranks_of_one_host_stay_as_they_are_and_unconnected_ones_are_marked() {
         let mut all_samples = all_samples(&["a", "a", "b"], |_, time| time);
         all_samples[2].by_peer.clear();
-        let clocks = align(&all_samples.iter().enumerate().collect());
-        let found: Vec<_> = clocks.values().map(|it| (it.offset(5e6), it.uncertainty)).collect();
+        let clocks = align(&Vec::from_iter(all_samples.iter().enumerate()));
+        let found: Vec<_> = clocks.iter().map(|it| (it.offset(5e6), it.uncertainty)).collect();
         assert_eq!(found, [(0.0, Some(0.0)), (0.0, Some(0.0)), (0.0, None)]);
     }
 }

@@ -17,7 +17,7 @@ const OPENING: u64 = 4096;
 /// With a number, the folder of a restart's timelines.
 const RESTART: &str = "restart";
 
-/// One rank's timeline.
+/// One process's timeline.
 pub struct Source {
     pub path: PathBuf,
     pub header: Header,
@@ -43,6 +43,12 @@ impl Source {
         }))
     }
 
+    /// Whether its process came to a job that was running.
+    pub fn is_of_newcomer(&self) -> bool {
+        let stem = self.path.file_stem().map(OsStr::to_string_lossy).unwrap_or_default();
+        without_tag(&stem) != stem
+    }
+
     /// Visits each event with its time. Returns how many lines were damaged.
     pub fn read(&self, mut visit: impl FnMut(f64, Event) -> io::Result<()>) -> io::Result<usize> {
         let mut reader = BufReader::with_capacity(1 << 16, File::open(&self.path)?.take(self.len));
@@ -64,7 +70,7 @@ pub fn is_timeline(path: &Path) -> bool {
 }
 
 pub struct Found {
-    /// At least one, in order of rank.
+    /// At least one, in order of rank, and then of start.
     pub sources: Vec<Source>,
     /// Which files were left out, and why.
     pub notices: Vec<String>,
@@ -102,19 +108,28 @@ pub fn find(prefix: &OsStr) -> Result<Found, ReportError> {
         return Err(ReportError::NothingFound { prefix: prefix.into(), notices });
     };
     let (id, size) = (latest.header.job.clone(), latest.header.size);
-    for other in sources.extract_if(.., |it| it.header.job != id || it.header.size != size) {
+    // A job that can grow always has a name.
+    let is_other = |it: &mut Source| it.header.job != id || id.is_empty() && it.header.size != size;
+    for other in sources.extract_if(.., is_other) {
         leave_out(&other.path, "an earlier job wrote it");
     }
+    sources.sort_by(|a, b| a.header.rank.cmp(&b.header.rank).then(a.start.total_cmp(&b.start)));
     Ok(Found { sources, notices })
 }
 
-/// The files that are named `<prefix><rank>.json`, in order of rank.
+fn without_tag(stem: &str) -> &str {
+    let is_tagged = |(_, tag): &(_, &str)| tag.len() == 8 && u32::from_str_radix(tag, 16).is_ok();
+    stem.rsplit_once('.').filter(is_tagged).map_or(stem, |it| it.0)
+}
+
+/// The files that are named `<prefix><rank>.json`, or for a newcomer `<prefix><rank>.<tag>.json`.
 fn numbered(prefix: &OsStr) -> Result<Vec<(Rank, PathBuf)>, ReportError> {
     let (folder, stem) = split(prefix);
     let rank_of = |name: &OsStr| {
-        let digits = name.as_bytes().strip_prefix(stem.as_bytes())?.strip_suffix(b".json")?;
-        let rank: u16 = str::from_utf8(digits).ok()?.parse().ok()?;
-        (rank.to_string().as_bytes() == digits).then_some(Rank::from(rank))
+        let middle = name.as_bytes().strip_prefix(stem.as_bytes())?.strip_suffix(b".json")?;
+        let digits = without_tag(str::from_utf8(middle).ok()?);
+        let rank: u16 = digits.parse().ok()?;
+        (rank.to_string() == digits).then_some(Rank::from(rank))
     };
     let names = names_in(folder)?.into_iter();
     let mut files: Vec<_> = names.filter_map(|it| Some((rank_of(&it)?, folder.join(it)))).collect();

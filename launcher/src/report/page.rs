@@ -1,8 +1,6 @@
 //! The HTML page. It has no script and loads nothing, and maud escapes all text that goes into it.
 
-use std::collections::BTreeSet;
-
-use bluefog_trace::{Ending, Rank};
+use bluefog_trace::Ending;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
@@ -32,6 +30,7 @@ pub fn render(title: &str, summary: &Summary) -> Markup {
                 h1 { (title) small { (summary.overview()) } }
                 p #verdict { (summary.verdict()) }
                 @for notice in &summary.notices { p.notice { (notice) } }
+                (membership(summary))
                 (endings(summary))
                 (time(summary))
                 div.columns { (traffic(summary)) (waits(summary)) }
@@ -44,28 +43,52 @@ pub fn render(title: &str, summary: &Summary) -> Markup {
 }
 
 fn endings(summary: &Summary) -> Markup {
-    let losses = summary.losses();
-    let is_odd = |rank: &&Rank| summary.members[*rank].record.ending != Some(Ending::Finished);
-    let ranks: BTreeSet<_> = summary.members.keys().filter(is_odd).chain(losses.keys()).collect();
+    let losses = summary.changes.iter().filter_map(|it| Some((it, it.loss.as_ref()?)));
+    let mut rows = Vec::from_iter(losses.map(|(it, reason)| {
+        (it.rank, it.time, html! { td.lost { "Lost: " (reason) } }, summary.member_lost_in(it))
+    }));
+    for member in summary.members.iter().filter(|it| it.record.ending != Some(Ending::Finished)) {
+        let cause = match member.record.ending {
+            Some(_) => "It raised an exception, or exited with an error code.",
+            None => "Its timeline stops: it was killed, or is still running.",
+        };
+        if !rows.iter().any(|row| row.3.is_some_and(|lost| std::ptr::eq(lost, member))) {
+            let end = summary.since_start(member, member.record.end);
+            rows.push((member.rank, end, html! { td { (cause) } }, Some(member)));
+        }
+    }
+    rows.sort_by_key(|row| row.0);
     html! {
-        @if ranks.is_empty() { p { "No rank is known to have been lost." } } @else {
+        @if rows.is_empty() { p { "No rank is known to have been lost." } } @else {
             section #losses {
                 h2 { "Ranks that did not finish" }
                 table.prose {
                     tr { th { "Rank" } th { "At" } th { "What happened" } th { "Unfinished" } }
-                    @for rank in ranks {
-                        @let member = summary.members.get(rank);
-                        @let end = member.map_or(0.0, |it| summary.since_start(it, it.record.end));
-                        @let (time, cause) = match member.and_then(|it| it.record.ending) {
-                            Some(Ending::Failed) => (end, "It raised an exception, or exited with an error code."),
-                            _ => (end, "Its timeline stops: it was killed, or is still running."),
-                        };
+                    @for (rank, time, cause, member) in rows {
                         tr {
-                            td { (rank) }
-                            @if let Some(&(time, reason)) = losses.get(rank) {
-                                td { (duration(time)) } td.lost { "Lost: " (reason) }
-                            } @else { td { (duration(time)) } td { (cause) } }
+                            td { (rank) } td { (duration(time)) } (cause)
                             td { @if let Some(member) = member { (unfinished(&member.record)) } }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Only for a job that has had newcomers. For any other, `endings` says all.
+fn membership(summary: &Summary) -> Markup {
+    html! {
+        @if summary.changes.iter().any(|it| it.loss.is_none()) {
+            section #members {
+                h2 { "Arrivals and losses" }
+                table.prose {
+                    tr { th { "At" } th { "Rank" } th { "What happened" } }
+                    @for change in &summary.changes {
+                        tr {
+                            td { (duration(change.time)) } td { (change.rank) }
+                            @if let Some(reason) = &change.loss { td.lost { "Lost: " (reason) } }
+                            @else { td { "Joined" } }
                         }
                     }
                 }
@@ -101,12 +124,12 @@ fn time(summary: &Summary) -> Markup {
                     @for phase in PHASES { th.phase { i class=(phase) {} (phase) } }
                     th { "Calls" }
                 }
-                @for (&rank, member) in &summary.members {
+                @for member in &summary.members {
                     @let Record { phases, stretches, calls, .. } = &member.record;
                     @let aligned = stretches.iter().map(|it| (summary.since_start(member, it.0), it.1));
                     @let total = phases.iter().sum::<f64>().max(1.0);
-                    tr.slowest[slowest == Some(rank)] {
-                        td { (rank) }
+                    tr.slowest[slowest == Some(member.rank)] {
+                        td { (member.rank) }
                         td { (charts::strip(aligned, summary.length)) }
                         @for &time in phases {
                             td { (duration(time)) " " small { (format!("{:.0}%", 100.0 * time / total)) } }
@@ -120,8 +143,8 @@ fn time(summary: &Summary) -> Markup {
 }
 
 fn traffic(summary: &Summary) -> Markup {
-    let (losses, slowest) = (summary.losses(), summary.slowest().map(|it| it.0));
-    let class = |rank| match losses.contains_key(&rank) {
+    let slowest = summary.slowest().map(|it| it.0);
+    let class = |rank| match summary.is_lost(rank) {
         true => "lost",
         false if slowest == Some(rank) => "slowest",
         false => "",
@@ -212,9 +235,9 @@ fn clocks(summary: &Summary) -> Markup {
             h2 { "Clocks" }
             table.prose {
                 tr { th { "Rank" } th { "Host" } th { "Moved at the start" } th { "At the end" } th { "Within" } }
-                @for (rank, member) in &summary.members {
+                @for member in &summary.members {
                     tr {
-                        td { (rank) }
+                        td { (member.rank) }
                         td { bdi { (member.source.header.host) } }
                         @for time in [member.source.start, member.record.end] {
                             td { (duration(member.clock.offset(time))) }

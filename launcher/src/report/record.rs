@@ -20,6 +20,15 @@ pub fn phases(counters: &Counters) -> Phases {
 /// An activity's name, and that of its tensor.
 pub type Label = (String, String);
 
+/// A rank has come or gone.
+#[derive(Clone)]
+pub struct Change {
+    pub time: f64,
+    pub rank: Rank,
+    /// Why it was lost. `None` for an arrival.
+    pub loss: Option<String>,
+}
+
 #[derive(Default)]
 pub struct Peer {
     pub sent: u64,
@@ -56,8 +65,8 @@ pub struct Record {
     pub stretches: Vec<(f64, Phases)>,
     pub peers: BTreeMap<Rank, Peer>,
     pub clock_samples: ClockSamples,
-    /// When it heard of each loss, the lost rank, and the reason.
-    pub losses: Vec<(f64, Rank, String)>,
+    /// The arrivals and losses, each with the time at which it heard of that.
+    pub changes: Vec<Change>,
     pub consensus: Vec<(f64, Option<f64>)>,
     pub activities: HashMap<Label, Total>,
     /// The activities that have not ended, in the order in which they began, and when they did.
@@ -79,7 +88,6 @@ impl Record {
             }
             Ok(())
         })?;
-        record.peers.retain(|&peer, _| peer < source.header.size);
         Ok(record)
     }
 
@@ -109,6 +117,8 @@ impl Record {
             let sample = ClockSample { opened: time - opened, agreed: time - agreed };
             self.clock_samples.by_peer.entry(rank).or_default().insert(id, sample);
         }
-        self.losses.extend(sample.losses.into_iter().map(|(rank, reason)| (time, rank, reason)));
+        let arrivals = sample.arrivals.into_iter().map(|rank| (rank, None));
+        let changes = arrivals.chain(sample.losses.into_iter().map(|it| (it.0, Some(it.1))));
+        self.changes.extend(changes.map(|(rank, loss)| Change { time, rank, loss }));
     }
 }

@@ -8,14 +8,16 @@ use super::clocks::{Clock, align};
 use super::error::ReportError;
 use super::figures::{duration, size};
 use super::files::{Found, Source};
-use super::record::{Label, Record, Total};
+use super::record::{Change, Label, Record, Total};
+use crate::values::MAX_RANKS;
 use crate::words::{counted, listed};
 
 /// A value for each directed pair of ranks that has one above zero.
 pub type Edges = BTreeMap<(Rank, Rank), f64>;
 
-/// A rank whose timeline was found.
+/// A process whose timeline was found. Several may have had one rank, one after another.
 pub struct Member {
+    pub rank: Rank,
     pub source: Source,
     pub record: Record,
     pub clock: Clock,
@@ -23,7 +25,10 @@ pub struct Member {
 
 pub struct Summary {
     pub size: usize,
-    pub members: BTreeMap<Rank, Member>,
+    /// In order of rank, and then of start.
+    pub members: Vec<Member>,
+    /// In order, and timed from the run's start.
+    pub changes: Vec<Change>,
     /// In microseconds since the Unix epoch, by the lowest rank's clock.
     pub start: f64,
     pub length: f64,
@@ -37,7 +42,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn read(Found { sources, mut notices }: Found) -> Result<Self, ReportError> {
-        let (size, mut members) = (sources[0].header.size, BTreeMap::new());
+        let mut members = Vec::new();
         for file in sources {
             let record = Record::read(&file)
                 .map_err(|source| ReportError::Unreadable { path: file.path.clone(), source })?;
@@ -45,24 +50,37 @@ impl Summary {
                 let lines = counted(record.damaged_lines, "damaged line");
                 notices.push(format!("{} is read without {lines}", file.path.display()));
             }
-            members
-                .insert(file.header.rank, Member { source: file, record, clock: Clock::default() });
+            members.push(Member {
+                rank: file.header.rank,
+                source: file,
+                record,
+                clock: Clock::default(),
+            });
         }
-        let missing: Vec<_> = (0..size).filter(|rank| !members.contains_key(rank)).collect();
+        let sizes = members.iter().flat_map(|it| {
+            let changed =
+                it.record.changes.iter().filter(|it| it.loss.is_none() && it.rank < MAX_RANKS);
+            changed.map(|it| it.rank + 1).chain([it.source.header.size])
+        });
+        let size = sizes.max().unwrap_or(0);
+        members.iter_mut().for_each(|it| it.record.peers.retain(|&peer, _| peer < size));
+        let missing =
+            Vec::from_iter((0..size).filter(|&rank| members.iter().all(|it| it.rank != rank)));
         if !missing.is_empty() {
             let (s, ranks) = (if missing.len() > 1 { "s" } else { "" }, listed(&missing, ", "));
             let why = "each rank writes on its own host";
             notices.push(format!("there is no timeline of rank{s} {ranks}; {why}"));
         }
         let clocks =
-            align(&members.iter().map(|(&rank, it)| (rank, &it.record.clock_samples)).collect());
-        members.values_mut().zip(clocks.into_values()).for_each(|(it, clock)| it.clock = clock);
-        let starts = members.values().map(|it| it.clock.correct(it.source.start));
-        let ends = members.values().map(|it| it.clock.correct(it.record.end));
+            align(&Vec::from_iter(members.iter().map(|it| (it.rank, &it.record.clock_samples))));
+        members.iter_mut().zip(clocks).for_each(|(it, clock)| it.clock = clock);
+        let starts = members.iter().map(|it| it.clock.correct(it.source.start));
+        let ends = members.iter().map(|it| it.clock.correct(it.record.end));
         let start = starts.fold(f64::MAX, f64::min);
         let length = ends.fold(start + 1.0, f64::max) - start;
         let (bytes, waits) = edges(&members);
-        Ok(Self { size, members, start, length, bytes, waits, notices })
+        let changes = changes(&members, start);
+        Ok(Self { size, members, changes, start, length, bytes, waits, notices })
     }
 
     /// How far into the run a member's own time is.
@@ -71,10 +89,15 @@ impl Summary {
     }
 
     pub fn overview(&self) -> String {
-        let events = self.members.values().map(|it| it.record.events).sum();
+        let events = self.members.iter().map(|it| it.record.events).sum();
         let (ranks, events) = (counted(self.size, "rank"), counted(events, "event"));
         let (length, bytes) = (duration(self.length), size(self.bytes.values().sum()));
-        format!("{ranks}, {length}, {events}, {bytes} sent")
+        let arrivals = self.changes.iter().filter(|it| it.loss.is_none()).count();
+        let changes = match arrivals {
+            0 => String::new(),
+            _ => format!("; {arrivals} came and {} went", self.changes.len() - arrivals),
+        };
+        format!("{ranks}, {length}, {events}, {bytes} sent{changes}")
     }
 
     /// The rank that held the others up longest, beyond what it waited itself; the sum of their
@@ -98,7 +121,7 @@ impl Summary {
         let Some((rank, caused, own)) = self.slowest() else {
             return "No rank kept the others waiting.".into();
         };
-        let own = match self.members.contains_key(&rank) {
+        let own = match self.members.iter().any(|it| it.rank == rank) {
             true => format!(", and it waited {} for them", duration(own)),
             false => ". It has no timeline, and may only have passed a delay on".into(),
         };
@@ -106,22 +129,28 @@ impl Summary {
         format!("The slowest is rank {rank}: the others waited {caused} for it in all{own}.")
     }
 
-    /// For each lost rank, when the first other noted that, and the reason.
-    pub fn losses(&self) -> BTreeMap<Rank, (f64, &str)> {
-        let mut losses = BTreeMap::new();
-        for member in self.members.values() {
-            for (time, rank, reason) in &member.record.losses {
-                let time = self.since_start(member, *time);
-                let first = losses.entry(*rank).or_insert((time, reason.as_str()));
-                first.0 = first.0.min(time);
-            }
-        }
-        losses
+    /// The process that a loss is about, if its timeline was found.
+    pub fn member_lost_in(&self, loss: &Change) -> Option<&Member> {
+        // Its successor may have started before the loss was noted, but was admitted only after.
+        let entry = |member: &Member| {
+            let first = member.record.changes.first();
+            let own = first.filter(|it| it.loss.is_none() && member.source.is_of_newcomer());
+            own.map(|it| self.since_start(member, it.time))
+        };
+        let was_member = |it: &&Member| {
+            entry(it).map_or(!it.source.is_of_newcomer(), |entry| entry <= loss.time)
+        };
+        self.members.iter().filter(|it| it.rank == loss.rank).rfind(was_member)
+    }
+
+    /// Whether the last news of a rank is that it was lost.
+    pub fn is_lost(&self, rank: Rank) -> bool {
+        self.changes.iter().rfind(|it| it.rank == rank).is_some_and(|it| it.loss.is_some())
     }
 
     /// All ranks get the same distances, so these are of the one that has the most.
     pub fn consensus(&self) -> Vec<(f64, Option<f64>)> {
-        let fullest = self.members.values().rev().max_by_key(|it| it.record.consensus.len());
+        let fullest = self.members.iter().rev().max_by_key(|it| it.record.consensus.len());
         let points = fullest.into_iter().flat_map(|member| {
             let own = member.record.consensus.iter();
             own.map(move |&(time, distance)| (self.since_start(member, time), distance))
@@ -132,7 +161,7 @@ impl Summary {
     /// Over all ranks, the longest in total first.
     pub fn activities(&self) -> Vec<(&Label, Total)> {
         let mut totals: HashMap<_, Total> = HashMap::new();
-        for (label, total) in self.members.values().flat_map(|it| &it.record.activities) {
+        for (label, total) in self.members.iter().flat_map(|it| &it.record.activities) {
             totals.entry(label).or_default().add(*total);
         }
         let mut totals = Vec::from_iter(totals);
@@ -141,20 +170,35 @@ impl Summary {
     }
 }
 
+/// Each arrival and loss once, as of the first member that noted it. A rank's two kinds alternate.
+fn changes(members: &[Member], start: f64) -> Vec<Change> {
+    let noted = members.iter().flat_map(|member| {
+        let own = member.record.changes.iter().cloned();
+        own.map(|it| Change { time: member.clock.correct(it.time) - start, ..it })
+    });
+    let (mut changes, mut is_lost) = (Vec::from_iter(noted), HashMap::new());
+    changes.sort_by(|a, b| a.time.total_cmp(&b.time));
+    changes.retain(|it| is_lost.insert(it.rank, it.loss.is_some()) != Some(it.loss.is_some()));
+    changes
+}
+
 /// Both ends count an edge's bytes. The larger count stands, since either file may be cut short.
-fn edges(members: &BTreeMap<Rank, Member>) -> (Edges, Edges) {
-    let (mut bytes, mut waits) = (Edges::new(), Edges::new());
-    let raise = |edges: &mut Edges, edge: (Rank, Rank), value: f64| {
+fn edges(members: &[Member]) -> (Edges, Edges) {
+    let [mut sent, mut received, mut waits] = [(); 3].map(|()| Edges::new());
+    let add = |edges: &mut Edges, edge: (Rank, Rank), value: f64| {
         if value > 0.0 && edge.0 != edge.1 {
-            edges.entry(edge).and_modify(|it| *it = it.max(value)).or_insert(value);
+            *edges.entry(edge).or_default() += value;
         }
     };
-    for (&rank, member) in members {
-        for (&other, peer) in &member.record.peers {
-            raise(&mut bytes, (rank, other), peer.sent as f64);
-            raise(&mut bytes, (other, rank), peer.received as f64);
-            raise(&mut waits, (rank, other), peer.waited);
+    for &Member { rank, ref record, .. } in members {
+        for (&other, peer) in &record.peers {
+            add(&mut sent, (rank, other), peer.sent as f64);
+            add(&mut received, (other, rank), peer.received as f64);
+            add(&mut waits, (rank, other), peer.waited);
         }
     }
-    (bytes, waits)
+    for (edge, value) in received {
+        sent.entry(edge).and_modify(|it| *it = it.max(value)).or_insert(value);
+    }
+    (sent, waits)
 }

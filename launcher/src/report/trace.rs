@@ -2,23 +2,23 @@
 
 use std::io::{self, Write};
 
-use bluefog_trace::{Consensus, Counters, Event, Mark, Rank};
+use bluefog_trace::{Consensus, Counters, Event, Mark};
 use serde_json::{Value, json, to_writer};
 
-use super::record::{PHASES, phases};
+use super::record::{Change, PHASES, phases};
 use super::summary::Summary;
 
 struct Writer<W> {
     out: W,
     /// What goes before the next event.
     separator: &'static str,
-    rank: Rank,
+    pid: usize,
 }
 
 impl<W: Write> Writer<W> {
     /// `place` holds the fields, each with its comma, that say where in a rank to show the event.
     fn put(&mut self, ph: char, name: &str, ts: f64, place: &str, args: Value) -> io::Result<()> {
-        let (separator, pid) = (std::mem::replace(&mut self.separator, ",\n"), self.rank);
+        let (separator, pid) = (std::mem::replace(&mut self.separator, ",\n"), self.pid);
         write!(self.out, r#"{separator}{{"ph":"{ph}","name":"#)?;
         to_writer(&mut self.out, name)?;
         self.out.write_all(br#","cat":"bluefog","ts":"#)?;
@@ -49,9 +49,13 @@ impl<W: Write> Writer<W> {
 
 pub fn write(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
     write!(out, r#"{{"otherData":{{"unix_start_us":"{:.0}"}},"traceEvents":["#, summary.start)?;
-    let mut writer = Writer { out, separator: "\n", rank: 0 };
-    for (&rank, member) in &summary.members {
-        writer.rank = rank;
+    let mut writer = Writer { out, separator: "\n", pid: 0 };
+    for (index, member) in summary.members.iter().enumerate() {
+        // A process that takes over a rank needs a track of its own, or its calls would seem to lie
+        // inside those that the earlier one left unfinished.
+        let rank = member.rank;
+        let is_first = index == 0 || summary.members[index - 1].rank != rank;
+        writer.pid = if is_first { rank } else { summary.size + index };
         let name = json!({"name": format!("rank {rank} on {}", member.source.header.host)});
         writer.put('M', "process_name", 0.0, "", name)?;
         writer.put('M', "process_sort_index", 0.0, "", json!({"sort_index": rank}))?;
@@ -67,10 +71,13 @@ pub fn write(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
             }
         })?;
     }
-    for (rank, (time, reason)) in summary.losses() {
-        writer.rank = rank;
-        let (name, arguments) = (format!("rank {rank} is lost"), json!({"reason": reason}));
-        writer.put('i', &name, time, r#""s":"g","#, arguments)?; // A line across all ranks.
+    for Change { time, rank, loss } in &summary.changes {
+        writer.pid = *rank;
+        let (name, arguments) = match loss {
+            Some(reason) => (format!("rank {rank} is lost"), json!({"reason": reason})),
+            None => (format!("rank {rank} has joined"), json!({})),
+        };
+        writer.put('i', &name, *time, r#""s":"g","#, arguments)?; // A line across all ranks.
     }
     writer.out.write_all(b"\n]}\n")
 }

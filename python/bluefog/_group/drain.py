@@ -97,6 +97,8 @@ class Draining(Objects):
 
     def meet(self, note: T) -> dict[int, T]:
         """Wait until all ranks have called this and have no call in flight. Gives their notes."""
+        # A slower rank must not end its step without the ranks that have begun to drain.
+        self.job.run(Operation.barrier(), None)
         return {rank: it.note for rank, it in self._meet(_Arrival({}, note=note))[1].items()}
 
     def from_furthest(self, progress: Mapping[int, Any], copy: Callable[[int], None]) -> None:
