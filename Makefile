@@ -42,7 +42,7 @@ test-cluster: build
 
 SEEDS ?= 0..100000
 test-seeds: build
-	SEEDS=$(SEEDS) $(CARGO) test --locked --release -p bluefog-core --test chaos -- --nocapture
+	SEEDS=$(SEEDS) $(CARGO) test --locked --release -p bluefog-core --test chaos --test churn -- --nocapture
 
 # Needs what test-cluster does.
 ROUNDS ?= 100

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use bluefog_membership::{Address, Incarnation};
-use bluefog_tcp::{Connection, Poller, Secret, Tls};
+use bluefog_tcp::{Connection, Poller, Secret, Tls, is_other_secret, version};
 use serde::de::DeserializeOwned;
 
 use crate::messages::{
-    Answer, Frame, Hello, MAX_FRAME, Refusal, Request, Status, Welcome, encoded, version,
+    Answer, Frame, Hello, MAX_FRAME, Refusal, Request, Status, Welcome, encoded,
 };
 use crate::network::REPLY;
 
@@ -32,10 +32,7 @@ pub enum ClientError {
 
 impl From<io::Error> for ClientError {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::PermissionDenied if error.raw_os_error().is_none() => Self::OtherSecret,
-            _ => Self::Unreachable(error),
-        }
+        if is_other_secret(&error) { Self::OtherSecret } else { Self::Unreachable(error) }
     }
 }
 

@@ -17,8 +17,8 @@ const CANDIDACY: Duration = Duration::from_millis(250);
 
 type Change = ChangeMembers<Incarnation, EmptyNode>;
 
-/// The removals that are due, for a node that has led with a majority for the time `led`.
-pub(crate) fn removals(shared: &Shared, knowledge: &Knowledge, led: Duration) -> Vec<Command> {
+/// The removals that are due, for a node that leads with a majority.
+pub(crate) fn removals(shared: &Shared, knowledge: &Knowledge) -> Vec<Command> {
     let removal = |&Process { incarnation: by, rank, .. }: &Process| {
         let &(last_heard, progress) = knowledge.heard.get(&by).filter(|_| by != shared.own)?;
         let (departure, reason) = match knowledge.deaths.get(&by) {
@@ -26,8 +26,7 @@ pub(crate) fn removals(shared: &Shared, knowledge: &Knowledge, led: Duration) ->
             Some(None) if knowledge.mourned[&by].elapsed() >= REASON => {
                 (Departure::Died, format!("rank {rank} has died"))
             }
-            // A node that has only just got a majority may have been the one that was cut off.
-            None if last_heard.elapsed() > shared.times.eviction && led > shared.times.election => {
+            None if shared.is_overdue(knowledge, by) => {
                 let seconds = last_heard.elapsed().as_secs_f32();
                 let sign = format!("it gave no sign of life for {seconds:.1} s");
                 (Departure::Evicted, format!("rank {rank} froze or was cut off: {sign}"))

@@ -13,6 +13,7 @@
 //! | `serve.rs` | Answers requests |
 //! | `node.rs` | The thread, and its owner's handle |
 //! | `client.rs` | Asks a job for its status, or for a rank |
+//! | `simulated.rs` | A log without Raft or sockets, whose faults come from a seed |
 #![forbid(unsafe_code)]
 
 mod client;
@@ -25,6 +26,7 @@ mod raft;
 mod recovery;
 mod serve;
 mod shared;
+pub mod simulated;
 mod sockets;
 mod store;
 #[cfg(test)]

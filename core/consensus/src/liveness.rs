@@ -106,13 +106,16 @@ pub(crate) fn on_ping(
     deaths: Deaths,
 ) -> Pong {
     let knowledge = &mut *shared.lock();
+    // Its removal may be in the log already, so it must get no lease.
+    let is_too_late = shared.is_overdue(knowledge, from);
     if knowledge.state.process(from).is_some() {
-        knowledge.heard.insert(from, (Instant::now(), Some(progress)));
+        knowledge.heard.extend((!is_too_late).then(|| (from, (Instant::now(), Some(progress)))));
         note_deaths(shared, knowledge, deaths);
     } else if knowledge.state.version >= version {
         return Pong::Gone;
     }
-    Pong::Alive { has_majority: shared.has_majority(knowledge), deaths: knowledge.deaths.clone() }
+    let has_majority = shared.has_majority(knowledge) && !is_too_late;
+    Pong::Alive { has_majority, deaths: knowledge.deaths.clone() }
 }
 
 /// A lifeline has shown that the process has ended.

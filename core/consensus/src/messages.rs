@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bluefog_membership::{Address, Command, Incarnation, Position, State};
-use bluefog_tcp::{PROTOCOL, Secret};
+use bluefog_tcp::Secret;
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
@@ -17,10 +17,6 @@ use crate::store::Data;
 /// The longest frame. The longest message is a briefing, in which JSON takes up to four characters
 /// for each byte.
 pub(crate) const MAX_FRAME: usize = 32 << 20;
-
-pub(crate) fn version() -> String {
-    format!("{} (protocol {PROTOCOL})", env!("CARGO_PKG_VERSION"))
-}
 
 pub(crate) fn encoded(message: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(message).expect("its keys are numbers or strings")

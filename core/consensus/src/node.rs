@@ -44,7 +44,7 @@ pub struct Setup {
 /// A handle on a running node. The node lasts until [`stop`](Self::stop), or the process's end.
 #[derive(Clone)]
 pub struct Node {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     runtime: tokio::runtime::Handle,
     is_stopped: Arc<AtomicBool>,
 }
@@ -85,7 +85,7 @@ impl Node {
         let shared = &self.shared;
         let [mut removing, mut updating, mut electing, mut recovering] =
             [(); 4].map(|()| Duty(None));
-        let (mut leads_since, mut last_leader) = (None, None);
+        let mut last_leader = None;
         while !self.is_stopped.load(Ordering::Relaxed) {
             let now = Instant::now();
             liveness::turn(shared, patience, now);
@@ -95,9 +95,10 @@ impl Node {
                 if std::mem::replace(&mut last_leader, knowledge.leader()) != last_leader {
                     knowledge.next_ping = now;
                 }
-                leads_since = shared.has_majority(knowledge).then(|| leads_since.unwrap_or(now));
-                if let Some(since) = leads_since {
-                    let removals = leader::removals(shared, knowledge, now - since);
+                knowledge.leads_since =
+                    shared.has_majority(knowledge).then(|| knowledge.leads_since.unwrap_or(now));
+                if knowledge.leads_since.is_some() {
+                    let removals = leader::removals(shared, knowledge);
                     removing.start(shared, async move |it| {
                         join_all(removals.into_iter().map(|removal| it.write(removal))).await;
                     });

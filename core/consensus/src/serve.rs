@@ -1,9 +1,10 @@
 //! Answers the requests of other nodes and of clients.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bluefog_membership::{Command, Incarnation};
+use bluefog_membership::{Address, Command, Incarnation};
 use openraft::raft::StreamAppendResult;
 use serde_json::{Value, json};
 
@@ -34,11 +35,8 @@ pub(crate) async fn serve(
         (Request::Seal { era, deaths }, Some(from)) => {
             json!(recovery::seal(shared, from, era, deaths).await)
         }
-        (Request::Join { incarnation: by, address, dialled }, _) => {
-            json!(
-                reserve(shared, by, Command::Reserve { by, address, contact: shared.own, dialled })
-                    .await
-            )
+        (Request::Join { incarnation, address, dialled }, _) => {
+            json!(reserve(shared, incarnation, address, dialled).await)
         }
         (Request::Briefing, _) => json!(shared.lock().briefing),
         (Request::Status, from) => json!(status(shared, from.is_none()).await),
@@ -78,17 +76,19 @@ async fn serve_raft(shared: &Arc<Shared>, era: Era, request: RaftRequest) -> Opt
 
 async fn reserve(
     shared: &Shared,
-    newcomer: Incarnation,
-    command: Command,
+    by: Incarnation,
+    address: Address,
+    dialled: IpAddr,
 ) -> Result<Welcome, Refusal> {
     let start = Instant::now();
     while start.elapsed() < REPLY {
         let state = shared.lock().state.clone();
-        if state.process(newcomer).is_some() {
+        if state.process(by).is_some() {
             return Ok(Welcome { state, link_secret: shared.link_secret });
         }
         Refusal::of(&state, 1).map_or(Ok(()), Err)?;
-        shared.propose(command.clone()).await;
+        let (address, contact, departures) = (address.clone(), shared.own, state.departures);
+        shared.propose(Command::Reserve { by, address, contact, dialled, departures }).await;
         tokio::time::sleep(RETRY).await;
     }
     Err(Refusal::NoMajority)

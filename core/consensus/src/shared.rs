@@ -60,6 +60,8 @@ pub(crate) struct Knowledge {
     pub heard: HashMap<Incarnation, (Instant, Option<Progress>)>,
     /// The start of the lease.
     pub confirmed: Instant,
+    /// Since when this node has led with a majority, if it does.
+    pub leads_since: Option<Instant>,
     /// The last turn of the node's loop, and the last that came so late that the process must have
     /// been frozen.
     pub last_turn: Instant,
@@ -88,7 +90,7 @@ pub(crate) struct Shared {
 impl Knowledge {
     /// `founder` is the process that starts the first era, if this one knows it.
     pub fn new(state: Arc<State>, founder: Incarnation, now: Instant) -> Self {
-        let (raft, sealed_by, deaths, mourned, heard, woken) = Default::default();
+        let (raft, sealed_by, deaths, mourned, heard, leads_since, woken) = Default::default();
         let (progress, proposed, in_flight, briefing, fate) = Default::default();
         let (era, [confirmed, last_turn, next_ping]) = (Era { number: 0, founder }, [now; 3]);
         Self {
@@ -100,6 +102,7 @@ impl Knowledge {
             mourned,
             heard,
             confirmed,
+            leads_since,
             last_turn,
             woken,
             next_ping,
@@ -204,6 +207,13 @@ impl Shared {
             Some(leader) => _ = self.network.call::<()>(leader, Request::Propose(command)).await,
             None => {}
         }
+    }
+
+    /// Whether this node must evict the process. It must have led for as long as an earlier leader's
+    /// leases can last, which also shows that it is not itself the one that was cut off.
+    pub fn is_overdue(&self, knowledge: &Knowledge, process: Incarnation) -> bool {
+        knowledge.leads_since.is_some_and(|since| since.elapsed() > self.times.lease)
+            && knowledge.heard.get(&process).is_some_and(|it| it.0.elapsed() > self.times.eviction)
     }
 
     /// Whether this node leads, and a majority has lately confirmed that.

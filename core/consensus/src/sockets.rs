@@ -10,12 +10,12 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bluefog_membership::{Address, Incarnation, State};
-use bluefog_tcp::{Connection, Listener, Poller, Tls, Token};
+use bluefog_tcp::{Connection, Listener, Poller, Tls, Token, is_other_secret, version};
 use serde_json::Value;
 use socket2::{SockAddr, Socket};
 use tokio::sync::oneshot;
 
-use crate::messages::{Answer, Frame, Hello, MAX_FRAME, Request, encoded, version};
+use crate::messages::{Answer, Frame, Hello, MAX_FRAME, Request, encoded};
 
 /// How long a dial may take, how long one to confirm a death may, and the pause between two.
 const DIAL: Duration = Duration::from_secs(4);
@@ -78,6 +78,9 @@ pub(crate) struct Sockets {
     /// A connection that is silent for so long is broken.
     silence: Duration,
     events: Vec<Event>,
+    /// Calls to these fail, as in a partition.
+    #[cfg(test)]
+    pub unreachable: HashSet<Incarnation>,
 }
 
 impl Sockets {
@@ -98,6 +101,8 @@ impl Sockets {
             refusals,
             silence,
             events,
+            #[cfg(test)]
+            unreachable: HashSet::new(),
         })
     }
 
@@ -115,6 +120,10 @@ impl Sockets {
     /// Sends a request. The receiver fails if the connection does.
     pub fn call(&mut self, peer: Incarnation, request: Request) -> oneshot::Receiver<Value> {
         let (sender, receiver) = oneshot::channel();
+        #[cfg(test)]
+        if self.unreachable.contains(&peer) {
+            return receiver;
+        }
         let usable =
             self.channels.iter().filter(|(_, it)| it.peer == Some(peer) && it.role == Role::Calls);
         let best = usable.min_by_key(|(token, it)| (it.dialled, !**token)).map(|(&token, _)| token);
@@ -145,6 +154,12 @@ impl Sockets {
             self.last_lifeline.insert(peer, now);
             self.dial(peer, Role::Lifeline);
         }
+    }
+
+    #[cfg(test)]
+    pub fn has_lifeline(&self, peer: Incarnation) -> bool {
+        let is_open = |it: &Channel| it.role != Role::Calls && it.dialled.is_none();
+        self.channels.values().any(|it| it.peer == Some(peer) && is_open(it))
     }
 
     /// Looks at the sockets and the deadlines, without waiting.
@@ -258,9 +273,7 @@ impl Sockets {
 
     fn on_failed_dial(&mut self, peer: Incarnation, role: Role, error: &io::Error) {
         // With another secret, it is some later job that has the port now.
-        let has_other_secret =
-            error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none();
-        let is_refused = error.kind() == ErrorKind::ConnectionRefused || has_other_secret;
+        let is_refused = error.kind() == ErrorKind::ConnectionRefused || is_other_secret(error);
         if is_refused {
             self.refusals.entry(peer).or_insert_with(Instant::now);
         } else {

@@ -249,7 +249,11 @@ impl Engine {
     }
 
     /// Fails all calls, those in flight and those to come, since the job cannot go on here.
+    ///
+    /// The peers are told nothing, now or later. One that has yet to hear of this rank's eviction
+    /// would otherwise fail too, where it should go on without this rank.
     pub fn fail(&mut self, fault: Fault) {
+        self.tasks.state.outbox.is_silent = true;
         let fault = self.fatal.get_or_insert(fault).clone();
         self.backend.iter().for_each(|backend| backend.on_broken_link(&fault));
         self.tasks.with_each(|task, state| task.abandon(state, fault.clone()));

@@ -26,13 +26,23 @@ pub(crate) struct Outbox {
     unreported: Vec<Rank>,
     /// Whether a failed link goes unreported, since its peer is about to be declared lost.
     pub ignores_broken_links: bool,
+    /// Whether all messages are dropped, since this rank has no more say in the job.
+    pub is_silent: bool,
     pub meter: Meter,
 }
 
 impl Outbox {
     pub fn new(link: Box<dyn Link>, clock: Clock) -> Self {
-        let (queues, broken, unreported, ignores_broken_links) = Default::default();
-        Self { link, queues, broken, unreported, ignores_broken_links, meter: Meter::new(clock) }
+        let (queues, broken, unreported, ignores_broken_links, is_silent) = Default::default();
+        Self {
+            link,
+            queues,
+            broken,
+            unreported,
+            ignores_broken_links,
+            is_silent,
+            meter: Meter::new(clock),
+        }
     }
 
     pub fn link(&self) -> &dyn Link {
@@ -82,7 +92,9 @@ impl Outbox {
 
     /// Messages to a broken peer count as sent; the engine hears of it from `pop_broken`.
     fn put(&mut self, peer: Rank, message: &Message, payload: Option<&Region>) -> bool {
-        if self.broken.contains_key(&peer) {
+        if self.is_silent {
+            return true;
+        } else if self.broken.contains_key(&peer) {
             self.unreported.push(peer);
             return true;
         }

@@ -1,18 +1,24 @@
 //! A link inside one process, whose messages arrive only when the test says so.
+//!
+//! The network joins *ends*. A founder's end has the number of its rank, and a newcomer's that of its
+//! incarnation, so that a rank can pass from one process to another.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bluefog_engine::wire::Message;
 use bluefog_engine::{Broken, Frame, Limits, Link, Rank};
+use bluefog_membership::Process;
 use bluefog_tensor::Region;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rand::Rng;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The most messages that an edge holds, in flight or unread.
 const CAPACITY: usize = 4;
+
+type End = usize;
 
 #[derive(Default)]
 struct Edge {
@@ -22,12 +28,16 @@ struct Edge {
 
 #[derive(Default)]
 struct State {
-    edges: FxHashMap<(Rank, Rank), Edge>,
-    /// One entry for each message in flight.
-    travelling: Vec<(Rank, Rank)>,
-    arrived: FxHashMap<Rank, VecDeque<(Rank, Vec<u8>)>>,
+    edges: FxHashMap<(End, End), Edge>,
+    /// One entry for each message in flight, and for each that a partition holds up.
+    travelling: Vec<(End, End)>,
+    held: Vec<(End, End)>,
+    /// One side of the partition.
+    apart: FxHashSet<End>,
+    ranks_of_newcomers: FxHashMap<End, Rank>,
+    arrived: FxHashMap<End, VecDeque<(End, Vec<u8>)>>,
     /// Senders whose messages have been read, so that they have room again.
-    unblocked: Vec<Rank>,
+    unblocked: Vec<End>,
     traffic: Traffic,
 }
 
@@ -47,16 +57,36 @@ pub struct Network(Arc<Mutex<State>>);
 impl Network {
     /// One rank's end of it.
     pub fn link(&self, rank: Rank, limits: Limits) -> SimulatedLink {
-        SimulatedLink { network: self.clone(), rank, limits }
+        let (network, (admitted, of_strangers)) = (self.clone(), Default::default());
+        SimulatedLink { network, end: rank, limits, is_founder: true, admitted, of_strangers }
+    }
+
+    /// A newcomer's end, which reaches only the processes that it [admits](Link::admit). A founder's
+    /// incarnation must be its rank.
+    pub fn link_for(&self, newcomer: &Process, limits: Limits) -> SimulatedLink {
+        let end = newcomer.incarnation as End;
+        self.0.lock().ranks_of_newcomers.insert(end, newcomer.rank);
+        SimulatedLink { is_founder: false, ..self.link(end, limits) }
+    }
+
+    /// From now on messages between these ends and the others are held up. None heals the network.
+    pub fn partition(&self, apart: impl IntoIterator<Item = End>) {
+        let state = &mut *self.0.lock();
+        state.apart = apart.into_iter().collect();
+        state.travelling.append(&mut state.held);
     }
 
     /// Lets the oldest message of a random edge arrive. Returns its receiver, if there is one.
-    pub fn deliver(&self, rng: &mut impl Rng) -> Option<Rank> {
+    pub fn deliver(&self, rng: &mut impl Rng) -> Option<End> {
         let state = &mut *self.0.lock();
-        if state.travelling.is_empty() {
-            return None;
-        }
-        let (from, to) = state.travelling.swap_remove(rng.random_range(0..state.travelling.len()));
+        let (from, to) = loop {
+            let count = Some(state.travelling.len()).filter(|&count| count > 0)?;
+            let (from, to) = state.travelling.swap_remove(rng.random_range(0..count));
+            if state.apart.contains(&from) == state.apart.contains(&to) {
+                break (from, to);
+            }
+            state.held.push((from, to));
+        };
         let edge = state.edges.get_mut(&(from, to))?;
         edge.unread += 1;
         state.arrived.entry(to).or_default().push_back((from, edge.in_flight.pop_front()?));
@@ -64,9 +94,10 @@ impl Network {
     }
 
     /// Loses all that `sender` has in flight.
-    pub fn lose_from(&self, sender: Rank) {
+    pub fn lose_from(&self, sender: End) {
         let state = &mut *self.0.lock();
         state.travelling.retain(|edge| edge.0 != sender);
+        state.held.retain(|edge| edge.0 != sender);
         let edges = state.edges.iter_mut().filter(|(ends, _)| ends.0 == sender);
         edges.for_each(|(_, edge)| edge.in_flight.clear());
     }
@@ -79,7 +110,7 @@ impl Network {
     }
 
     /// The senders that have got room again since the last call of this.
-    pub fn take_unblocked(&self) -> Vec<Rank> {
+    pub fn take_unblocked(&self) -> Vec<End> {
         std::mem::take(&mut self.0.lock().unblocked)
     }
 
@@ -92,8 +123,18 @@ impl Network {
 /// One rank's end of a [`Network`].
 pub struct SimulatedLink {
     network: Network,
-    rank: Rank,
+    end: End,
     limits: Limits,
+    is_founder: bool,
+    admitted: FxHashMap<Rank, End>,
+    /// Messages that wait for their senders to be admitted.
+    of_strangers: Vec<(End, Vec<u8>)>,
+}
+
+impl SimulatedLink {
+    fn end_of(&self, peer: Rank) -> Option<End> {
+        self.admitted.get(&peer).copied().or(self.is_founder.then_some(peer))
+    }
 }
 
 impl Link for SimulatedLink {
@@ -108,7 +149,8 @@ impl Link for SimulatedLink {
         payload: Option<&Region>,
     ) -> Result<bool, Broken> {
         let state = &mut *self.network.0.lock();
-        let edge = state.edges.entry((self.rank, peer)).or_default();
+        let ends = (self.end, self.end_of(peer).expect("the engine sends only to members"));
+        let edge = state.edges.entry(ends).or_default();
         if edge.in_flight.len() + edge.unread >= CAPACITY {
             return Ok(false);
         }
@@ -121,21 +163,37 @@ impl Link for SimulatedLink {
         }
         state.traffic.messages += 1;
         edge.in_flight.push_back(bytes);
-        state.travelling.push((self.rank, peer));
+        state.travelling.push(ends);
         Ok(true)
     }
 
     fn receive(&mut self) -> Result<Option<Frame>, Broken> {
         let state = &mut *self.network.0.lock();
-        let Some((from, bytes)) = state.arrived.get_mut(&self.rank).and_then(VecDeque::pop_front)
-        else {
-            return Ok(None);
-        };
-        state.edges.entry((from, self.rank)).and_modify(|edge| edge.unread -= 1);
-        state.unblocked.push(from);
-        let (message, payload) =
-            Message::decode(&bytes).map_err(|reason| Broken { peer: from, reason })?;
-        Ok(Some(Frame { from, message, payload: Bytes::copy_from_slice(payload) }))
+        while let Some((end, bytes)) =
+            state.arrived.get_mut(&self.end).and_then(VecDeque::pop_front)
+        {
+            let (from, known) = match state.ranks_of_newcomers.get(&end) {
+                Some(&rank) => (rank, self.admitted.get(&rank).copied()),
+                None => (end, self.end_of(end)),
+            };
+            if known != Some(end) {
+                self.of_strangers.push((end, bytes));
+                continue;
+            }
+            state.edges.entry((end, self.end)).and_modify(|edge| edge.unread -= 1);
+            state.unblocked.push(end);
+            let (message, payload) =
+                Message::decode(&bytes).map_err(|reason| Broken { peer: from, reason })?;
+            return Ok(Some(Frame { from, message, payload: Bytes::copy_from_slice(payload) }));
+        }
+        Ok(None)
+    }
+
+    fn admit(&mut self, _own: &Process, peer: &Process) {
+        self.admitted.insert(peer.rank, peer.incarnation as End);
+        let state = &mut *self.network.0.lock();
+        let arrived = state.arrived.entry(self.end).or_default();
+        self.of_strangers.drain(..).rev().for_each(|message| arrived.push_front(message));
     }
 
     fn rings_doorbell(&self) -> bool {

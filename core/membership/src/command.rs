@@ -21,12 +21,19 @@ pub enum Departure {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Command {
-    /// A newcomer asks for a rank. It has reached the process `contact` at the address `dialled`.
-    Reserve { by: Incarnation, address: Address, contact: Incarnation, dialled: IpAddr },
+    /// A newcomer asks for a rank. It has reached the process `contact` at the address `dialled`,
+    /// whose state had so many [`departures`](crate::State::departures).
+    Reserve {
+        by: Incarnation,
+        address: Address,
+        contact: Incarnation,
+        dialled: IpAddr,
+        departures: u64,
+    },
     /// It has come to the loop of this phase, and has found this shared memory.
     Enter { by: Incarnation, phase: u32, memory: Option<(u64, usize)> },
     /// A member wants the transition with this number.
-    Request { number: u64 },
+    Request { by: Incarnation, number: u64 },
     /// It will not pass this position until that transition has one.
     Hold { by: Incarnation, number: u64, position: Position },
     /// It waits in that transition, at this position, and has no call in flight.
@@ -34,5 +41,5 @@ pub enum Command {
     /// It has died or is silent. It is known to have trained on so many samples.
     Remove { by: Incarnation, departure: Departure, reason: String, samples: u64 },
     /// A member's program has ended, so no newcomer can be admitted.
-    Finish,
+    Finish { by: Incarnation },
 }

@@ -98,10 +98,10 @@ impl Member {
         if self.stage()? != Stage::Member {
             return self.entering.clone();
         } else if self.has_finished && state.ending.is_none() {
-            return Some(Command::Finish);
+            return Some(Command::Finish { by });
         }
         let Some(transition) = &state.transition else {
-            return (self.requested == Some(number)).then_some(Command::Request { number });
+            return (self.requested == Some(number)).then_some(Command::Request { by, number });
         };
         if !transition.holds.contains_key(&by) {
             return self.hold.map(|(number, position)| Command::Hold { by, number, position });

@@ -80,6 +80,9 @@ pub struct State {
     pub view: View,
     /// The members and the newcomers, oldest first.
     pub processes: Vec<Process>,
+    /// How many processes have gone. A request for a rank lapses when this changes, so that a late
+    /// copy of it cannot bring its process back.
+    pub departures: u64,
     /// For each rank of the view, the host of the last member that had it.
     pub hosts: Vec<String>,
     /// The changes that some process may have yet to act on, each with the view that it has made.
@@ -106,6 +109,7 @@ impl State {
             terms,
             view: View::first(founders.len()),
             processes: Vec::new(),
+            departures: 0,
             hosts: founders.iter().map(|(_, address)| address.host.clone()).collect(),
             changes: Vec::new(),
             transitions: 0,
@@ -168,7 +172,8 @@ impl State {
 
     fn try_apply(&mut self, command: &Command) -> Option<()> {
         match *command {
-            Command::Reserve { by, ref address, contact, dialled } => {
+            Command::Reserve { by, ref address, contact, dialled, departures } => {
+                (departures == self.departures).then_some(())?;
                 (self.vacancies() > 0 && self.process(by).is_none()).then_some(())?;
                 let address = self.make_reachable(address.clone(), contact, dialled)?;
                 self.add(by, address, Stage::Starting);
@@ -179,8 +184,9 @@ impl State {
                 let process = process.filter(is_starting)?;
                 (process.stage, process.address.memory) = (Stage::Waiting(phase), memory);
             }
-            Command::Request { number } => {
-                (number == self.transitions && self.transition.is_none()).then_some(())?;
+            Command::Request { by, number } => {
+                (self.is_member(by) && number == self.transitions && self.transition.is_none())
+                    .then_some(())?;
                 self.transition = Some(Transition::default());
             }
             Command::Hold { by, number, position } => {
@@ -206,8 +212,8 @@ impl State {
                     _ => {}
                 }
             }
-            Command::Finish => {
-                self.ending.is_none().then_some(())?;
+            Command::Finish { by } => {
+                (self.is_member(by) && self.ending.is_none()).then_some(())?;
                 self.ending = Some(Ending::Finished);
             }
         }
@@ -243,6 +249,7 @@ impl State {
 
     fn take(&mut self, incarnation: Incarnation) -> Option<Process> {
         let index = self.processes.iter().position(|it| it.incarnation == incarnation)?;
+        self.departures += 1;
         Some(self.processes.remove(index))
     }
 
@@ -251,8 +258,12 @@ impl State {
         self.changes.push((self.view.number(), Change::Loss(loss)));
     }
 
+    fn is_member(&self, incarnation: Incarnation) -> bool {
+        self.process(incarnation).is_some_and(Process::is_member)
+    }
+
     fn transition_of(&mut self, member: Incarnation, number: u64) -> Option<&mut Transition> {
-        let is_current = self.process(member)?.is_member() && number == self.transitions;
+        let is_current = self.is_member(member) && number == self.transitions;
         self.transition.as_mut().filter(|_| is_current)
     }
 
@@ -295,7 +306,11 @@ impl State {
         let stayers = members.len() - leavers.len();
         if !leavers.is_empty() && (stayers == 0 || stayers + arrivals.len() < self.terms.min_ranks)
         {
-            return self.ending = Some(Ending::Stopped);
+            // A loss that has left too few remains the cause.
+            if !matches!(self.ending, Some(Ending::TooFew(_))) {
+                self.ending = Some(Ending::Stopped);
+            }
+            return;
         }
         // Every member has acted on the changes up to the last admission, or it could not be ready.
         let last = self.changes.iter().rposition(|it| matches!(it.1, Change::Admission { .. }));

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use bluefog_membership::Rank;
-use bluefog_tcp::{Connection, Poller, Secret, Tls};
+use bluefog_tcp::{Connection, Poller, Secret, Tls, is_other_secret, version};
 
-use crate::protocol::{Address, Hello, MAX_ENTRY, Member, Reply, encoded, host, version};
+use crate::protocol::{Address, Hello, MAX_ENTRY, Member, Reply, encoded, host};
 use crate::provider::{Error, Rendezvous};
 
 /// Something that takes longer to answer a greeting is not the server.
@@ -77,11 +77,11 @@ fn unexpected() -> Error {
 }
 
 fn cause_of(error: io::Error) -> Error {
-    match error.kind() {
-        ErrorKind::PermissionDenied if error.raw_os_error().is_none() => Error::Refused(
+    match is_other_secret(&error) {
+        true => Error::Refused(
             "rank 0 has another secret; give all ranks the same BLUEFOG_SECRET, or none".into(),
         ),
-        _ => Error::Unreachable(error),
+        false => Error::Unreachable(error),
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use bluefog_membership::Rank;
-use bluefog_tcp::{Connection, PROTOCOL, Poller, Secret};
+use bluefog_tcp::{Connection, Poller, Secret};
 use serde::{Deserialize, Serialize};
 use socket2::SockAddr;
 
@@ -74,10 +74,6 @@ impl Member {
         }
         Ok(self.deadline.is_some_and(|deadline| Instant::now() >= deadline))
     }
-}
-
-pub(crate) fn version() -> String {
-    format!("{} (protocol {PROTOCOL})", env!("CARGO_PKG_VERSION"))
 }
 
 /// A client's first frame. Its later ones are its entries for `allgather`. Every version must be

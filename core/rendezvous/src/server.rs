@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use bluefog_membership::Rank;
-use bluefog_tcp::{Connection, Listener, Poller, Secret, Tls, Token, bind};
+use bluefog_tcp::{Connection, Listener, Poller, Secret, Tls, Token, bind, version};
 
-use crate::protocol::{Address, Hello, MAX_ENTRY, Member, Reply, encoded, host, version};
+use crate::protocol::{Address, Hello, MAX_ENTRY, Member, Reply, encoded, host};
 use crate::provider::{Error, Rendezvous, WARNING, in_words};
 
 /// How often the clients hear who is missing.

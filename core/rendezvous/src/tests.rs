@@ -82,7 +82,7 @@ fn misfits_hear_why_and_do_not_disturb_the_job() {
     let (address, server) = serve(any_port(), member(0, 3));
     let first = greet(
         &address,
-        &Hello { version: protocol::version(), rank: 1, size: 3, job: String::new() },
+        &Hello { version: bluefog_tcp::version(), rank: 1, size: 3, job: String::new() },
     );
     assert!(matches!(&first.0, Reply::Waiting(ranks) if ranks == "rank 2"));
     for (misfit, cause) in [

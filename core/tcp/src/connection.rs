@@ -59,8 +59,14 @@ impl Deframer {
     }
 }
 
-/// After any error it is of no more use. [`ErrorKind::PermissionDenied`] means that the other end
-/// has another secret, and [`ErrorKind::UnexpectedEof`] that it has closed the connection.
+/// Whether a [`Connection`] has failed because its other end has another secret. A firewall's
+/// refusal is of the same kind, but comes from the system.
+pub fn is_other_secret(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none()
+}
+
+/// After any error it is of no more use. [`ErrorKind::UnexpectedEof`] means that the other end has
+/// closed the connection. See also [`is_other_secret`].
 pub struct Connection {
     socket: Socket,
     tls: rustls::Connection,

@@ -26,9 +26,14 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-pub use connection::Connection;
+pub use connection::{Connection, is_other_secret};
 pub use listener::{Listener, bind, bind_everywhere};
 pub use mesh::{Lost, Mesh};
-pub use peer::{CHUNK, Contact, MAX_MESSAGE, PROTOCOL};
+pub use peer::{CHUNK, Contact, MAX_MESSAGE};
 pub use poller::{Poller, Token, Waker};
 pub use secret::{Secret, Tls};
+
+/// This build's release and protocol, which all processes of a job must share.
+pub fn version() -> String {
+    format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), peer::PROTOCOL)
+}

@@ -10,14 +10,14 @@ use bytes::Bytes;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, is_other_secret};
 use crate::listener::HANDSHAKE;
 use crate::poller::{Poller, Token};
 use crate::secret::Tls;
 use crate::session::{HEAD, Session};
 
 /// The version of all that ranks send one another. Raise it with any change of a message.
-pub const PROTOCOL: u32 = 2;
+pub(crate) const PROTOCOL: u32 = 2;
 /// The largest payload of one message.
 pub const CHUNK: usize = 64 << 10;
 /// That, and room for its sender's header.
@@ -306,9 +306,7 @@ impl Peer {
             self.failure = Some(format!("cannot open a socket: {error}; raise `ulimit -n`"));
         }
         // With another secret, it is some later job that has the port now.
-        let has_other_secret =
-            error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none();
-        let is_refused = error.kind() == ErrorKind::ConnectionRefused || has_other_secret;
+        let is_refused = error.kind() == ErrorKind::ConnectionRefused || is_other_secret(&error);
         // After an orderly close any failure counts, since a pod's address goes when its process does.
         let is_gone = outage.was_closed || is_refused && matches!(self.contact, Contact::At(_));
         outage.refused_since = is_gone.then(|| outage.refused_since.unwrap_or(now));

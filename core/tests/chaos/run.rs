@@ -10,8 +10,8 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::Tally;
 use crate::calls::{Call, Kind, Ranks, Standpoint, contributors, gathered, marked};
+use crate::seeds::Tally;
 
 /// What the runs must have met, apart from a kill in each kind of call.
 pub const EVENTS: [&str; 9] = [

@@ -13,7 +13,8 @@ pub fn job(hosts: &str, min_ranks: usize) -> State {
 
 fn reserve(state: &mut State, by: Incarnation, host: char, ip: &str) -> Option<(Rank, usize)> {
     let (contact, dialled) = (state.processes[0].incarnation, "10.0.0.1".parse().unwrap());
-    state.apply(&Command::Reserve { by, address: address(host, ip), contact, dialled });
+    let (address, departures) = (address(host, ip), state.departures);
+    state.apply(&Command::Reserve { by, address, contact, dialled, departures });
     state.process(by).map(|it| (it.rank, it.local_rank))
 }
 
@@ -30,7 +31,7 @@ fn enter(state: &mut State, by: Incarnation, phase: u32) {
 /// All members hold at a step that is their incarnation, and are then ready.
 fn transit(state: &mut State, leavers: &[Incarnation]) {
     let (number, members) = (state.transitions, Vec::from_iter(state.members().cloned()));
-    state.apply(&Command::Request { number });
+    state.apply(&Command::Request { by: members[0].incarnation, number });
     for Process { incarnation: by, .. } in members.iter().cloned() {
         assert_eq!(state.transition.as_ref().unwrap().position, None);
         state.apply(&Command::Hold { by, number, position: Position { phase: 0, step: by } });
@@ -106,4 +107,24 @@ fn too_few_members_end_the_job_but_newcomers_count_against_leavers() {
     assert_eq!((state.vacancies(), state.ending), (0, Some(Ending::Stopped)));
     kill(&mut killed, 10);
     assert!(matches!(killed.ending, Some(Ending::TooFew(Loss { rank: 2, .. }))));
+}
+
+#[test]
+fn late_commands_of_a_process_that_has_gone_do_nothing() {
+    let mut state = job("aa", 1);
+    let (by, address) = (10, address('a', "127.0.0.1"));
+    let reserve = Command::Reserve { by, contact: 0, dialled: address.ip, address, departures: 0 };
+    assert!(state.apply(&reserve));
+    [1, 10].into_iter().for_each(|it| kill(&mut state, it));
+    for command in [reserve, Command::Request { by: 1, number: 0 }, Command::Finish { by: 1 }] {
+        assert!(!state.apply(&command), "{command:?}");
+    }
+}
+
+#[test]
+fn a_loss_that_has_ended_the_job_stays_the_cause_when_others_leave() {
+    let mut state = job("aaa", 3);
+    kill(&mut state, 2);
+    transit(&mut state, &[0]);
+    assert!(matches!(state.ending, Some(Ending::TooFew(Loss { rank: 2, .. }))));
 }
