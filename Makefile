@@ -23,7 +23,7 @@ GPU_RANKS ?= 2
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= real apart
 
-.PHONY: demo test test-thorough test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-thorough test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -48,6 +48,7 @@ test-seeds: build
 ROUNDS ?= 100
 test-faults: build
 	PYTHONPATH=tests:tests/launcher python -m cluster.fault_rounds $(ROUNDS)
+	PYTHONPATH=tests:tests/launcher python -m cluster.churn_rounds
 
 lint: build
 	cargo fmt --check
@@ -65,7 +66,7 @@ docs: build
 	python docs/reference.py docs/reference.md
 
 # decent-dp would move its model to a GPU.
-bench bench-cluster: export CUDA_VISIBLE_DEVICES :=
+bench bench-churn bench-cluster: export CUDA_VISIBLE_DEVICES :=
 
 bench: build
 	python benchmarks/run.py
@@ -83,6 +84,13 @@ bench-algorithms: build
 			$$(test $$ranks = 8 && echo --all-settings) || exit; \
 	done
 	python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
+
+# torchft has a folder of its own, since it needs another protobuf than TensorFlow does.
+bench-churn: build
+	-$(UV) pip install --quiet --python .venv/bin/python --target .venv/torchft --no-deps torchft==0.2.0
+	-$(UV) pip install --quiet --python .venv/bin/python --target .venv/torchft \
+		opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0
+	PYTHONPATH=$(VENV)/torchft python benchmarks/churn.py --plot out/churn.png
 
 # Needs what test-cluster does.
 bench-launch: build

@@ -1,4 +1,4 @@
-"""Times calls with and without --min-np, when nothing fails. Jobs of each kind take turns."""
+"""Times calls in a plain job and in an open one, when nothing fails. The jobs take turns."""
 
 import json
 import statistics
@@ -10,9 +10,9 @@ import numpy as np
 
 from tables import publish
 
-SIZES = {"4 B": 4, "64 KiB": 64 << 10, "4 MiB": 4 << 20}
-FLAGS = {"plain": [], "--min-np": ["--min-np", "1"]}
-ROUNDS = 7
+SIZES = {"4 B": 4, "64 KiB": 64 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20}
+FLAGS = {"plain": [], "open": ["--min-np", "1", "--max-np", "4"]}
+ROUNDS = 15
 TIMEOUT = 60
 
 
@@ -21,7 +21,7 @@ def as_rank() -> None:
 
     bf.init()
     times = {}
-    for call in "neighbor_allreduce", "allreduce_":
+    for call in "neighbor_allreduce", "allreduce", "allreduce_":
         for label, size in SIZES.items():
             x, samples = np.ones(size // 4, np.float32), []
             for _ in range(100 if size > 1 << 20 else 2000):
@@ -36,7 +36,9 @@ def as_rank() -> None:
 
 def launch(flags: list[str]) -> dict[str, float]:
     command = ["bfrun", "-np", "2", *flags, sys.executable, __file__, "as a rank"]
-    return dict(json.loads(subprocess.check_output(command, timeout=TIMEOUT)))
+    return dict(
+        json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=TIMEOUT))
+    )
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
         (call, {name: statistics.median(run[name][call] for run in runs) for name in FLAGS})
         for call in runs[0]["plain"]
     ]
-    publish("Calls at 2 ranks", rows, [("--min-np", "plain")], "microseconds")
+    publish("Calls at 2 ranks", rows, [("open", "plain")], "microseconds")
 
 
 if __name__ == "__main__":

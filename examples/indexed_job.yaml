@@ -20,7 +20,7 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # A pod that starts again cannot join the running job.
+  # A pod that starts again cannot join this job. elastic_job.yaml shows one that it can.
   backoffLimit: 0
   template:
     spec:

@@ -8,10 +8,11 @@ import time
 import traceback
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from bfrun_harness import BFRUN
+from bfrun_harness import BFRUN, wait_until
 
 from cluster.cluster_harness import SHARED_CORES, ClusterJob
 from cluster.namespace_hosts import Cluster
@@ -36,6 +37,7 @@ for step in bf.steps(600, model, optimizer, **options):
     note("step", step=step, alive=bf.alive_ranks())
     pace()
 note("end", accuracy=accuracy(model, test))
+print("the end")
 """
 
 
@@ -89,7 +91,7 @@ class JobOnHosts(OpenJob):
     def longest_pause(self):
         """Of the job as a whole: the longest time in which no rank took a step."""
         times = sorted(it["time"] for it in self.notes("step"))
-        return max(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+        return max(later - earlier for earlier, later in pairwise(times))
 
 
 def undisturbed(job):
@@ -125,6 +127,9 @@ def bfrun_is_killed(job):
     job.wait_for_members(0, 1, 2)
     job.assert_success(newcomer)
     job.wait_for("end", 3)
+    wait_until(
+        lambda: "the end" in "".join(map(Path.read_text, job.folder.glob("bfrun-*-rank1.*")))
+    )
     return 0, 1, 2
 
 

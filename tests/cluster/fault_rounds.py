@@ -1,6 +1,7 @@
 """Kills, freezes and cut links at random moments. As a script, it prints a tally of many rounds."""
 
 import itertools
+import re
 import signal
 import sys
 import tempfile
@@ -32,15 +33,9 @@ def cut_round(start, seed, restarts, waits=()):
     `waits` has variables that shorten bfrun's own waits.
     """
     env = VARIABLES | dict(waits)
-    flags = [
-        "--check-timeout",
-        "3",
-        "--host-timeout",
-        "20",
-        "--max-restarts",
-        str(int(restarts)),
-        *HOSTS,
-    ]
+    # The first of two hosts has the majority, so the others cannot go on without a restart.
+    hosts = ["-H", "node3,node1:3"] if restarts else HOSTS
+    flags = [*f"--check-timeout 3 --host-timeout 20 --max-restarts {restarts:d}".split(), *hosts]
     with start([*flags, *random_faults.arguments(seed, survives=restarts)], env=env) as job:
         job.wait_for(*(f"among{rank}_4" for rank in range(4)))
         time.sleep(seed % 7 / 20)
@@ -56,7 +51,8 @@ def cut_round(start, seed, restarts, waits=()):
             took = time.monotonic() - cut - random_faults.TIMEOUT
             job.process.wait(TIMEOUT)
         status, output, errors = job.finish()
-    assert "rank 3" in errors.partition("error: ")[2].splitlines()[0], errors
+    cause = "rank 0|lost contact with the job's voters" if restarts else "rank 3"
+    assert re.search(f"^error: .*({cause})", errors, re.M), errors
     assert (status, len(output.splitlines())) == ((0, 3) if restarts else (1, 0)), errors
     assert ("notice: leaving out node3" in errors) == restarts, errors
     return took
@@ -78,7 +74,7 @@ def kinds(cluster):
         name = f"{number.name} | {'3 hosts' if hosts else 'one host'} | {'`--min-np`' * survives}"
         yield name, partial(signalling, number, survives, hosts)
     yield "Cut link | 3 hosts | ", partial(cutting, False)
-    yield "Cut link | 3 hosts | `--max-restarts`", partial(cutting, True)
+    yield "Cut link | 2 hosts | `--max-restarts`", partial(cutting, True)
 
 
 def main(rounds):

@@ -11,6 +11,9 @@ import pytest
 import yaml
 from bfrun_harness import BFRUN, PRELUDE, TIMEOUT, python
 
+from cluster.churn_rounds import JobOnHosts
+from elastic.open_jobs import training
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # Until the test says "stop". The result is that of the same sums on one rank, bit for bit.
 GOSSIP = """
@@ -180,8 +183,9 @@ def test_torch_distributed_can_use_the_same_port(by_hand, order):
     assert results(by_hand(code, [1, 2], "node1.test")) == "2.0 2.0\n" * 2
 
 
-def test_the_kubernetes_example_is_valid_and_its_pods_make_one_job(start):
-    documents = list(yaml.safe_load_all((EXAMPLES / "indexed_job.yaml").read_text()))
+def kubernetes_job(name):
+    """The example must be valid. Gives its Job, that Job's container, and its variables."""
+    documents = list(yaml.safe_load_all((EXAMPLES / name).read_text()))
     for document in documents:
         kubernetes_validate.validate(
             document, kubernetes_validate.utils.latest_version(), strict=True
@@ -190,7 +194,32 @@ def test_the_kubernetes_example_is_valid_and_its_pods_make_one_job(start):
     (container,) = job["template"]["spec"]["containers"]
     env = {it["name"]: it.get("value", "a secret") for it in container["env"]}
     assert env["MASTER_ADDR"] == "gossip-0.gossip"
-    env["MASTER_ADDR"] = "node1.test"
+    return job, container, env | {"MASTER_ADDR": "node1.test"}
+
+
+def test_the_first_pod_of_the_elastic_example_comes_back(cluster, tmp_path):
+    *_, env = kubernetes_job("elastic_job.yaml")
+    # The service's name stands for all pods.
+    env["BLUEFOG_JOIN"] = ",".join(
+        env["BLUEFOG_JOIN"].replace("gossip", f"node{host}.test") for host in (1, 2, 3)
+    )
+    with JobOnHosts(cluster, tmp_path, training(), env) as job:
+
+        def pod(index):
+            return job.start([index + 1, "env"], env={"JOB_COMPLETION_INDEX": str(index)})
+
+        pods = list(map(pod, range(3)))
+        job.wait_for_members(0, 1, 2)
+        job.kill_all_on(1)
+        job.wait_for_members(1, 2)
+        pods[0] = pod(0)
+        job.wait_for_members(0, 1, 2)
+        job.assert_success(*pods)
+    job.assert_trained_together(0, 1, 2)
+
+
+def test_the_kubernetes_example_is_valid_and_its_pods_make_one_job(start):
+    job, container, env = kubernetes_job("indexed_job.yaml")
     script = str(EXAMPLES.parent / container["command"][1])
     with contextlib.ExitStack() as stack:
         pods = []

@@ -60,6 +60,7 @@ for step in bf.steps(total, model, optimizer, **options):
     {body}
     pace()
 note("end", weight=model.weight.tolist(), size=bf.size())
+print("the end")
 """
 
 

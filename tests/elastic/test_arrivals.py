@@ -3,6 +3,7 @@
 import re
 import signal
 
+import gpus
 import pytest
 from bfrun_harness import wait_until
 
@@ -301,3 +302,30 @@ def test_donors_are_spread_and_near():
     assert choose_donors([4, 5, 6, 7], [0, 1, 2, 3], [0] * 8) == [3, 2, 1, 0]
     assert choose_donors([4, 5], [0, 1, 2, 3], [0, 1, 2, 3, 1, 0]) == [1, 0]
     assert sorted(choose_donors([2, 3, 4, 5], [0, 1], [0, 1, 0, 0, 0, 0])) == [0, 0, 1, 1]
+
+
+@pytest.mark.stand_ins
+def test_nccl_is_built_again_with_the_newcomer(tmp_path):
+    setup = """
+        import gpus, stand_in
+        gpu = gpus.in_use(seed=bf.rank())
+        gpu.__enter__()
+        total = 100
+    """
+    body = """
+        before = stand_in.counts()["nccl_bytes_sent"]
+        assert (bf.neighbor_allreduce(torch.ones(30_000)) - 1).abs().max() < 1e-6
+        sent = stand_in.counts()["nccl_bytes_sent"] - before
+        note("sent", sent=sent, violations=stand_in.violations())
+    """
+    with OpenJob(tmp_path, training(setup, body), gpus.environment()) as job:
+        launchers = job.open("-np 2 --min-np 1 --max-np 3"), job.join()
+        job.wait_for_members(0, 1, 2)
+        job.signal(signal.SIGTERM, 0)
+        job.wait_for_members(1, 2)
+        results = job.finish(*launchers)
+    assert [status for status, _ in results] == [0, 0], results
+    for rank in 1, 2:
+        last = job.notes("sent", rank=rank)[-1]
+        assert (last["sent"] >= 120_000, last["violations"]) == (True, [])
+    assert max(abs(it["weight"]) for it in job.notes("step")) < 10

@@ -16,8 +16,6 @@ T = TypeVar("T")
 PREFIX = "BLUEFOG_"
 #: A shorter silence would evict ranks that only wait for a core.
 LEAST_EVICTION = 2
-#: The most ranks in a job that takes newcomers.
-MOST_RANKS = 1024
 _TRUE, _FALSE = ("1", "true", "yes", "on", "t", "y"), ("0", "false", "no", "off", "f", "n")
 _LEVELS = {name: name for name in ("trace", "debug", "info", "warn", "error")}
 
@@ -83,8 +81,8 @@ class Settings:
     launcher_address: str = _variable("", str)
     restarts: int = _variable(0, _whole_number(0))
     #: bfrun has flags for these four.
-    min_np: int | None = _variable(None, _whole_number(1, MOST_RANKS))
-    max_np: int | None = _variable(None, _whole_number(1, MOST_RANKS))
+    min_np: int | None = _variable(None, _whole_number(1, 65535))
+    max_np: int | None = _variable(None, _whole_number(1, 65535))
     port: int | None = _variable(None, _whole_number(1, 65535))
     join: tuple[tuple[str, int], ...] = _variable((), as_addresses)
     eviction_timeout: float | None = _variable(None, _eviction_seconds)
