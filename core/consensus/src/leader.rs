@@ -84,11 +84,14 @@ pub(crate) async fn update_nodes(shared: &Shared) {
 }
 
 /// Raft would wait seconds for a leader that is known to be dead. So the voters act as if it had
-/// handed over, to each of them in turn until one wins. Any election is safe at any time.
+/// handed over, and stand in turn until one wins. Any election is safe at any time.
+///
+/// Each begins with a pre-vote. A voter whose log is too short to win would otherwise raise its term
+/// in every turn, and so keep the one that can from winning.
 pub(crate) async fn replace_dead_leader(shared: &Shared) {
     let (start, mut turn) = (Instant::now(), 0);
     while start.elapsed() < shared.times.election {
-        let (raft, request) = {
+        let (raft, vote, candidate) = {
             let knowledge = shared.lock();
             let living =
                 Vec::from_iter(knowledge.voters().into_iter().filter(|&it| !knowledge.is_dead(it)));
@@ -99,13 +102,16 @@ pub(crate) async fn replace_dead_leader(shared: &Shared) {
             if has_leader || !living.contains(&shared.own) {
                 return;
             }
-            (raft, TransferLeaderRequest::new(metrics.vote, living[turn % living.len()], None))
+            (raft, metrics.vote, living[turn % living.len()])
         };
-        // The candidate lets the others go first, since until then they would refuse their votes.
-        if *request.to_node_id() == shared.own {
+        // A handover to any other node only makes this one free to vote.
+        let _ =
+            raft.handle_transfer_leader(TransferLeaderRequest::new(vote, !shared.own, None)).await;
+        if candidate == shared.own {
+            // It lets the others go first, since until then they would refuse their votes.
             tokio::time::sleep(CANDIDACY / 5).await;
+            let _ = raft.trigger().elect(true).await;
         }
-        let _ = raft.handle_transfer_leader(request).await;
         turn += 1;
         tokio::time::sleep_until((start + CANDIDACY * turn as u32).into()).await;
     }

@@ -130,7 +130,7 @@ impl Process {
 
     /// Some jobs start no process again, and none does so for one that was to go.
     pub fn may_return(&self) -> bool {
-        self.incarnation % 3 != 0 && !self.has_notice.get()
+        !self.incarnation.is_multiple_of(3) && !self.has_notice.get()
     }
 
     /// Changes its member, and proposes what follows from that.
