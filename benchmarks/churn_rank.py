@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 #: Seconds in which a step sleeps, as it would wait for a GPU.
 COMPUTATION = 0.2
@@ -48,8 +49,8 @@ def by_gossip(model: nn.Module, inner: torch.optim.Optimizer, data: Any) -> Step
 def by_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, data: Any) -> Steps:
     """It saves after every step, so that a restart loses no work."""
     # torchrun keeps its store across restarts, where Gloo would find the last attempt's addresses.
-    store = torch.distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    attempt = torch.distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    attempt = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.distributed.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
     first, saved = 0, Path("saved.pt")
@@ -76,7 +77,7 @@ def by_torchft(model: nn.Module, inner: torch.optim.Optimizer, data: Any) -> Ste
         model.load_state_dict(state["model"])
         inner.load_state_dict(state["optimizer"])
 
-    store = torch.distributed.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
         load,

@@ -7,6 +7,7 @@ bfrun --join localhost:7000 -np 2 python examples/spot_digits.py
 
 import argparse
 import time
+from itertools import chain
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -28,7 +29,9 @@ def main() -> None:
     training, test = load_data()
     dataset = TensorDataset(*training)
     sampler = bf.ElasticSampler(dataset)
-    batches = iter(DataLoader(dataset, BATCH_SIZE, sampler=sampler))
+    batches = chain(
+        DataLoader(dataset, BATCH_SIZE, sampler=sampler)
+    )  # It starts at the first next().
     model = make_model()
     optimizer = bf.GossipOptimizer(make_optimizer(model), model)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)

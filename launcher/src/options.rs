@@ -230,6 +230,11 @@ impl Options {
             (.., Some(flag)) if self.max_restarts > 0 => format!(
                 "--max-restarts cannot go with {flag}, since the job may be running elsewhere; use --respawn"
             ),
+            (Some(least), most, _) if self.respawn > 0 && least == most.unwrap_or(ranks) => {
+                format!(
+                    "--respawn could never act, since with --min-np {least} the first loss ends the job; lower that"
+                )
+            }
             _ if stdin >= ranks => {
                 format!("--stdin is {stdin}, but the job's last rank is {}", ranks - 1)
             }

@@ -88,6 +88,12 @@ impl Members {
         Ok(self.get()?.is_newcomer())
     }
 
+    /// The members, in ascending order, as the log has them. A newcomer's view lacks them.
+    #[getter]
+    fn ranks(&self) -> PyResult<Vec<Rank>> {
+        Ok(self.get()?.state().view.members().collect())
+    }
+
     fn samples_of_lost(&self) -> PyResult<BTreeMap<Rank, u64>> {
         Ok(self.get()?.samples_of_lost())
     }

@@ -1,11 +1,12 @@
 //! What a process needs before it joins its job: its launcher's word, or a rank in a running job.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bluefog_bfrun::Greeting;
 use bluefog_core::membership::Terms;
-use bluefog_core::{Refusal, SetupError, Supervisor, Survival};
+use bluefog_core::{ClientError, Refusal, SetupError, Supervisor, Survival};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBlockingIOError, PyRuntimeError};
 use pyo3::prelude::*;
@@ -70,8 +71,8 @@ pub struct Reservation(pub Mutex<Option<bluefog_core::Reservation>>);
 
 #[pymethods]
 impl Reservation {
-    /// `None` if the job has ended. It raises `ConnectionError` if no rank can answer now, and
-    /// `BlockingIOError` if the job is full.
+    /// `None` if the job has ended. It raises `ConnectionError` if no rank can answer now,
+    /// which is a `ConnectionRefusedError` if nothing listens anywhere, and `BlockingIOError` if the job is full.
     #[staticmethod]
     fn ask(py: Python<'_>, contacts: Vec<(IpAddr, u16)>, secret: &[u8]) -> PyResult<Option<Self>> {
         let contacts: Vec<_> = contacts.into_iter().map(SocketAddr::from).collect();
@@ -80,6 +81,11 @@ impl Reservation {
             Err(SetupError::Refused(Refusal::Ended)) => Ok(None),
             Err(SetupError::Refused(it @ Refusal::Full(_))) => {
                 Err(PyBlockingIOError::new_err(it.to_string()))
+            }
+            Err(SetupError::Contact(ClientError::Unreachable(it)))
+                if it.kind() == ErrorKind::ConnectionRefused =>
+            {
+                Err(it.into())
             }
             Err(error) => Err(setup_exception(py, error)),
         }

@@ -14,7 +14,11 @@ from elastic.open_jobs import FRESH, OpenJob, ending, training
 def test_newcomers_enter_at_the_jobs_step_with_its_state(tmp_path):
     setup = """
         x = torch.tensor([bf.rank() + 1.0])
-        name = bf.broadcast_object(f"run of {os.getpid()}", 0)
+        if bf.is_newcomer():
+            name = bf.broadcast_object(None, 0)
+        else:
+            name = bf.broadcast_object(f"run of {os.getpid()}", 0)
+        model.register_buffer("cache", torch.zeros(1 + bf.rank()), persistent=False)
         sums = bf.allreduce(x, average=False).item(), bf.wait(bf.allreduce_nonblocking(x)).item()
         note("before", name=name, sums=sums, first=[bf.broadcast_(x, 0).item(), x.item()])
         bf.broadcast_parameters(model.state_dict(), 0)
@@ -248,7 +252,8 @@ def test_a_newcomer_skips_the_loops_that_are_over(tmp_path):
                 optimizer.step()
                 epoch < 2 or note("step", step=step, alive=bf.alive_ranks())
                 pace()
-            note("epoch", epoch=epoch, ranks=bf.allgather_object(bf.rank()))
+            first = bf.alive_ranks()[0]
+            note("epoch", epoch=epoch, ranks=bf.allgather_object(bf.rank()), first=first)
         note("end", weight=model.weight[0, 0].item())
     """
     with OpenJob(tmp_path, code) as job:
@@ -256,8 +261,20 @@ def test_a_newcomer_skips_the_loops_that_are_over(tmp_path):
         job.wait_for_members(0, 1)
         results = job.finish(*launchers)
     assert [status for status, _ in results] == [0, 0], results
-    assert [it["ranks"] for it in job.notes("epoch", rank=1)] == [[0], [0], [0, 1]]
+    assert [it["ranks"] for it in job.notes("epoch", rank=1, first=0)] == [[0], [0], [0, 1]]
     assert [it["weight"] for it in job.notes("end")] == [0, 0]
+
+
+def test_a_newcomer_that_would_keep_an_untrained_model_is_refused(tmp_path):
+    setup = """
+        teacher = new_model()
+        list(bf.steps(1, teacher, None))
+    """
+    with OpenJob(tmp_path, training(setup)) as job:
+        first = job.open("-np 1 --min-np 1 --max-np 2")
+        status, errors = ending(job.join())
+        assert (status, "it has missed a loop that trained" in errors) == (1, True), errors
+        assert job.finish(first)[0][0] == 0
 
 
 @pytest.mark.parametrize("victim", ["donor", "newcomer"])

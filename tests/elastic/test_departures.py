@@ -1,10 +1,13 @@
 """Ranks and launchers that are killed, frozen or given notice."""
 
 import os
+import re
 import signal
 
 import pytest
+from bfrun_harness import wait_until
 
+from bluefog._process import newcomer
 from elastic.open_jobs import OpenJob, ending, free_port, training
 
 QUICK_EVICTION = {"BLUEFOG_EVICTION_TIMEOUT": "3"}
@@ -93,6 +96,43 @@ def test_a_frozen_rank_is_evicted_and_comes_back_as_a_newcomer(tmp_path, victim)
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("has_joiner", [False, True])
+def test_frozen_ranks_that_have_most_votes_are_killed_and_replaced(tmp_path, has_joiner):
+    with OpenJob(tmp_path, training(), QUICK_EVICTION) as job:
+        launchers, ranks = [job.open("-np 2 --min-np 1 --max-np 4")], [0, 1]
+        if has_joiner:
+            launchers.append(job.join(2))
+            ranks += [2, 3]
+            job.wait_for_members(*ranks)
+            wait_until(lambda: job.status().count("votes") == 3)
+        starts = len(job.notes("start"))
+        job.signal(signal.SIGSTOP, *ranks[::2])
+        for start in job.wait_for("start", starts + len(ranks) // 2):
+            job.wait_for("step", pid=start["pid"])
+        results = job.finish(*launchers)
+    assert [status for status, _ in results] == [0] * len(launchers), results
+    job.assert_trained_together(*ranks)
+
+
+def test_a_replacement_gives_up_once_nothing_listens(monkeypatch):
+    monkeypatch.setattr(newcomer, "_REFUSED", 0.1)
+    job = newcomer.RunningJob([("127.0.0.1", free_port())], b"a secret")
+    with pytest.raises(RuntimeError, match=r"cannot join the job at .* refused"):
+        job.reserve(3600, is_returning=True)
+
+
+def test_a_call_that_needs_a_rank_that_has_left_says_so(tmp_path):
+    body = """
+        (bf.rank(), step) != (0, 1) or signal.raise_signal(signal.SIGTERM)
+        bf.broadcast(torch.ones(1), 0)
+    """
+    with OpenJob(tmp_path, training(body=body)) as job:
+        status, errors = ending(job.bfrun("-np 3 --min-np 1"))
+    assert status != 0
+    assert re.search(r"error: rank 0 left after SIGTERM\ncause: .* cannot do without it", errors)
+
+
+@pytest.mark.thorough
 def test_a_rank_that_holds_the_gil_for_long_is_not_evicted(tmp_path):
     body = "(bf.rank(), step) != (0, 2) or __import__('ctypes').PyDLL(None).sleep(8)"
     with OpenJob(tmp_path, training(body=body), QUICK_EVICTION) as job:
@@ -109,6 +149,8 @@ def test_no_sample_is_skipped_because_its_rank_has_gone(tmp_path, workers):
         total = 80
     """
     body = """
+        if step == 1:  # It must not take this for the usual number of batches in a step.
+            note("step", step=step, batch=torch.cat([next(batches), next(batches)]).tolist())
         if (bf.rank(), step) in [(0, 10), (3, 20), (1, 21)]:
             os.kill(os.getpid(), signal.SIGTERM if bf.rank() == 0 else signal.SIGKILL)
     """

@@ -71,6 +71,28 @@ def test_the_loop_resumes_and_its_checkpoint_is_an_ordinary_one(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_a_save_that_fails_on_the_way_does_not_end_the_loop(tmp_path):
+    model, state = torch.nn.Linear(1, 1), torch.optim.SGD([torch.ones(1)])
+
+    def run():
+        for step in bf.steps(4, model, None, checkpoint=tmp_path, every=1, state=state):
+            state.param_groups[0]["odd"] = object() if (bf.rank(), step) == (1, 2) else None
+
+    with pytest.warns(UserWarning, match="step 3 is not saved, .* on rank 1"):
+        run()
+    assert bf.load_checkpoint(tmp_path, model, None)["step"] == 4
+
+
+@pytest.mark.ranks(2)
+def test_a_loader_with_workers_that_starts_inside_the_loop_outlasts_a_short_epoch():
+    sampler, own = bf.ElasticSampler(range(8)), []
+    batches = itertools.chain(DataLoader(range(8), 4, sampler=sampler, num_workers=1))
+    for _ in bf.steps(3, torch.nn.Linear(1, 1), None, sampler=sampler):
+        own += next(batches).tolist()
+    assert sorted(itertools.chain(*bf.allgather_object(own))) == sorted([*range(8)] * 3)
+
+
+@pytest.mark.ranks(2)
 def test_bad_arguments_of_the_loop(tmp_path):
     class Unsavable(torch.optim.SGD):
         def state_dict(self):

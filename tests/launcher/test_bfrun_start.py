@@ -37,6 +37,15 @@ def environment(folder, flags=(), ranks=1, **options):
             ["-np", "2", "--min-np", "1", "--backend", "mpi", "true"],
             "--min-np cannot go with --backend mpi, since a loss ends a job of MPI",
         ),
+        (
+            ["-np", "2", "--max-np", "3", "true"],
+            "--max-np needs --min-np, the fewest ranks with which the job goes on",
+        ),
+        (
+            ["-np", "2", "--min-np", "2", "--respawn", "1", "true"],
+            "--respawn could never act, since with --min-np 2 the first loss ends the job; "
+            "lower that",
+        ),
         (["-np", "1", "--fast", "true"], "unexpected argument '--fast' found"),
         (
             ["-np", "1", "--extra-mpi-flags", '"a', "true"],

@@ -95,12 +95,6 @@ impl Supervisor for Bfrun {
     fn follow(&self, state: &State, change: Option<&Change>) {
         let members = state.members().map(|it| (it.rank, it.incarnation)).collect();
         let (view, contacts) = (state.view.number(), state.contacts());
-        self.0.tell(News {
-            view,
-            members,
-            voters: state.voters(),
-            contacts,
-            change: change.cloned(),
-        });
+        self.0.tell(News { view, members, contacts, change: change.cloned() });
     }
 }

@@ -44,17 +44,13 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to the first of `addresses` that answers. It tries them all at once.
+    /// Connects to the first of `addresses` that answers. It tries them all at once, and
+    /// fails with `ConnectionRefused` only if all of them refuse.
     pub fn connect(addresses: &[SocketAddr], secret: &Secret) -> Result<Self, ClientError> {
         let (poller, tls, deadline) = (Poller::new()?, Tls::new(secret), Instant::now() + ANSWER);
         let hello = encoded(&Hello { version: version(), ends: None, is_lifeline: false });
-        let (mut dialling, mut failure) =
-            (Vec::new(), ClientError::from(io::Error::from(ErrorKind::TimedOut)));
-        let mut note = |error: ClientError| {
-            if matches!(failure, ClientError::Unreachable(_)) {
-                failure = error;
-            }
-        };
+        let (mut dialling, mut failures) = (Vec::new(), Vec::new());
+        let mut note = |error: ClientError| failures.push(error);
         for address in addresses {
             match Connection::dial(&(*address).into(), &tls, &poller, 0) {
                 Ok(connection) => dialling.push((connection, address.ip().to_canonical())),
@@ -78,7 +74,13 @@ impl Client {
                 }
             }
         }
-        Err(failure)
+        failures.extend(dialling.iter().map(|_| io::Error::from(ErrorKind::TimedOut).into()));
+        let weight = |error: &ClientError| match error {
+            ClientError::Unreachable(it) => u8::from(it.kind() != ErrorKind::ConnectionRefused),
+            _ => 2,
+        };
+        let no_address = || io::Error::from(ErrorKind::AddrNotAvailable).into();
+        Err(failures.into_iter().max_by_key(weight).unwrap_or_else(no_address))
     }
 
     /// This host's address on the network by which it has reached the job.

@@ -65,8 +65,10 @@ fn fate(shared: &Shared, knowledge: &Knowledge, patience: Duration, now: Instant
     let mut others =
         knowledge.state.members().map(|it| it.incarnation).filter(|&it| it != shared.own);
     let waited = now - knowledge.confirmed.max(knowledge.woken.unwrap_or(knowledge.confirmed));
+    // If all others are known to be dead, this process recovers the log and goes on.
+    let can_recover = others.clone().all(|it| knowledge.is_dead(it));
     if knowledge.oldest_living().is_none()
-        || waited > shared.times.eviction && others.all(has_ended)
+        || waited > shared.times.eviction && !can_recover && others.all(has_ended)
     {
         return Some(Fate::Abandoned);
     }

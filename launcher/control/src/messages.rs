@@ -75,8 +75,6 @@ pub struct News {
     pub view: ViewNumber,
     /// Its members.
     pub members: Vec<(Rank, Incarnation)>,
-    /// Those of them that vote.
-    pub voters: Vec<Incarnation>,
     /// Where a newcomer can ask for a rank.
     pub contacts: Vec<SocketAddr>,
     /// What has led there, unless the rank has only just started.

@@ -120,9 +120,8 @@ impl Policy {
             (Notice::Joined(rank, incarnation), Some(it)) => {
                 (it.rank, it.incarnation) = (Some(rank), Some(incarnation))
             }
-            (Notice::Left | Notice::Stopped | Notice::Evicted, Some(it)) => {
-                it.farewell = Some(notice)
-            }
+            (Notice::Stopped | Notice::Evicted, Some(it)) => it.farewell = Some(notice),
+            (Notice::Left, Some(_)) => self.handle_leave(now, slot),
             (Notice::Finished, Some(_)) => self.handle_finish(slot),
             _ => {}
         }
@@ -282,7 +281,8 @@ impl Policy {
     }
 
     /// Kills the ranks that have been silent for this share of their timeouts. That stops the job,
-    /// unless it may survive. One that can come back is left alone, if the others can evict it.
+    /// unless it may survive. One that the others have evicted is left to come back, if it can. If
+    /// they have not, they may lack its vote, and can go on only once it is dead.
     fn kill_silent(&mut self, now: Instant, share: f64) {
         let silent = self.liveness.silent(now, share);
         for &(slot, silence) in &silent {
@@ -294,9 +294,7 @@ impl Policy {
                 continue;
             };
             let may_return = survival.is_open() && survival.respawns == 0;
-            let is_in_the_way =
-                !survival.is_gone(slot) && survival.needs_votes_of(silent.iter().map(|it| it.0));
-            if (!may_return || is_in_the_way) && !self.kills.contains_key(&slot) {
+            if !(may_return && survival.is_gone(slot)) && !self.kills.contains_key(&slot) {
                 self.kills.insert(slot, why);
                 self.decisions.push(Decision::KillIfFrozen(slot));
             }

@@ -46,7 +46,6 @@ pub struct Survival {
     pub has_finished: bool,
     view: ViewNumber,
     members: BTreeMap<Rank, Option<Incarnation>>,
-    voters: Vec<Incarnation>,
     /// The members that are known to be lost, and the newcomers that are known to be admitted.
     gone: HashSet<Incarnation>,
     admitted: HashSet<Incarnation>,
@@ -64,7 +63,7 @@ impl Survival {
         };
         let (occupants, members) =
             ((0..slots).map(occupant).collect(), (0..founders).map(|rank| (rank, None)).collect());
-        let (has_finished, view, voters, gone, admitted, losses) = Default::default();
+        let (has_finished, view, gone, admitted, losses) = Default::default();
         Self {
             terms,
             occupants,
@@ -72,7 +71,6 @@ impl Survival {
             has_finished,
             view,
             members,
-            voters,
             gone,
             admitted,
             founders,
@@ -92,7 +90,7 @@ impl Survival {
         if news.view >= self.view {
             let members = news.members.iter().filter(|it| !self.gone.contains(&it.1));
             self.members = members.map(|&(rank, incarnation)| (rank, Some(incarnation))).collect();
-            (self.view, self.voters) = (news.view, news.voters.clone());
+            self.view = news.view;
         }
     }
 
@@ -122,12 +120,6 @@ impl Survival {
 
     pub fn is_gone(&self, slot: Rank) -> bool {
         self.occupants[slot].incarnation.is_some_and(|it| self.gone.contains(&it))
-    }
-
-    /// Whether the members could not evict these slots' processes, for lack of their votes.
-    pub fn needs_votes_of(&self, slots: impl Iterator<Item = Rank>) -> bool {
-        let silent = slots.filter_map(|slot| self.occupants[slot].incarnation);
-        2 * silent.filter(|it| self.voters.contains(it)).count() >= self.voters.len()
     }
 
     /// `slot` is `None` for a rank of another bfrun. Gives the notice for the user.

@@ -125,12 +125,14 @@ class Admission(Neighbors, Objects):
         self.journal.adopt(self.journal.results | briefing.results)
         return briefing
 
-    def enter(self, phase: int, facts: list[str]) -> int | None:
-        """For a newcomer. Wait to be admitted, and give the step. None if the loop is over."""
+    def enter(self, phase: int, facts: list[str], check: Callable[[], None]) -> int | None:
+        """For a newcomer. Wait to be admitted, and give the step. None if the loop is over.
+        `check` may raise to keep it out."""
         assert self.members
         while (briefing := self.read_briefing()).phase <= phase:
             if briefing.phase == phase:
                 self.check_facts(facts, briefing.facts)
+                check()
                 if (step := self.members.enter(phase)) is not None:
                     return step
             time.sleep(0.05)

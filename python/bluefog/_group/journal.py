@@ -1,29 +1,42 @@
 """The results of the collectives that a program makes outside `bf.steps`, kept for newcomers.
 
 A newcomer runs the same lines long after the members have. It cannot make those calls with them,
-so it gets the results that one of them got. A call is known by its line in the program.
+so it gets the results that one of them got. A call is known by its line in the program. Ranks
+may make one call in the two branches of an `if`, so failing that, a line nearby will do.
 """
 
 import os
 import pickle
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from bluefog._caller import place
 
 #: The most bytes in a journal, and in one result.
 CAPACITY, LARGEST = 4 << 20, 1 << 20
 
-#: An operation, the line that calls it, and how often that line has done so before.
-Call = tuple[str, str, int]
+#: How many lines apart those branches may be.
+_NEARBY = 10
+
+
+class Call(NamedTuple):
+    operation: str
+    file: str
+    line: int
+    #: How often that line has made it before.
+    number: int
+
+    def is_near(self, other: "Call") -> bool:
+        return self[:2] == other[:2] and abs(self.line - other.line) <= _NEARBY
 
 
 class Journal:
     def __init__(self) -> None:
         #: Pickled.
         self.results: dict[Call, bytes] = {}
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: Counter[tuple[str, str, int]] = Counter()
+        self._replayed: set[Call] = set()
         self._used = 0
 
     @property
@@ -32,9 +45,10 @@ class Journal:
 
     def next_call(self, operation: str) -> Call:
         # Hosts may have the program in different folders.
-        key = operation, os.path.basename(place() or "")
+        file, _, line = os.path.basename(place() or ":0").rpartition(":")
+        key = operation, file, int(line)
         self._counts[key] += 1
-        return *key, self._counts[key] - 1
+        return Call(*key, self._counts[key] - 1)
 
     def record(self, call: Call, result: Any) -> Any:
         """Keep the result if there is room, and return it."""
@@ -55,11 +69,14 @@ class Journal:
         self.results, self._used = results, sum(1024 + len(data) for data in results.values())
 
     def replay(self, call: Call) -> Any:
-        if call not in self.results:
+        unused = (it for it in self.results if it not in self._replayed)
+        found = call if call in self.results else next(filter(call.is_near, unused), None)
+        if found is None:
             raise RuntimeError(
-                f"a newcomer cannot make the {call[0]} at {call[1]}: the job's members have made "
-                f"no such call before bf.steps, or its result is over {LARGEST >> 20} MiB, or all "
-                f"results are over {CAPACITY >> 20} MiB; have each rank compute the value, or keep "
-                "it in an object that you pass to bf.steps"
+                f"a newcomer cannot make the {call.operation} at {call.file}:{call.line}: the "
+                "job's members have made no such call near that line, or its result is over "
+                f"{LARGEST >> 20} MiB, or all results are over {CAPACITY >> 20} MiB; have each "
+                "rank compute the value, or keep it in an object that you pass to bf.steps"
             )
-        return pickle.loads(self.results[call])
+        self._replayed.add(found)
+        return pickle.loads(self.results[found])

@@ -15,8 +15,13 @@ def _text(name: object) -> str:
 
 class Observing(GroupState):
     def alive_ranks(self) -> list[int]:
-        """The ranks that are in the job now, ascending. They change only under `--min-np`."""
+        """The ranks that are in the job now, ascending. They change only under `--min-np`.
+
+        A newcomer gets the members and then itself, so that it never takes itself for the first.
+        """
         self.update_view()
+        if self.may_grow and self.members and self.members.is_newcomer:
+            return [*self.members.ranks, self.rank]
         return self.view.members
 
     def on_rank_lost(self, callback: Callback) -> Callback:

@@ -19,6 +19,8 @@ REJOIN = "BLUEFOG_REJOIN"
 _PAUSE = 0.5
 #: For how many seconds a new rank waits for a job that is choosing a leader, or starting.
 _PATIENCE = 10
+#: A job whose ports have all refused for so many seconds has ended. A firewall can refuse too.
+_REFUSED = 30
 #: The program may go elsewhere before it calls `init`, but the path of its script starts here.
 _START_DIRECTORY = "/"
 with suppress(OSError):
@@ -41,7 +43,7 @@ class RunningJob:
     """A job that may be running at these hosts and ports."""
 
     def __init__(self, contacts: Sequence[tuple[str, int]], secret: bytes) -> None:
-        self._contacts, self._secret, self._next_look = contacts, secret, 0.0
+        self._contacts, self._secret, self._next_look = list(dict.fromkeys(contacts)), secret, 0.0
 
     def _ask(self) -> _native.Reservation:
         # A name may stand for many pods, which come and go.
@@ -64,16 +66,20 @@ class RunningJob:
         if not self._secret:
             raise RuntimeError("cannot join a job without its secret; set BLUEFOG_SECRET")
         where = ", ".join(f"{host} port {port}" for host, port in self._contacts[:3])
-        start, has_warned = time.monotonic(), False
+        start = last_hope = time.monotonic()
+        has_warned = False
         while True:
             try:
                 return self._ask()
             except (ConnectionError, BlockingIOError, RuntimeError) as error:
                 waited = time.monotonic() - start
                 is_passing = isinstance(error, OSError if is_returning else ConnectionError)
+                if not isinstance(error, ConnectionRefusedError):
+                    last_hope = time.monotonic()
+                is_passing &= time.monotonic() < last_hope + _REFUSED
                 if not is_passing or waited > (timeout if is_returning else _PATIENCE):
                     raise RuntimeError(f"cannot join the job at {where}: {error}") from None
-                if waited > 3 * _PATIENCE and not has_warned:
+                if waited > 2 * _REFUSED and not has_warned:
                     has_warned = True
                     warn(f"still waiting to join the job at {where}: {error}")
             time.sleep(_PAUSE)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use bluefog_control::{News, Rank};
+use bluefog_control::{News, Notice, Rank};
 use bluefog_membership::{Change, Departure};
 
 use super::{Decision, Policy};
@@ -21,6 +21,15 @@ impl Policy {
             let discarded = (0..survival.occupants.len()).filter(|&it| self.is_discarded(it));
             let kills: Vec<_> = discarded.map(Decision::Kill).collect();
             self.decisions.extend(kills);
+        }
+    }
+
+    /// The slot's rank has left, though its process may be slow to exit.
+    pub(super) fn handle_leave(&mut self, now: Instant, slot: Rank) {
+        let Some(occupant) = self.occupant(slot) else { return };
+        occupant.farewell = Some(Notice::Left);
+        if self.stopped_at.is_none() {
+            self.write_off(now, Some(slot), Fault::Left(self.rank_in(slot)));
         }
     }
 
@@ -91,13 +100,15 @@ impl Policy {
         self.handle_arrival(slot);
         self.root_cause.handle_exit(now, slot, Exit::SUCCESS);
         self.announce(slot, fault.to_string(), true);
-        let (is_discarded, has_left) = (self.is_discarded(slot), matches!(fault, Fault::Left(_)));
+        let is_discarded = self.is_discarded(slot);
+        // After one that could not even get a rank, the next would fare no better.
+        let is_final = matches!(fault, Fault::Left(_) | Fault::Unranked(Exit::Code(_)));
         let Some(survival) = &mut self.survival else { return };
         // It could have come back by itself, had it not been killed for the others' sake.
         let is_free =
             matches!(fault, Fault::Frozen { .. }) && survival.is_open() && survival.respawns == 0;
         let occupant = &mut survival.occupants[slot];
-        occupant.is_replaced = !has_left && (is_free || survival.respawns > 0);
+        occupant.is_replaced = !is_final && (is_free || survival.respawns > 0);
         survival.respawns -= u32::from(occupant.is_replaced && !is_free);
         if !occupant.is_written_off && !is_discarded {
             self.write_off(now, Some(slot), fault);

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple, SupportsIndex
 from torch.optim import Optimizer
 
 from bluefog._arguments import as_count
+from bluefog._caller import warn
 from bluefog._default_group import default_group
 from bluefog._group import Group
+from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._elastic import notice
 from bluefog.torch._elastic.sampler import Report
 from bluefog.torch._elastic.saving import Saving
@@ -103,9 +105,7 @@ class _Loop:
                     raise RuntimeError("a loop of bf.steps cannot run inside another")
                 if self._share:
                     self._share.end_step()
-                is_due = self._every and (step + 1) % self._every == 0
-                if saving and (is_due or step + 1 == self._total):
-                    saving.save(step + 1)
+                self._save_if_due(step + 1)
             group.meet(None)
             self._state.average()
             self._state.go_on_from_mean()
@@ -143,10 +143,28 @@ class _Loop:
     def _enter(self, phase: int) -> int | None:
         """For a newcomer. Returns the first step, or None if the job has left this loop."""
         facts = self._facts()
-        if (first := self._group.enter(phase, facts)) is not None:
+        if (first := self._group.enter(phase, facts, self._state.refuse_untrained)) is None:
+            self._state.skip()
+            warn(
+                "this newcomer skips a loop that the job has finished, so its model is untrained "
+                "until the next; guard what saves it meanwhile with `not bf.is_newcomer()`"
+            )
+        else:
             self._regroup(is_newcomer=True)
             self._group.brief(phase, facts)
         return first
+
+    def _save_if_due(self, step: int) -> None:
+        is_last = step == self._total
+        if not self._saving or not (is_last or (self._every and step % self._every == 0)):
+            return
+        try:
+            self._saving.save(step)
+        except CheckpointError as error:
+            # The first save shows a folder that will never work. Later, ending would lose more.
+            if is_last or step == self._every:
+                raise
+            warn(f"step {step} is not saved, and the loop goes on: {error}")
 
     def _ask_to_leave(self) -> None:
         if members := self._group.members:

@@ -34,10 +34,14 @@ def listening(on_notice: Callable[[], None]) -> Iterator[None]:
             earlier(number, frame)
 
     signal.signal(signal.SIGTERM, handle)
+    is_exiting = False
     try:
         yield
-    finally:
+    except SystemExit:
         # The notice may come twice, from a launcher and from the machine.
+        is_exiting = has_come
+        raise
+    finally:
         is_ours = signal.getsignal(signal.SIGTERM) is handle
-        if is_ours and not has_come and threading.current_thread() is threading.main_thread():
+        if is_ours and not is_exiting and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, earlier)

@@ -46,7 +46,7 @@ class Share:
     """This rank's part of the plan, and how much of it has been drawn and trained on.
 
     A loader with workers draws samples some batches before they are trained on. That *lookahead*
-    is what it draws in the first step beyond what it draws in the second.
+    is what it draws in the first step beyond the least that it draws in a later one.
     """
 
     def __init__(self) -> None:
@@ -83,10 +83,9 @@ class Share:
             self.drawn = self.trained
 
     def end_step(self) -> None:
-        self.in_this_step = 0
-        if self._lookahead is None and 0 < self._in_first_step < self._total:
-            self._lookahead = max(2 * self._in_first_step - self._total, 0)
-        self._in_first_step = self._in_first_step or self._total
+        if self._in_first_step and self.in_this_step:
+            self._lookahead = max(self._lookahead or 0, self._in_first_step - self.in_this_step)
+        self._in_first_step, self.in_this_step = self._in_first_step or self._total, 0
 
     def report(self, group: Group) -> Report:
         of_lost = group.members.samples_of_lost() if group.members else {}
@@ -109,7 +108,7 @@ class ElasticSampler(Sampler[int]):
 
     Inside `steps` it never ends: one epoch follows another, each in a new order. What a rank leaves
     undone goes to the others, so a few samples may come twice, but none is skipped. All ranks
-    should draw equally many in a step.
+    should draw equally many in a step. If the loader has workers, begin to iterate inside the loop.
 
     Outside `steps`, each iteration gives this rank's share of the next epoch. The shares are filled
     up to the same length, as `DistributedSampler`'s are.
@@ -157,7 +156,7 @@ class ElasticSampler(Sampler[int]):
         if not share.is_in_loop:
             if share.plan.ranks:
                 self.set_epoch(self.epoch)
-            share.start(share.plan.successor({}, default_group().alive_ranks()))
+            share.start(share.plan.successor({}, default_group().view.members))
         plan, most = share.plan, 2 * length + _SPARE_DRAWS
         rest_of_epoch = len(plan.backlog) + length - plan.cursor % length
         while share.is_in_loop or share.drawn * len(plan.ranks) < rest_of_epoch:

@@ -1,5 +1,6 @@
 """All that a loop of `bf.steps` trains: how ranks compare it, average it, and copy it."""
 
+import gc
 import io
 import pickle
 from collections.abc import Iterable
@@ -7,12 +8,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bluefog._gossip.models import agreed_parts, named_tensors
 from bluefog._group import Group
+from bluefog.errors import MismatchError
 from bluefog.torch._checkpoint._optimizers import as_optimizers
 from bluefog.torch._checkpoint._training import Training
 from bluefog.torch._checkpoint._values import is_function
@@ -20,6 +23,9 @@ from bluefog.torch._elastic.sampler import ElasticSampler, share_of
 from bluefog.torch._optimizer.model_mean import average_as_trained, shared_tensors
 from bluefog.torch._optimizer.registry import local_among
 from bluefog.torch._step.parameter_set import Models, as_models
+
+#: On a newcomer, the parameters of the loops that it has skipped.
+_untrained = WeakIdKeyDictionary()
 
 
 def _state_of(owner: Any) -> Any:
@@ -91,7 +97,11 @@ class LoopState:
         training = self.training()
         training.settle()
         loose = set(training.loose) - local_among(training.loose)
-        tensors = shared_tensors(self._models, with_buffers=True)
+        # A buffer that is not in the state, such as a cache, is neither compared nor handed over.
+        held = {id(it) for m in self._models for it in m.state_dict(keep_vars=True).values()}
+        held.update(map(id, self._parameters()))
+        shared = shared_tensors(self._models, with_buffers=True)
+        tensors = {name: it for name, it in shared.items() if id(it) in held}
         tensors |= {f"parameter {i}": p for i, p in enumerate(training.loose) if p in loose}
         tensors = dict(named_tensors(tensors))
         with torch.no_grad(), ExitStack() as stack:
@@ -107,6 +117,22 @@ class LoopState:
 
     def _parameters(self) -> list[Tensor]:
         return [*(p for model in self._models for p in model.parameters()), *self.training().loose]
+
+    def skip(self) -> None:
+        """This newcomer has missed the loop, so its models have not had that training."""
+        _untrained.update(dict.fromkeys(p for p in self._parameters() if p.requires_grad))
+
+    def refuse_untrained(self) -> None:
+        """A newcomer must get every model that it has skipped a loop of, and may still use."""
+        modules = (it for it in self.objects.values() if isinstance(it, nn.Module))
+        given = {*self._parameters(), *(p for module in modules for p in module.parameters())}
+        if not given.issuperset(_untrained):
+            gc.collect()
+        if not given.issuperset(_untrained):
+            raise MismatchError(
+                f"rank {self._group.rank} cannot join the job: it has missed a loop that trained "
+                "a model which this loop is not given; pass that model as a keyword, or delete it"
+            )
 
     def _inner_state(self) -> dict[tuple[int, str, int], Tensor]:
         """An optimizer may rebuild the weights from state that its `state_dict()` lacks."""
