@@ -294,7 +294,8 @@ impl Policy {
                 continue;
             };
             let may_return = survival.is_open() && survival.respawns == 0;
-            if !(may_return && survival.is_gone(slot)) && !self.kills.contains_key(&slot) {
+            let is_spared = may_return && survival.is_gone(slot);
+            if !is_spared && !self.kills.contains_key(&slot) {
                 self.kills.insert(slot, why);
                 self.decisions.push(Decision::KillIfFrozen(slot));
             }
