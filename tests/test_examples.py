@@ -54,6 +54,18 @@ def test_own_algorithm():
     assert means == [1, 1, 1]
 
 
+@pytest.mark.thorough
+def test_sharded_digits():
+    [accuracy] = figures("sharded_digits.py", 4, "accuracy")
+    assert accuracy > 0.9
+
+
+@pytest.mark.thorough
+def test_simulate_digits():
+    [accuracy] = figures("simulate_digits.py", 1, "accuracy")
+    assert accuracy > 0.85
+
+
 @each_start
 def test_consensus_in_rust(flags):
     program = rust_examples.built("consensus")

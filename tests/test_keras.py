@@ -279,3 +279,18 @@ def test_the_example():
         runpy.run_path(EXAMPLE)
     if bf.rank() == 0:
         assert float(output.getvalue().split()[1]) > 0.9
+
+
+@on_ranks
+def test_groups_train_apart():
+    rank = bf.rank()
+    group, target, mean = bf.new_group([1] if rank == 1 else [0, 2]), [0, 9, 4][rank], [2, 9, 2]
+    model = line(keras.optimizers.SGD(0.25), start=rank)
+    callback = bf.GossipCallback(group=group)
+    assert fit(model, target, 30, callback) == pytest.approx(mean[rank], abs=0.01)
+    model = line(bf.DistributedOptimizer(keras.optimizers.SGD(0.25), group=group), start=rank)
+    with pytest.raises(ValueError, match="give both the same group"):
+        fit(model, target, 1, bf.ReplicaCallback())
+    assert fit(model, target, 1, bf.ReplicaCallback(group=group)) == [1, 5, 1][rank]
+    with pytest.raises(ValueError, match="another group already"):
+        bf.DistributedOptimizer(model.optimizer)

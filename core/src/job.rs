@@ -124,10 +124,7 @@ impl Job {
             _ if survival.is_some() => meet(&mut Alone)?,
             _ => (Communicator::local(1)?.remove(0), vec![0], None),
         };
-        let (adopted, (timeline, finished)) = (View::FIRST.into(), Default::default());
-        let job =
-            Self { communicator, hosts, session, members, supervisor, adopted, timeline, finished };
-        let job = Arc::new(job);
+        let job = Arc::new(Self { hosts, session, members, supervisor, ..Self::of(communicator) });
         if let Some(session) = &job.session {
             // Whoever else finalizes MPI would wait there for peers that may be waiting for us.
             let job = Arc::downgrade(&job);
@@ -151,6 +148,13 @@ impl Job {
             supervisor.report(Report::Ready);
         }
         Ok(job)
+    }
+
+    /// A job on one host, which no launcher knows of.
+    pub(crate) fn of(communicator: Communicator) -> Self {
+        let (hosts, adopted) = (vec![0; communicator.size()], View::FIRST.into());
+        let (session, members, supervisor, timeline, finished) = Default::default();
+        Self { communicator, hosts, session, members, supervisor, adopted, timeline, finished }
     }
 
     /// The connection to the other ranks.

@@ -44,7 +44,7 @@ pub use bluefog_engine::{
     Stats,
 };
 pub use bluefog_membership as membership;
-pub use bluefog_membership::{Machines, Rank, View, ViewNumber};
+pub use bluefog_membership::{Machines, Rank, Subgroup, View, ViewNumber};
 pub use bluefog_rendezvous as rendezvous;
 pub use bluefog_tensor::{
     Codec, CodecError, DType, Device, Element, Pool, Region, Shape, Stream, Tensor,

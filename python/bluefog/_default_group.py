@@ -1,17 +1,20 @@
 """The group of all ranks, on which the module-level functions act.
 
-This is the only global state of a job. Code below the public functions is handed a `Group`.
+This is the only global state of a job; in a simulation each rank's thread has its own. Code
+below the public functions is handed a `Group`.
 """
 
 import inspect
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from bluefog import _native
 from bluefog._group import Group
 from bluefog._group.base import NOT_INITIALIZED
+from bluefog._group.subgroups import GroupOfOthers
 from bluefog._process import exit
 from bluefog._process.rank_lock import is_spawned_child_starting
 from bluefog._process.refusals import refuse_lone_process, refuse_torch_spawn
@@ -21,11 +24,23 @@ from bluefog._process.timeline import open_timeline
 
 T = TypeVar("T")
 P = ParamSpec("P")
+Result = TypeVar("Result", covariant=True)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _group: Group | None = None
+#: Takes its place in the thread of a simulated rank.
+simulated: ContextVar[Group | None] = ContextVar("simulated", default=None)
 #: Whether `init` ran while `multiprocessing` was starting this process; see `refuse_torch_spawn`.
 _began_in_spawning = False
+
+
+class TakesGroup(Protocol[P, Result]):
+    """A function that also takes `group=`, which Python's types cannot add to a signature."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Result: ...
+    @overload
+    def __call__(self, *args: Any, group: Group | None, **kwargs: Any) -> Any: ...
 
 
 def connect(settings: Settings) -> Group:
@@ -44,6 +59,10 @@ def connect(settings: Settings) -> Group:
 def open_default_group() -> Group:
     """Read the settings and open the group, unless it is open."""
     global _began_in_spawning
+    if group := simulated.get():
+        if not group.is_open:
+            group.open(group.settings, None)
+        return group
     if _group and _group.is_open:
         return _group
     settings = read_settings(os.environ)
@@ -64,24 +83,38 @@ def open_default_group() -> Group:
 
 
 def is_initialized() -> bool:
-    return _group is not None and _group.is_open
+    group = simulated.get() or _group
+    return group is not None and group.is_open
 
 
 def close_default_group() -> None:
-    if _group and _group.is_open:
-        _group.close()
+    if (group := simulated.get() or _group) and group.is_open:
+        group.close()
 
 
 def default_group() -> Group:
-    if _group is None or not _group.is_open:
+    if (group := simulated.get() or _group) is None or not group.is_open:
         raise ValueError(NOT_INITIALIZED)
-    if _began_in_spawning and _group.size == 1:
+    if _began_in_spawning and group.size == 1:
         refuse_torch_spawn()
-    return _group
+    return group
+
+
+def as_group(group: object) -> Group:
+    """The group that a `group=` argument stands for."""
+    if group is None:
+        return default_group()
+    if isinstance(group, GroupOfOthers):
+        group.refuse()
+    if not isinstance(group, Group):
+        raise TypeError(f"group must be a result of bf.new_group, not {type(group).__name__}")
+    if not group.is_open:
+        raise ValueError("this group has ended with bf.shutdown(); make a new one")
+    return group
 
 
 def of_default_group(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
-    """The module-level function for a method, or for a function that takes a group first."""
+    """The module-level function for a method that concerns all ranks."""
 
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
         return method(default_group(), *args, **kwargs)
@@ -89,17 +122,26 @@ def of_default_group(method: Callable[Concatenate[Group, P], T]) -> Callable[P, 
     return described_as(method, function)
 
 
-def replayed(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
-    """As `of_default_group`, for a collective whose result a newcomer takes from the journal."""
+def of_group(method: Callable[Concatenate[Group, P], T]) -> TakesGroup[P, T]:
+    """The module-level function for a method, or for a function that takes a group first."""
 
-    def function(*args: P.args, **kwargs: P.kwargs) -> T:
-        group = default_group()
+    def function(*args: Any, group: Group | None = None, **kwargs: Any) -> T:
+        return method(as_group(group), *args, **kwargs)
+
+    return cast("TakesGroup[P, T]", described_as(method, function))
+
+
+def replayed(method: Callable[Concatenate[Group, P], T]) -> TakesGroup[P, T]:
+    """As `of_group`, for a collective whose result a newcomer takes from the journal."""
+
+    def function(*args: Any, group: Group | None = None, **kwargs: Any) -> T:
+        group = as_group(group)
         if group.journal is None or group.loop_optimizers is not None:
             return method(group, *args, **kwargs)
         tensor = args[0] if args else kwargs.get("tensor")
         return group.recorded(method.__name__, partial(method, group, *args, **kwargs), tensor)
 
-    return described_as(method, function)
+    return cast("TakesGroup[P, T]", described_as(method, function))
 
 
 def described_as(method: Callable[..., Any], function: Function) -> Function:
@@ -108,5 +150,7 @@ def described_as(method: Callable[..., Any], function: Function) -> Function:
     # `pickle` finds a function by its module and name.
     function.__module__, function.__doc__ = "bluefog.numpy", method.__doc__
     _, *parameters = inspect.signature(method).parameters.values()
+    if group := inspect.signature(function).parameters.get("group"):
+        parameters.append(group)
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function

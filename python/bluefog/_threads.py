@@ -44,6 +44,11 @@ def label_for_call() -> int:
     return (_own.label or label()) if other_threads() else _ANY
 
 
+def act_as_main() -> None:
+    """For a thread that runs a simulated rank."""
+    _own.label = _MAIN
+
+
 def label() -> int:
     """The calling thread's label, of 32 bits."""
     if _own.label is None:

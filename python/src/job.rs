@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bluefog_core::membership::Position;
-use bluefog_core::{GpuSettings, Outcome, Peers, Rank, Region, Start, Transport, ops};
+use bluefog_core::{GpuSettings, Outcome, Peers, Rank, Region, Start, Subgroup, Transport, ops};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -24,10 +24,30 @@ use crate::timeline::Timeline;
 use crate::waiter::Program;
 
 /// This process's part in its job. Make one at most; it lasts until the process ends.
+///
+/// One from `subgroup` makes its calls in that subgroup, and numbers the ranks as that does.
 #[pyclass(frozen, module = "bluefog._native")]
-pub struct Job(Arc<bluefog_core::Job>);
+pub struct Job(Arc<bluefog_core::Job>, Option<Arc<Subgroup>>);
+
+impl From<Arc<bluefog_core::Job>> for Job {
+    fn from(job: Arc<bluefog_core::Job>) -> Self {
+        Self(job, None)
+    }
+}
 
 impl Job {
+    fn placed(&self, operation: bluefog_core::Operation) -> bluefog_core::Operation {
+        match &self.1 {
+            Some(group) => operation.in_subgroup(group.clone()),
+            None => operation,
+        }
+    }
+
+    /// `None` for a rank outside the subgroup.
+    fn number_of(&self, rank: Rank) -> Option<Rank> {
+        self.1.as_ref().map_or(Some(rank), |group| group.rank_of(rank))
+    }
+
     pub fn region(&self, len: usize) -> PyResult<Region> {
         let region = communicator(&self.0)?.pool().allocate(len);
         region.map_err(|error| {
@@ -49,6 +69,7 @@ impl Job {
     ) -> PyResult<bluefog_core::Operation> {
         static LABEL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         communicator(&self.0)?;
+        let operation = self.placed(operation);
         if !operation.matches_by_order() {
             return Ok(operation);
         }
@@ -106,7 +127,22 @@ impl Job {
         let job = job.map_err(|error| setup_exception(py, error))?;
         // The tensors of unfinished calls outlive the interpreter, since we hold references to them.
         job.clone().leave_at_exit();
-        Ok(Self(job))
+        Ok(job.into())
+    }
+
+    /// `None` unless this process is among the `ranks`, which are ranks in the job. `number` tells
+    /// apart subgroups that have the same ones.
+    fn subgroup(&self, ranks: Vec<Rank>, number: u64) -> Option<Self> {
+        let (group, communicator) = (Subgroup::new(ranks, number), self.0.communicator());
+        let fits = group.ranks().iter().all(|&rank| rank < communicator.size());
+        let is_member = fits && group.rank_of(communicator.rank()).is_some();
+        is_member.then(|| Self(self.0.clone(), Some(group.into())))
+    }
+
+    /// Whether the job goes on after a loss.
+    #[getter]
+    fn survives(&self) -> bool {
+        self.0.communicator().survives()
     }
 
     /// What an exit with status 0 does, for a process that will skip the exit handlers.
@@ -114,7 +150,7 @@ impl Job {
         py.detach(|| self.0.leave());
     }
 
-    /// `None` unless the job goes on after a loss.
+    /// `None` unless the ranks agree on their members by a log.
     #[getter]
     fn members(&self) -> Option<Members> {
         self.0.members().map(|_| Members(self.0.clone()))
@@ -146,7 +182,11 @@ impl Job {
 
     /// The other ranks that are known to wait in `join`.
     fn draining(&self) -> PyResult<Vec<Rank>> {
-        Ok(communicator(&self.0)?.draining())
+        Ok(communicator(&self.0)?
+            .draining()
+            .into_iter()
+            .filter_map(|it| self.number_of(it))
+            .collect())
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -166,13 +206,14 @@ impl Job {
 
     #[getter]
     fn rank(&self) -> Rank {
-        self.0.communicator().rank()
+        self.number_of(self.0.communicator().rank()).expect("it is in its own subgroup")
     }
 
-    /// For each rank, the lowest rank of its host.
+    /// For each rank, the lowest rank in the job of its host.
     #[getter]
     fn hosts(&self) -> Vec<Rank> {
-        self.0.hosts()
+        let hosts = self.0.hosts().into_iter().enumerate();
+        hosts.filter_map(|(rank, host)| self.number_of(rank).map(|_| host)).collect()
     }
 
     /// Where later operations are recorded, and the counters until that timeline's `end`.
@@ -243,7 +284,7 @@ impl Job {
             None => ops::rejected(reason),
         };
         if let Ok(communicator) = communicator(&self.0) {
-            py.detach(|| communicator.start(operation.named(name)));
+            py.detach(|| communicator.start(self.placed(operation.named(name))));
         }
     }
 

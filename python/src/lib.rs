@@ -12,6 +12,7 @@ mod operation;
 mod pending;
 mod plain;
 mod rendezvous;
+mod simulation;
 mod start;
 mod stats;
 mod timeline;
@@ -33,6 +34,7 @@ mod _native {
         pending::Pending,
         plain::PlainTensors,
         rendezvous::Rendezvous,
+        simulation::Simulation,
         start::{Launcher, Reservation},
         timeline::{Span, Timeline},
         topology::{Graph, PeerRounds, Schedule},

@@ -34,6 +34,11 @@ impl MembershipView {
         self.0.members().collect()
     }
 
+    /// As the members of a subgroup see it. `ranks` are theirs in the job, ascending.
+    fn among(&self, ranks: Vec<Rank>) -> Self {
+        Self(self.0.among(&ranks).into())
+    }
+
     /// Oldest first.
     #[getter]
     fn lost(&self) -> &[Rank] {

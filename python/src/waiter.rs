@@ -25,4 +25,8 @@ impl bluefog_core::Waiter for Program {
     fn location(&mut self) -> PyResult<Option<String>> {
         if_running(|py| ask(py, "place")?.extract())
     }
+
+    fn pass_turn(&mut self) -> PyResult<bool> {
+        if_running(|py| py.import("bluefog._turns")?.call_method0("pass_turn")?.is_truthy())
+    }
 }

@@ -31,9 +31,11 @@ def for_ranks(page):
 
 def job_for(blocks):
     # TensorFlow can crash a process that has loaded torch's compiler, and is slow to import.
-    is_apart = any("tensorflow" in block.text for block in blocks)
+    has_tensorflow = any("tensorflow" in block.text for block in blocks)
+    # JAX starts threads, and warns in every later test that forks.
+    is_apart = has_tensorflow or any("bluefog.jax" in block.text for block in blocks)
     marks = [pytest.mark.ranks(fork=not is_apart)]
-    marks += [needs_tensorflow, pytest.mark.thorough] * is_apart
+    marks += [needs_tensorflow] * has_tensorflow + [pytest.mark.thorough] * is_apart
     return pytest.param(blocks, (2 if is_apart else 4, "auto"), marks=marks, id=blocks[0].page)
 
 

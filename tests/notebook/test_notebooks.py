@@ -17,6 +17,7 @@ RESULTS = {
     "2-topologies": r"agrees with the simulation: True",
     "3-optimization": r"gradient tracking: \d\.\de-1\d",
     "4-training": r"averaged model: (9[5-9]|100)\.\d%",
+    "5-simulation": r"base_k +(9\d|100)\.\d%.*drift_corrected +(9\d|100)\.\d%.*died: \[3, 7\]",
 }
 EXECUTE = "import sys, nbclient.cli; sys.exit(nbclient.cli.main())"
 

@@ -7,8 +7,11 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake};
+use std::time::Instant;
 
-use bluefog_membership::{Membership, Participants, Position, Rank, Scope, Stop, Verdict, View};
+use bluefog_membership::{
+    Membership, Participants, Position, Rank, Scope, Stop, Subgroup, Verdict, View,
+};
 use bluefog_tensor::{Device, Pool, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
@@ -28,7 +31,10 @@ pub(crate) trait Service: Send + Sync {
     /// The signature of the client's call, which the answer must share.
     fn signature_of(&self, request: &Request) -> Signature;
 
-    /// This rank's half of the client's call.
+    /// The subgroup that it belongs to, if any.
+    fn subgroup(&self) -> Option<Arc<Subgroup>>;
+
+    /// This rank's half of the call of `client`, which is a rank in the job.
     fn serve(self: Arc<Self>, call: Call, client: Rank, request: Request) -> Coroutine;
 
     /// Releases the locks of a client that has died, or with `None` those of all aborted programs.
@@ -55,7 +61,13 @@ pub struct RankContext {
 
 impl RankContext {
     /// For `rank`, which starts in `view`.
-    pub fn new(rank: Rank, view: View, pool: Pool, clock: Clock) -> Arc<Self> {
+    pub fn new(
+        rank: Rank,
+        view: View,
+        pool: Pool,
+        clock: impl Fn() -> Instant + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let clock = Arc::new(clock);
         let (size, membership) = (view.size().into(), Membership::new(rank, view).into());
         let (services, woken, stop) = Default::default();
         Arc::new(Self { rank, size, pool, membership, clock, services, woken, stop })
@@ -100,6 +112,7 @@ pub(crate) struct Start {
     pub key: Option<Key>,
     pub scope: Option<Scope>,
     pub stamp: u64,
+    pub subgroup: Option<Arc<Subgroup>>,
 }
 
 #[derive(Default)]
@@ -122,6 +135,9 @@ impl Wake for Shared {
 }
 
 /// A running operation's access to the engine.
+///
+/// In a subgroup, the operation knows the ranks by their numbers there, and this type translates.
+/// Faults always name the ranks in the job.
 pub struct Call(pub(crate) Arc<Shared>);
 
 impl Call {
@@ -139,14 +155,28 @@ impl Call {
         self.start().key
     }
 
-    /// This process's number in the job.
-    pub fn rank(&self) -> Rank {
-        self.context().rank
+    pub(crate) fn subgroup(&self) -> Option<&Arc<Subgroup>> {
+        self.start().subgroup.as_ref()
     }
 
-    /// The number of ranks, lost ones included.
+    /// This process's number among the ranks of the call.
+    pub fn rank(&self) -> Rank {
+        self.in_call(self.context().rank).expect("only members start a subgroup's calls")
+    }
+
+    /// The number of those ranks, lost ones included.
     pub fn size(&self) -> usize {
-        self.context().size()
+        self.subgroup().map_or_else(|| self.context().size(), |group| group.ranks().len())
+    }
+
+    /// The rank in the job of a rank of the call.
+    pub(crate) fn in_job(&self, rank: Rank) -> Rank {
+        self.subgroup().map_or(rank, |group| group.ranks()[rank])
+    }
+
+    /// The reverse, unless that rank is outside the subgroup.
+    pub(crate) fn in_call(&self, rank: Rank) -> Option<Rank> {
+        self.subgroup().map_or(Some(rank), |group| group.rank_of(rank))
     }
 
     /// Runs the next step, which must be awaited at once. Both ends of an edge must have run the
@@ -156,8 +186,11 @@ impl Call {
     /// above 1 KiB miss the allocator's fast path, which shows in a small call.
     pub(crate) fn exchange(
         &self,
-        exchange: Exchange,
+        mut exchange: Exchange,
     ) -> impl Future<Output = Result<Dropped, Fault>> {
+        if let Some(group) = self.subgroup() {
+            exchange.peers_mut().for_each(|peer| *peer = group.ranks()[*peer]);
+        }
         let (asked, on_gpu) = match exchange.device() {
             None => (self.ask(exchange, None), None),
             Some(device) => (Ok(()), Some(Box::pin(self.ask_on_device(device, exchange)))),
@@ -168,7 +201,10 @@ impl Call {
                 asking.await?;
             }
             poll_fn(|_| match &*self.0.state.lock() {
-                CallState::Answered(result) => Poll::Ready(result.clone()),
+                CallState::Answered(Ok(dropped)) => {
+                    Poll::Ready(Ok(dropped.iter().filter_map(|&it| self.in_call(it)).collect()))
+                }
+                CallState::Answered(Err(fault)) => Poll::Ready(Err(fault.clone())),
                 _ => Poll::Pending,
             })
             .await
@@ -214,7 +250,7 @@ impl Call {
     }
 
     pub(crate) fn is_absent(&self, rank: Rank) -> bool {
-        self.context().membership().is_absent(rank)
+        self.context().membership().is_absent(self.in_job(rank))
     }
 
     /// Waits until `test` gives something. It is tried again whenever the membership has changed.
@@ -224,7 +260,7 @@ impl Call {
 
     /// The fault for bad arguments.
     pub fn reject(&self, reason: impl Into<String>) -> Fault {
-        Fault::Rejected { rank: self.rank(), reason: shortened(reason.into()) }
+        Fault::Rejected { rank: self.context().rank, reason: shortened(reason.into()) }
     }
 
     /// Rejects an index that is not below `count`; `role` says which argument gave it.
@@ -232,6 +268,7 @@ impl Call {
         if index < count {
             return Ok(());
         }
-        Err(self.reject(format!("{role} {index} is out of range: the job has 0 to {}", count - 1)))
+        let (whole, last) = (self.subgroup().map_or("job", |_| "group"), count - 1);
+        Err(self.reject(format!("{role} {index} is out of range: the {whole} has 0 to {last}")))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bluefog_membership::{Rank, Scope, Snapshot};
+use bluefog_membership::{Rank, Scope, Snapshot, Subgroup};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -38,9 +38,10 @@ pub(crate) struct CallLog {
     pub forgotten_stamp: u64,
 }
 
-/// The tag of the calls under a name.
-pub(crate) fn tag(name: Option<&str>) -> u64 {
-    name.map_or(0, |name| xxh3_64_with_seed(name.as_bytes(), 1))
+/// The tag of the calls under a name, in a subgroup or in the whole job.
+pub(crate) fn tag(name: Option<&str>, subgroup: Option<&Subgroup>) -> u64 {
+    let tag = name.map_or(0, |name| xxh3_64_with_seed(name.as_bytes(), 1));
+    subgroup.map_or(tag, |group| xxh3_64_with_seed(&tag.to_le_bytes(), group.id()))
 }
 
 /// The tag of a drain, which the ranks reach after different numbers of calls.
@@ -72,12 +73,15 @@ impl CallLog {
     /// Notes a call that all ranks make. Ranks get the same value for it only if they have started
     /// the same calls, and so as many, since the same unnamed call. Those have one order on all ranks,
     /// so starting afresh at each is safe, and forgives a named call that some rank has left out.
-    pub fn add_to_history(&mut self, key: Key) -> u64 {
-        if key.tag == tag(None) {
+    ///
+    /// All calls in subgroups count alike, since ranks in different ones never make the same calls.
+    pub fn add_to_history(&mut self, key: Key, is_in_subgroup: bool) -> u64 {
+        if key.tag == tag(None, None) {
             self.history = 0;
         }
         self.calls += 1;
-        let words = [key.tag, key.count].map(u64::to_le_bytes);
+        let words = if is_in_subgroup { [u64::MAX; 2] } else { [key.tag, key.count] };
+        let words = words.map(u64::to_le_bytes);
         self.history =
             self.history.wrapping_add(xxh3_64_with_seed(words.as_flattened(), key.epoch));
         self.history

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bluefog_membership::Rank;
@@ -18,7 +19,7 @@ use crate::wire::{Key, Step};
 const KEPT: usize = 4;
 
 /// The runtime's clock. It only dates things for statistics; no decision depends on it.
-pub type Clock = fn() -> Instant;
+pub type Clock = Arc<dyn Fn() -> Instant + Send + Sync>;
 
 /// When one edge's two headers crossed, by this rank's clock.
 pub struct ClockSample {
@@ -35,7 +36,7 @@ pub struct ClockSample {
 pub struct ClockSamples(pub BTreeMap<Rank, Vec<ClockSample>>);
 
 impl ClockSamples {
-    pub(crate) fn add(&mut self, peer: Rank, key: Key, step: Step, opened: Instant, clock: Clock) {
+    pub(crate) fn add(&mut self, peer: Rank, key: Key, step: Step, opened: Instant, clock: &Clock) {
         let id = xxh3_64(&FxBuildHasher.hash_one((key, step)).to_le_bytes()) >> 16;
         let kept = self.0.entry(peer).or_default();
         let position = kept.partition_point(|sample| sample.id < id);

@@ -39,7 +39,7 @@ impl Engine {
         link: Box<dyn Link>,
         backend: Option<Arc<dyn DeviceBackend>>,
     ) -> Self {
-        let mut state = EngineState::new(context.rank, link, context.clock);
+        let mut state = EngineState::new(context.rank, link, context.clock.clone());
         for &rank in context.membership().view().lost() {
             state.outbox.cut_off(rank, Fault::Absent { rank });
         }
@@ -388,7 +388,19 @@ impl Engine {
 
     /// Notes what holds up the call that the program waits for.
     pub fn note_hold_up(&mut self, handle: &Handle, now: Instant) {
-        let Some(task) = self.tasks.running.get(&handle.id) else { return };
+        self.note_hold_up_of(handle.id, now);
+    }
+
+    /// Whether the call in which the program is [blocked](Self::set_blocked) has yet to end. If so,
+    /// this notes what holds it up.
+    pub fn is_held_up(&mut self) -> bool {
+        let id = self.detector.blocked.as_ref().map(|blocked| blocked.id);
+        let id = id.filter(|id| self.tasks.running.contains_key(id));
+        id.inspect(|&id| self.note_hold_up_of(id, (self.tasks.context.clock)())).is_some()
+    }
+
+    fn note_hold_up_of(&mut self, id: u64, now: Instant) {
+        let Some(task) = self.tasks.running.get(&id) else { return };
         let late = || task.transfer.unanswered();
         let is_parked = || task.transfer.awaited().next().is_none() && task.device().is_none();
         let is_waiting = late().next().is_some() || is_parked();

@@ -83,6 +83,11 @@ impl Exchange {
         self.sum.as_ref().map(|sum| &sum.output).or_else(|| regions.next())?.device()
     }
 
+    pub(crate) fn peers_mut(&mut self) -> impl Iterator<Item = &mut Rank> {
+        let of_requests = self.requests.iter_mut().map(|it| &mut it.0);
+        self.actions.iter_mut().map(|it| &mut it.0).chain(of_requests)
+    }
+
     /// Has `peer` start serving. An exchange with requests takes a new key, and is its first step.
     pub fn request(&mut self, peer: Rank, request: Request) {
         self.requests.push((peer, request));

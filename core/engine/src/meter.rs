@@ -65,7 +65,7 @@ pub struct Meter {
 impl Meter {
     pub(crate) fn new(clock: Clock) -> Self {
         let (stats, phase, late, clock_samples) = Default::default();
-        Self { clock, stats, phase, late, counted: clock(), clock_samples }
+        Self { counted: clock(), clock, stats, phase, late, clock_samples }
     }
 
     pub(crate) fn peer(&mut self, peer: Rank) -> &mut PeerStats {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use bluefog_membership::{Rank, Scope, ViewNumber};
+use bluefog_membership::{Rank, Scope, Subgroup, ViewNumber};
 use bluefog_tensor::{Device, Stream};
 use smallvec::SmallVec;
 
@@ -41,6 +41,7 @@ pub struct Operation {
     pub(crate) edges: [SmallVec<[Rank; 2]>; 2],
     pub(crate) survives_abort: bool,
     pub(crate) scope: Option<Scope>,
+    pub(crate) subgroup: Option<Arc<Subgroup>>,
     pub(crate) stamp: u64,
     thread: u32,
     /// Dropped when the operation ends.
@@ -71,6 +72,7 @@ impl Operation {
     /// The operation that answers a peer's request, under that request's key.
     pub(crate) fn serving(context: &RankContext, client: Rank, key: Key, request: Request) -> Self {
         let (service, rank) = (context.services.lock().get(&request.window).cloned(), context.rank);
+        let subgroup = service.as_ref().and_then(|it| it.subgroup());
         let operation = match service {
             Some(service) => Self::boxed(service.signature_of(&request), |call| {
                 service.serve(call, client, request)
@@ -79,7 +81,7 @@ impl Operation {
                 Err(Fault::NoWindow { rank })
             }),
         };
-        Self { counting: Counting::Serving(key), ..operation }
+        Self { counting: Counting::Serving(key), subgroup, ..operation }
     }
 
     fn boxed(signature: Signature, body: impl FnOnce(Call) -> Coroutine) -> Self {
@@ -92,6 +94,7 @@ impl Operation {
             edges: Default::default(),
             survives_abort: false,
             scope: None,
+            subgroup: None,
             stamp: 0,
             thread: stamp::ANY_THREAD,
             held: None,
@@ -104,6 +107,18 @@ impl Operation {
     /// Named operations match by name, in whatever order the ranks start them.
     pub fn named(self, name: Option<&str>) -> Self {
         Self { name: name.map(Box::from), ..self }
+    }
+
+    /// Makes it a call among the members of `group`, of which this rank must be one. Its arguments
+    /// and its result then number the ranks as the group does. It meets only calls in that group.
+    pub fn in_subgroup(mut self, group: Arc<Subgroup>) -> Self {
+        // The operation itself rejects a rank that is out of range.
+        let in_job = |side: &SmallVec<_>| {
+            side.iter().filter_map(|&rank: &Rank| group.ranks().get(rank).copied()).collect()
+        };
+        self.edges = self.edges.each_ref().map(in_job);
+        let scope = self.scope.take().map(|scope| Scope::Within(group.clone(), scope.into()));
+        Self { scope, subgroup: Some(group), ..self }
     }
 
     /// Lets ranks without an edge leave the call out: calls then match by their order on each
@@ -170,6 +185,12 @@ impl Operation {
         &self.streams
     }
 
+    /// Has it fail for this reason when it starts, as for bad arguments.
+    pub fn reject(&mut self, reason: &'static str) {
+        let call = Call(self.call.0.clone());
+        self.body = Box::pin(async move { Err(call.reject(reason)) });
+    }
+
     /// Gives it the means to use those streams. The runtime does this just before the start.
     pub fn attach(&mut self, device: Box<dyn DeviceCall>) {
         self.call.0.device.get_or_init(|| device);
@@ -212,12 +233,20 @@ impl Operation {
     /// How messages refer to it.
     pub(crate) fn title(&self) -> String {
         let kind = self.kind().name();
-        self.name().map_or(kind.into(), |name| format!("{kind} {:?}", format!("{name:.80}")))
+        let title =
+            self.name().map_or(kind.into(), |name| format!("{kind} {:?}", format!("{name:.80}")));
+        match self.subgroup.as_ref().map(|group| group.ranks()) {
+            None => title,
+            Some([first, second, _, _, .., last]) => {
+                format!("{title} of group [{first}, {second}, ..., {last}]")
+            }
+            Some(ranks) => format!("{title} of group {ranks:?}"),
+        }
     }
 
     pub(crate) fn begin(&self, context: Arc<RankContext>, id: u64, key: Option<Key>) -> Handle {
-        let (scope, stamp) = (self.scope.clone(), self.stamp);
-        self.call.0.start.get_or_init(|| Start { context, id, key, scope, stamp });
+        let (scope, stamp, subgroup) = (self.scope.clone(), self.stamp, self.subgroup.clone());
+        self.call.0.start.get_or_init(|| Start { context, id, key, scope, stamp, subgroup });
         Handle { id, shared: self.call.0.clone() }
     }
 
@@ -267,10 +296,10 @@ impl Operation {
             let context = device.map(|device| {
                 format!("peers: {}; {}", self.describe_peers(), device.describe()).into()
             });
-            Error { operation: self.title(), rank: self.call.rank(), fault, context }
+            Error { operation: self.title(), rank: self.call.context().rank, fault, context }
         });
         match &result {
-            Ok(_) => tracing::trace!("rank {} ends {}", self.call.rank(), self.signature),
+            Ok(_) => tracing::trace!("rank {} ends {}", self.call.context().rank, self.signature),
             Err(error) => tracing::debug!("{error}"),
         }
         drop((self.body, self.held));

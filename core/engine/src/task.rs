@@ -55,14 +55,15 @@ impl Task {
         state: &mut EngineState,
     ) -> (Self, Handle) {
         let (is_drain, counting) = (operation.kind() == Kind::Drain, operation.counting);
-        let tag = if is_drain { DRAIN_TAG } else { tag(operation.name.as_deref()) };
+        let (name, subgroup) = (operation.name.as_deref(), operation.subgroup.as_deref());
+        let tag = if is_drain { DRAIN_TAG } else { tag(name, subgroup) };
         let (keys, next, transfer, findings, probes) = Default::default();
         let mut task = Self { id, operation, tag, keys, next, transfer, findings, probes };
         let mut history = 0;
         match counting {
             Counting::PerRank => {
                 let key = hold_key(&mut task.keys, state, id, tag);
-                history = state.log.add_to_history(key);
+                history = state.log.add_to_history(key, task.operation.subgroup.is_some());
             }
             Counting::Serving(key) | Counting::Fixed(key) => task.move_to(state, key),
             Counting::PerEdge => {

@@ -106,7 +106,7 @@ impl Transfer {
 
     /// Sends every edge's header.
     pub fn open(&mut self, cx: &mut TransferContext<'_>) {
-        self.opened = cx.outbox.meter.clock_samples.is_some().then(cx.outbox.meter.clock);
+        self.opened = cx.outbox.meter.clock_samples.is_some().then(&*cx.outbox.meter.clock);
         for edge in &mut self.edges {
             let limits = cx.outbox.limits(edge.peer);
             let body = Body::Header(edge.header(cx.signature, cx.stamp));
@@ -170,7 +170,7 @@ impl Transfer {
                 self.device.iter_mut().for_each(|it| it.on_header(index, edge, &header.via));
                 let Meter { clock, clock_samples, .. } = &mut cx.outbox.meter;
                 if let Some((opened, all)) = self.opened.zip(clock_samples.as_mut()) {
-                    all.add(edge.peer, edge.key, self.step, opened, *clock);
+                    all.add(edge.peer, edge.key, self.step, opened, clock);
                 }
             }),
             Body::Reject(_) if edge.is_done() => Ok(()),

@@ -14,5 +14,5 @@ mod tcp;
 pub use doorbell::{Armed, Doorbell, Doorbells, SharedDoorbells};
 pub use router::{Links, route};
 pub use shm::{MemorySocket, ShmLink};
-pub use simulated::{Network, SimulatedLink, Traffic};
+pub use simulated::{Network, Sent, SimulatedLink, Traffic};
 pub use tcp::TcpLink;

@@ -15,10 +15,21 @@ use parking_lot::Mutex;
 use rand::Rng;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// The most messages that an edge holds, in flight or unread.
+/// The most messages that an edge holds, in flight or unread, unless the network is unbounded.
 const CAPACITY: usize = 4;
 
 type End = usize;
+
+/// A message in flight.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    /// The sender's end.
+    pub from: End,
+    /// The receiver's end.
+    pub to: End,
+    /// Its bytes, with the header.
+    pub len: usize,
+}
 
 #[derive(Default)]
 struct Edge {
@@ -30,8 +41,8 @@ struct Edge {
 struct State {
     edges: FxHashMap<(End, End), Edge>,
     /// One entry for each message in flight, and for each that a partition holds up.
-    travelling: Vec<(End, End)>,
-    held: Vec<(End, End)>,
+    travelling: Vec<Sent>,
+    held: Vec<Sent>,
     /// One side of the partition.
     apart: FxHashSet<End>,
     ranks_of_newcomers: FxHashMap<End, Rank>,
@@ -39,6 +50,7 @@ struct State {
     /// Senders whose messages have been read, so that they have room again.
     unblocked: Vec<End>,
     traffic: Traffic,
+    is_unbounded: bool,
 }
 
 /// What has been sent on a simulated network.
@@ -54,7 +66,33 @@ pub struct Traffic {
 #[derive(Clone, Default)]
 pub struct Network(Arc<Mutex<State>>);
 
+impl State {
+    fn deliver(&mut self, Sent { from, to, .. }: Sent) -> Option<End> {
+        let edge = self.edges.get_mut(&(from, to))?;
+        edge.unread += 1;
+        self.arrived.entry(to).or_default().push_back((from, edge.in_flight.pop_front()?));
+        Some(to)
+    }
+}
+
 impl Network {
+    /// One whose edges hold any number of messages, so that only credit holds a sender back.
+    pub fn unbounded() -> Self {
+        Self(Arc::new(State { is_unbounded: true, ..State::default() }.into()))
+    }
+
+    /// The messages sent since the last call of this. The caller now decides when each arrives.
+    pub fn take_sent(&self) -> Vec<Sent> {
+        let state = &mut *self.0.lock();
+        state.unblocked.clear();
+        std::mem::take(&mut state.travelling)
+    }
+
+    /// Lets the oldest message on the edge of `sent` arrive, unless it has been lost.
+    pub fn deliver_sent(&self, sent: Sent) {
+        self.0.lock().deliver(sent);
+    }
+
     /// One rank's end of it.
     pub fn link(&self, rank: Rank, limits: Limits) -> SimulatedLink {
         let (network, (admitted, of_strangers)) = (self.clone(), Default::default());
@@ -79,25 +117,21 @@ impl Network {
     /// Lets the oldest message of a random edge arrive. Returns its receiver, if there is one.
     pub fn deliver(&self, rng: &mut impl Rng) -> Option<End> {
         let state = &mut *self.0.lock();
-        let (from, to) = loop {
+        loop {
             let count = Some(state.travelling.len()).filter(|&count| count > 0)?;
-            let (from, to) = state.travelling.swap_remove(rng.random_range(0..count));
-            if state.apart.contains(&from) == state.apart.contains(&to) {
-                break (from, to);
+            let sent = state.travelling.swap_remove(rng.random_range(0..count));
+            if state.apart.contains(&sent.from) == state.apart.contains(&sent.to) {
+                return state.deliver(sent);
             }
-            state.held.push((from, to));
-        };
-        let edge = state.edges.get_mut(&(from, to))?;
-        edge.unread += 1;
-        state.arrived.entry(to).or_default().push_back((from, edge.in_flight.pop_front()?));
-        Some(to)
+            state.held.push(sent);
+        }
     }
 
     /// Loses all that `sender` has in flight.
     pub fn lose_from(&self, sender: End) {
         let state = &mut *self.0.lock();
-        state.travelling.retain(|edge| edge.0 != sender);
-        state.held.retain(|edge| edge.0 != sender);
+        state.travelling.retain(|it| it.from != sender);
+        state.held.retain(|it| it.from != sender);
         let edges = state.edges.iter_mut().filter(|(ends, _)| ends.0 == sender);
         edges.for_each(|(_, edge)| edge.in_flight.clear());
     }
@@ -151,7 +185,7 @@ impl Link for SimulatedLink {
         let state = &mut *self.network.0.lock();
         let ends = (self.end, self.end_of(peer).expect("the engine sends only to members"));
         let edge = state.edges.entry(ends).or_default();
-        if edge.in_flight.len() + edge.unread >= CAPACITY {
+        if edge.in_flight.len() + edge.unread >= CAPACITY && !state.is_unbounded {
             return Ok(false);
         }
         let mut bytes = Vec::new();
@@ -162,8 +196,8 @@ impl Link for SimulatedLink {
             state.traffic.payload += payload.len();
         }
         state.traffic.messages += 1;
+        state.travelling.push(Sent { from: ends.0, to: ends.1, len: bytes.len() });
         edge.in_flight.push_back(bytes);
-        state.travelling.push(ends);
         Ok(true)
     }
 

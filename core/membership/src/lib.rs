@@ -7,6 +7,7 @@
 //! - [`Membership`] is what one rank knows: the views so far, and which members are *draining*.
 //!   A draining rank has run out of work and waits in `bf.join()`. It stays a member, but takes no
 //!   part in calls until the next epoch.
+//! - A [`Subgroup`] is some of the ranks, which make calls among themselves.
 //! - [`Participants`] are the members that one collective call waits for.
 //!
 //! How a job that may lose or gain ranks agrees on its views:
@@ -24,6 +25,7 @@ mod participants;
 mod process;
 mod state;
 mod stop;
+mod subgroup;
 mod transition;
 mod view;
 mod voters;
@@ -37,5 +39,6 @@ pub use participants::{Participants, Scope, Snapshot};
 pub use process::{Address, Incarnation, Position, Process, Stage};
 pub use state::{Change, Ending, Loss, State, Terms};
 pub use stop::Stop;
+pub use subgroup::Subgroup;
 pub use transition::Transition;
 pub use view::{Rank, View, ViewNumber};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Machines, Rank, View, ViewNumber};
+use crate::{Machines, Rank, Subgroup, View, ViewNumber};
 
 /// Which ranks a collective is for.
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub enum Scope {
     Machine(Arc<Machines>),
     /// All members, draining or not.
     Members,
+    /// Another scope, within a subgroup. Its machines number the ranks as the subgroup does.
+    Within(Arc<Subgroup>, Box<Scope>),
 }
 
 impl Scope {
@@ -26,7 +28,18 @@ impl Scope {
             Self::Machine(machines) if rank.max(peer) < machines.ranks() => {
                 machines.machine_of(rank) == machines.machine_of(peer)
             }
+            Self::Within(group, scope) => (group.rank_of(rank).zip(group.rank_of(peer)))
+                .is_some_and(|(rank, peer)| scope.includes(rank, peer)),
             _ => true,
+        }
+    }
+
+    /// The machines, if the collective is for one of them.
+    pub fn machines(&self) -> Option<&Machines> {
+        match self {
+            Self::Machine(machines) => Some(machines),
+            Self::Within(_, scope) => scope.machines(),
+            _ => None,
         }
     }
 

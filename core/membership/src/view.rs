@@ -44,6 +44,12 @@ impl View {
         Some(Self { number: self.number + 1, size: self.size, lost })
     }
 
+    /// This view as the members of a subgroup see it. `ranks` are theirs in the job, ascending.
+    pub fn among(&self, ranks: &[Rank]) -> Self {
+        let lost = self.lost.iter().filter_map(|rank| ranks.binary_search(rank).ok()).collect();
+        Self { number: self.number, size: ranks.len(), lost }
+    }
+
     /// Compare this to learn whether the members have changed.
     pub fn number(&self) -> ViewNumber {
         self.number

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::{Pool, Rank, View};
 use bluefog_cuda::Cuda;
 use bluefog_engine::{Engine, Handle, RankContext};
 use bluefog_links::{Links, SharedDoorbells};
@@ -29,9 +28,8 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(rank: Rank, view: View, Links { link, doorbells }: Links) -> Self {
+    pub fn new(context: Arc<RankContext>, Links { link, doorbells }: Links) -> Self {
         let ringing = doorbells.clone();
-        let context = RankContext::new(rank, view, Pool::default(), Instant::now);
         let cuda = Arc::new(Cuda::new(context.clone(), move || ringing.ring_both()));
         let engine = Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone())));
         let (callers, stopping, contention) = Default::default();

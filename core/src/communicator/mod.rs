@@ -11,9 +11,9 @@ mod watchdog;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bluefog_engine::{DeviceCall, Engine, Handle, Operation, Stats};
+use bluefog_engine::{DeviceCall, Engine, Handle, Operation, RankContext, Stats};
 use bluefog_links::{Links, ShmLink};
 use crossbeam_utils::atomic::AtomicCell;
 
@@ -30,6 +30,7 @@ const CONFIRMATION: Duration = Duration::from_secs(5);
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
     pub(crate) driver: Arc<Driver>,
+    /// The progress thread. A simulated rank has none.
     thread: Option<JoinHandle<()>>,
     fork_detector: ForkDetector,
     timeout: AtomicCell<Option<Duration>>,
@@ -46,13 +47,27 @@ impl Communicator {
     }
 
     pub(crate) fn new(rank: Rank, view: View, links: Links) -> Result<Self, SetupError> {
-        let fork_detector = ForkDetector::new().map_err(SetupError::during("watch for forks"))?;
-        let driver = Arc::new(Driver::new(rank, view, links));
-        let serving = driver.clone();
+        let context = RankContext::new(rank, view, Pool::default(), Instant::now);
+        let mut communicator = Self::without_thread(context, links)?;
+        let serving = communicator.driver.clone();
         let thread = thread::Builder::new().name("bluefog".into()).spawn(move || serving.serve());
-        let thread = thread.map_err(SetupError::during("start the progress thread"))?;
-        let timeout = AtomicCell::new(None);
-        Ok(Self { driver, thread: Some(thread), fork_detector, timeout })
+        communicator.thread =
+            Some(thread.map_err(SetupError::during("start the progress thread"))?);
+        Ok(communicator)
+    }
+
+    /// For a simulation, which drives the engine while this rank [waits](Waiter::pass_turn).
+    pub(crate) fn without_thread(
+        context: Arc<RankContext>,
+        links: Links,
+    ) -> Result<Self, SetupError> {
+        let fork_detector = ForkDetector::new().map_err(SetupError::during("watch for forks"))?;
+        let (driver, timeout) = (Arc::new(Driver::new(context, links)), AtomicCell::new(None));
+        Ok(Self { driver, thread: None, fork_detector, timeout })
+    }
+
+    fn is_simulated(&self) -> bool {
+        self.thread.is_none()
     }
 
     /// This process's number in the job.
@@ -85,6 +100,11 @@ impl Communicator {
     /// Whether the job goes on after a loss. All ranks choose the same, before their first call.
     pub fn set_survival(&self, survives: bool) {
         self.driver.update(|engine| engine.set_survival(survives));
+    }
+
+    /// What [`set_survival`](Self::set_survival) has chosen.
+    pub fn survives(&self) -> bool {
+        self.driver.context.membership().survives
     }
 
     /// `rank` has died, as `reason` says in words. Some arbiter must tell all ranks of the same
@@ -125,9 +145,12 @@ impl Communicator {
 
     /// Readies the GPUs of an operation that is about to start.
     fn prepare_gpus(&self, operation: &mut Operation) {
-        if !operation.streams().is_empty()
-            && let Some(connecting) = self.driver.cuda.prepare(operation)
-        {
+        if operation.streams().is_empty() {
+            return;
+        }
+        if self.is_simulated() {
+            operation.reject("a simulated job takes only tensors on the CPU");
+        } else if let Some(connecting) = self.driver.cuda.prepare(operation) {
             self.start(connecting);
         }
     }

@@ -37,6 +37,16 @@ impl Communicator {
         mut operation: Operation,
         waiter: &mut W,
     ) -> Result<Result<Outcome, Error>, W::Interruption> {
+        if self.is_simulated() {
+            let handle = self.start(operation);
+            return match self.wait_in_turns(&handle, waiter) {
+                Ok(()) => Ok(result_of(handle)),
+                Err(interruption) => {
+                    self.abandon(handle);
+                    Err(interruption)
+                }
+            };
+        }
         self.prepare_gpus(&mut operation);
         let mut guard = self.driver.lock_for_caller();
         guard.engine().meter().hold_for(&operation.signature);
@@ -56,7 +66,9 @@ impl Communicator {
         handle: &Handle,
         waiter: &mut W,
     ) -> Result<(), W::Interruption> {
-        if !handle.is_done() {
+        if self.is_simulated() && !handle.is_done() {
+            self.wait_in_turns(handle, waiter)?;
+        } else if !handle.is_done() {
             self.watch(&mut self.driver.lock_for_caller(), handle, Handle::is_done, waiter)?;
         }
         self.driver.wait_for_gpu(handle);
@@ -80,6 +92,36 @@ impl Communicator {
             return Ok(());
         }
         self.wait_checking(handle, waiter)
+    }
+
+    /// The wait of a simulated rank. It passes its turn even if the call has ended, so that time goes on.
+    fn wait_in_turns<W: Waiter>(
+        &self,
+        handle: &Handle,
+        waiter: &mut W,
+    ) -> Result<(), W::Interruption> {
+        self.driver.inspect(|engine| engine.set_blocked(Some((handle, true))));
+        let mut has_probed = false;
+        let waited = loop {
+            match waiter.pass_turn() {
+                Ok(_) if handle.is_done() => break Ok(()),
+                Ok(false) => {}
+                Ok(true) => self.driver.inspect(|engine| {
+                    if !std::mem::replace(&mut has_probed, true) {
+                        engine.send_probe(handle);
+                    } else if let Some(diagnosis) = engine.diagnose(handle) {
+                        engine
+                            .give_up(handle, diagnosis.into_fault("is in a deadlock, as it waits"));
+                    }
+                }),
+                Err(interruption) => break Err(interruption),
+            }
+        };
+        self.driver.inspect(|engine| {
+            engine.set_blocked(None);
+            engine.meter().release();
+        });
+        waited
     }
 
     fn watch<W: Waiter>(

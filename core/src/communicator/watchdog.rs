@@ -27,6 +27,12 @@ pub trait Waiter {
     fn location(&mut self) -> Result<Option<String>, Self::Interruption> {
         Ok(None)
     }
+
+    /// In a [`TimedJob`](crate::simulation::TimedJob), lets the other ranks run until this one's
+    /// next turn. Returns whether that turn has come only because no rank can go on.
+    fn pass_turn(&mut self) -> Result<bool, Self::Interruption> {
+        Ok(true)
+    }
 }
 
 /// Waits for as long as it may.

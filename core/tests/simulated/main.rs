@@ -9,6 +9,7 @@ mod gossip;
 mod machines;
 mod pairs;
 mod poll_interval;
+mod subgroups;
 mod swaps;
 mod waits;
 mod windows;

@@ -3,6 +3,7 @@
 from bluefog._api.operations import *
 from bluefog._api.process import *
 from bluefog._api.queries import *
+from bluefog._group import Group as Group
 from bluefog._group.calls import Handle as Handle
 from bluefog._group.calls import poll as poll
 from bluefog._group.calls import wait as wait

@@ -1,6 +1,7 @@
-"""Public functions such as `bf.allreduce`. Each calls that method on the group of all ranks."""
+"""Public functions such as `bf.allreduce`. Each calls that method of a `Group`."""
 
-from bluefog._default_group import of_default_group as _function
+from bluefog._default_group import of_default_group as _of_all
+from bluefog._default_group import of_group as _function
 from bluefog._default_group import replayed as _replayed
 from bluefog._gossip import models as _models
 from bluefog._group import Group as _Group
@@ -19,7 +20,7 @@ broadcast_nonblocking_ = _replayed(_Group.broadcast_nonblocking_)
 barrier = _function(_Group.barrier)
 broadcast_object = _replayed(_Group.broadcast_object)
 allgather_object = _replayed(_Group.allgather_object)
-join = _function(_Group.join)
+join = _of_all(_Group.join)
 broadcast_parameters = _function(_models.broadcast_parameters)
 allreduce_parameters = _function(_models.allreduce_parameters)
 

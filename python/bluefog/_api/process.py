@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from bluefog import _native
 from bluefog._default_group import (
+    as_group,
     close_default_group,
     default_group,
     is_initialized,
     open_default_group,
 )
+from bluefog._group import Group
 from bluefog._process.settings import read_settings
 from bluefog.topology._family import Family, family_of, set_family
 
@@ -74,14 +76,14 @@ def shutdown() -> None:
     close_default_group()
 
 
-def size() -> int:
+def size(group: Group | None = None) -> int:
     """The number of ranks, lost ones included. It grows to cover newcomers, and never shrinks."""
-    return default_group().size
+    return as_group(group).size
 
 
-def rank() -> int:
-    """This process's number, from 0."""
-    return default_group().rank
+def rank(group: Group | None = None) -> int:
+    """This process's number, from 0: in the job, or in `group`."""
+    return as_group(group).rank
 
 
 def local_size() -> int:
@@ -98,14 +100,14 @@ def local_rank() -> int:
     return group.local_ranks.index(group.rank)
 
 
-def machine_size() -> int:
+def machine_size(group: Group | None = None) -> int:
     """The number of machines."""
-    return default_group().machines.count
+    return as_group(group).machines.count
 
 
-def machine_rank() -> int:
+def machine_rank(group: Group | None = None) -> int:
     """This machine's number, from 0, in order of the machines' lowest ranks."""
-    return default_group().machine
+    return as_group(group).machine
 
 
 def is_homogeneous() -> bool:

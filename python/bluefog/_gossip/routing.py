@@ -76,9 +76,10 @@ class Routing:
         if topology is not None and not isinstance(topology, Schedule):
             topology = Schedule.from_graph(topology)
         if topology is not None and topology.size != group.size:
+            whole = "group" if group.parent else "job"
             raise ValueError(
-                f"the topology has {topology.size} nodes, but the job has {group.size} ranks; "
-                "build it for bf.size()"
+                f"the topology has {topology.size} nodes, but the {whole} has {group.size} ranks; "
+                f"build it for {'the size of the group' if group.parent else 'bf.size()'}"
             )
         self.options = RoutingOptions() if options is None else options
         self._group, self._schedule, self._default = group, topology, default

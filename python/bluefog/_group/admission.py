@@ -7,7 +7,7 @@ step of `bf.steps`. Before that it reads a member's *briefing*, and its operatio
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -50,6 +50,8 @@ class Admission(Neighbors, Objects):
         self.journal = Journal() if self.may_grow else None
         #: How many loops of `bf.steps` the program has begun.
         self.phases = 0
+        #: Undoes what the latest has set up. A program that breaks out may keep that loop alive.
+        self.loop_cleanup = ExitStack()
 
     def is_newcomer(self) -> bool:
         """Whether this process has come to a running job, and has yet to enter its `bf.steps`.
@@ -60,14 +62,14 @@ class Admission(Neighbors, Objects):
 
     def check_may_step(self, optimizer: str) -> None:
         """Wait while the job may have gone on without this rank, as in a partition."""
-        assert self.members
         given = self.loop_optimizers
         if self.may_grow and given is not None and optimizer not in given:
             raise RuntimeError(
                 "this optimizer steps inside bf.steps, but was not passed to it, so a newcomer "
                 "would lack its state; pass all optimizers as a list, and their models too"
             )
-        self.members.confirm()
+        if self.members:
+            self.members.confirm()
 
     def recorded(self, operation: str, make: Callable[[], T], tensor: Any = None) -> T:
         """A collective call outside `bf.steps`. `tensor` is the one that it was given, if any."""

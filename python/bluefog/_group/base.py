@@ -41,11 +41,18 @@ class Participant(Protocol):
 class GroupState:
     """The base of `Group`. It lasts as long as its process, and works from `open` to `close`."""
 
+    #: For a subgroup, the group of all ranks.
+    parent: "GroupState | None" = None
+    #: For a subgroup, its ranks in the job, and a number that tells it from others of those ranks.
+    key: tuple[tuple[int, ...], int] = (), 0
+
     def __init__(self, job: _native.Job) -> None:
         self.job, self.rank, self.size = job, job.rank, len(job.hosts)
-        #: None unless the group goes on after the loss of a rank.
+        #: Whether the group goes on after the loss of a rank.
+        self.survives = job.survives
+        #: None unless its ranks agree on the members by a log, as they do in any real such job.
         self.members = job.members
-        self.survives = self.members is not None
+        self.subgroups: list[Any] = []
         #: Whether it takes newcomers.
         self.may_grow = self.members is not None and self.members.is_open
         #: Inside `bf.steps`, the names of the optimizers that it was given.
@@ -57,14 +64,21 @@ class GroupState:
         #: Windows left open at `close`. Slower ranks may still use them, until the next `open`.
         self._lingering: list[Window] = []
         #: How often the job has resumed after an abort, and the `new_name` calls in each such span.
-        self._generation = 0
+        self.generation = 0
         self._names: Counter[int] = Counter()
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks in the job of the group's ranks 0, 1, and so on."""
+        return list(self.key[0] or range(self.size))
 
     def open(self, settings: Settings, timeline: _native.Timeline | None) -> None:
         """Start with the default choices."""
         self.settings, self.timeline = settings, timeline
         #: Who is in the group. It changes only in `update_view`.
-        self.view = self.job.adopt_view()
+        self.view: _native.MembershipView = (
+            self.parent.view.among(self.ranks) if self.parent else self.job.adopt_view()
+        )
         self.on_loss: list[Callable[[list[int]], object]] = []
         self._locate_ranks()
         self.topology = self.default_topology()
@@ -85,14 +99,15 @@ class GroupState:
     def _locate_ranks(self) -> None:
         self.size, hosts = self.view.size, self.job.hosts
         if per_machine := self.settings.nodes_per_machine:
-            hosts = [rank // per_machine for rank in range(self.size)]
+            hosts = [rank // per_machine for rank in self.ranks]
         self.machines = _native.Machines(hosts)
         self.machine, self.local_ranks = self.machines.locate(self.rank) or (0, [])
 
     def close(self) -> None:
         self.job.next_epoch()
-        self._lingering += self.windows.values()
-        self.windows, self.on_loss, self.is_open = {}, [], False
+        for group in self, *self.subgroups:
+            self._lingering += group.windows.values()
+            group.windows, group.on_loss, group.subgroups, group.is_open = {}, [], [], False
         if self.timeline:
             self.timeline.end(has_failed=False)
 
@@ -107,30 +122,40 @@ class GroupState:
         """
         if (generation := self.job.resume(notes)) is None:
             return
-        self._generation = generation
-        for window in self.windows.values():
-            window.held = Counter()
-        for participant in list(self.participants.values()):
-            participant.restart()
+        for group in self, *self.subgroups:
+            group.generation = generation
+            for window in group.windows.values():
+                window.held = Counter()
+            for participant in list(group.participants.values()):
+                participant.restart()
 
     def new_name(self, stem: str) -> str:
         """A numbered name that is the same on all ranks. The numbers start again after an abort,
         since a failed notebook cell may have used one on only some ranks."""
-        number = self._names[self._generation]
-        self._names[self._generation] += 1
-        return f"{stem}{number}" + f"g{self._generation}" * bool(self._generation)
+        number = self._names[self.generation]
+        self._names[self.generation] += 1
+        return f"{stem}{number}" + f"g{self.generation}" * bool(self.generation)
 
     def update_view(self) -> None:
         """Act on the changes that the engine has heard of. Call this only between operations."""
         if not (self.survives and self.job.has_new_view()):
             return
-        self.view = view = self.job.adopt_view()
+        if self.parent:
+            return self.parent.update_view()
+        view, groups = self.job.adopt_view(), [self, *self.subgroups]
+        earlier = [group.view.members for group in groups]
+        for group in groups:
+            group.adopt(view.among(group.ranks) if group.parent else view)
+        for group, members in zip(groups, earlier, strict=True):
+            for callback in group.on_loss if group is self or members != group.view.members else ():
+                callback(group.view.members)
+
+    def adopt(self, view: _native.MembershipView) -> None:
+        self.view = view
         self._locate_ranks()
         of_windows = (window.topology for window in self.windows.values())
         for topology in filter(None, {self.topology, self.machine_topology, *of_windows}):
             self.over_survivors(topology)
-        for callback in self.on_loss:
-            callback(view.members)
 
     def default_topology(self, weighted: bool = False) -> Neighbourhood:
         graph = _native.Graph.exponential(self.size, 2)
@@ -176,7 +201,10 @@ class GroupState:
 
     def window_on(self, address: int, length: int) -> str | None:
         """The name of a window through which a neighbour may read this memory."""
-        windows = *self._lingering, *self.windows.values()
+        if self.parent:
+            return self.parent.window_on(address, length)
+        groups = self, *self.subgroups
+        windows = *self._lingering, *(it for group in groups for it in group.windows.values())
         return next((it.name for it in windows if it.view.overlaps(address, length)), None)
 
     def reject(self, reason: str, name: object, edges: CountedEdges = None) -> None:

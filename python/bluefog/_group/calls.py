@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from bluefog import _native
+from bluefog import _native, _turns
 from bluefog._group.base import CountedEdges, GroupState
 from bluefog._tensors.adapter import Views, adapter_for, viewed
 
@@ -60,6 +60,7 @@ class Handle(Generic[T]):
 
     def poll(self) -> bool:
         """The same as the function `poll`."""
+        _turns.pause()
         return self._pending.poll()
 
     def wait(self) -> T:

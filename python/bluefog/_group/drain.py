@@ -29,8 +29,8 @@ def copy_state(owner: Any, group: Objects, root: int) -> None:
 class _Arrival(NamedTuple):
     """What a rank tells all others when they meet."""
 
-    #: The position of each of its participants, by name.
-    positions: dict[str, Any]
+    #: The position of each of its participants, by its group's key and its name.
+    positions: dict[Any, Any]
     has_objects: bool = False
     note: Any = None
     #: Set by a rank that is saving a checkpoint: the `join` keywords whose values it needs.
@@ -68,7 +68,13 @@ class Draining(Objects):
             if hasattr(it, "state_dict") and hasattr(it, "load_state_dict")
         }
         # Strong references, so that no participant is collected after the peers have heard of it.
-        participants, last = dict(self.participants), None
+        groups = {group.key: group for group in (self, *self.subgroups)}
+        participants = {
+            (key, name): it
+            for key, group in groups.items()
+            for name, it in group.participants.items()
+        }
+        last = None
         while True:
             positions = {name: it.position() for name, it in participants.items()}
             last, everyone = self._meet(_Arrival(positions, bool(objects), note, None, last))
@@ -78,11 +84,13 @@ class Draining(Objects):
             asked = (state.keys() & questions[0]) - objects.keys()
             self.gather_by_rank((list(objects), {name: state[name] for name in asked}))
         passes = dict.fromkeys(everyone, 0)
-        common = set(participants).intersection(*(it.positions for it in everyone.values()))
-        for name in sorted(common):
-            by_rank = {rank: it.positions[name] for rank, it in everyone.items()}
-            for rank, count in participants[name].resync(by_rank, objects.values()).items():
-                passes[rank] += count
+        for name in sorted(participants):
+            ranks = groups[name[0]].ranks
+            present = {i: everyone[r].positions for i, r in enumerate(ranks) if r in everyone}
+            if all(name in it for it in present.values()):
+                by_rank = {rank: it[name] for rank, it in present.items()}
+                for rank, count in participants[name].resync(by_rank, objects.values()).items():
+                    passes[ranks[rank]] += count
         if any(it.has_objects for it in everyone.values()):
             # Ranks that exchange rarely can differ in passes but not in calls.
             self._copy_objects(objects, {rank: (n, rank == last) for rank, n in passes.items()})
@@ -114,6 +122,8 @@ class Draining(Objects):
 
     def _meet(self, arrival: _Arrival) -> tuple[int, dict[int, _Arrival]]:
         """Wait until all ranks have called this. Gives the last to come, and what each brought."""
+        if self.parent:
+            raise ValueError("a rank joins all its groups at once; call bf.join() with no group")
         last = int(np.asarray(self.job.run(Operation.drain(), None)).view(np.uint64)[0])
         everyone = self.gather_by_rank(arrival)
         if early := [rank for rank in self.job.draining() if rank not in everyone]:

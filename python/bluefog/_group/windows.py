@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
-from bluefog import _native
+from bluefog import _native, _turns
 from bluefog._group.base import GroupState
 from bluefog._group.window import Window
 from bluefog._tensors.adapter import adapter_for, viewed
@@ -72,6 +72,7 @@ class Windows(GroupState):
 
     def get_win_version(self, name: str) -> dict[int, int]:
         """For each in-neighbour, the puts and gets that reached its slot since `win_update`."""
+        _turns.pause()
         return dict(self._find(name).native.versions())
 
     def turn_on_win_ops_with_associated_p(self) -> None:

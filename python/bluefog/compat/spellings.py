@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from bluefog._caller import warn
-from bluefog._default_group import default_group, described_as
+from bluefog._default_group import TakesGroup, as_group, described_as
 from bluefog._group import Group
 from bluefog._group.neighbors import weighted_edges
 
@@ -54,8 +54,8 @@ def _respelled(
 def _accepting(spellings: Mapping[str, str], method: Callable[..., T]) -> Callable[..., T]:
     old_sources, old_destinations = spellings
 
-    def function(*args: Any, **keywords: Any) -> T:
-        group = default_group()
+    def function(*args: Any, group: Group | None = None, **keywords: Any) -> T:
+        group = as_group(group)
         if len(args) > 1 or old_sources in keywords or old_destinations in keywords:
             (keywords, fault), args = _respelled(spellings, args[1:], keywords), args[:1]
             if fault:
@@ -67,12 +67,12 @@ def _accepting(spellings: Mapping[str, str], method: Callable[..., T]) -> Callab
     return described_as(method, function)
 
 
-def between_ranks(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+def between_ranks(method: Callable[Concatenate[Group, P], T]) -> TakesGroup[P, T]:
     """The module-level function for a form of `neighbor_allreduce`."""
     return _accepting(RANK_SPELLINGS, method)
 
 
-def between_machines(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+def between_machines(method: Callable[Concatenate[Group, P], T]) -> TakesGroup[P, T]:
     """The same for `hierarchical_neighbor_allreduce`."""
     return _accepting(MACHINE_SPELLINGS, method)
 

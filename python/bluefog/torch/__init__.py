@@ -14,5 +14,6 @@ from bluefog.torch._accum_adam import *
 from bluefog.torch._checkpoint import *
 from bluefog.torch._elastic import *
 from bluefog.torch._optimizer.wrapper import GossipOptimizer as GossipOptimizer
+from bluefog.torch._simulation import *
 from bluefog.torch.optimizers import *
 from bluefog.torch.utility import *

@@ -25,7 +25,7 @@ pub fn broadcast(operands: Operands, root: Rank) -> Operation {
                 synchronize(call, &group).await?;
                 // An attempt in which the root died may have written a part.
                 call.copy(output, input).await?;
-                return Err(Fault::Needed { rank: root });
+                return Err(Fault::Needed { rank: call.in_job(root) });
             };
             spread(call, &group, index, input, output).await
         };

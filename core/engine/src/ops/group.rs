@@ -28,13 +28,13 @@ impl Group {
     pub(super) fn snapshot(call: &Call) -> Result<Self, Fault> {
         let mut participants = call.participants();
         participants.take_snapshot();
-        let is_present = |rank: &Rank| !participants.absent().contains(rank);
-        match call.scope() {
-            Some(Scope::Machine(machines)) if machines.ranks() != call.size() => {
+        let is_present = |rank: &Rank| !participants.absent().contains(&call.in_job(*rank));
+        match call.scope().and_then(Scope::machines) {
+            Some(machines) if machines.ranks() != call.size() => {
                 let (held, size) = (machines.ranks(), call.size());
                 Err(call.reject(format!("the machines hold {held} ranks, but the job has {size}")))
             }
-            Some(Scope::Machine(machines)) => {
+            Some(machines) => {
                 let ranks = machines.members(machines.machine_of(call.rank())).iter().copied();
                 Ok(Self::of(call, ranks.filter(is_present).collect()))
             }

@@ -67,5 +67,6 @@ fn all_absent(call: &Call, machines: &Machines, group: &Group) -> BTreeSet<Rank>
     let known =
         membership.view().lost().iter().copied().chain(membership.draining().map(|(rank, _)| rank));
     let near = machines.members(own).iter().copied().filter(|&rank| group.index_of(rank).is_none());
+    let known = known.filter_map(|rank| call.in_call(rank));
     known.filter(|&rank| machines.machine_of(rank) != own).chain(near).collect()
 }

@@ -80,7 +80,7 @@ impl Weights {
             .try_for_each(|&node| call.check_index("declined neighbour", node, nodes.count))?;
         let to_self =
             |side: &[(Rank, f64)]| side.iter().find(|edge| edge.0 == nodes.own).map(|edge| edge.1);
-        let (sender, receiver) = (call.rank(), call.rank());
+        let (sender, receiver) = (call.context().rank, call.context().rank);
         match (to_self(&self.destinations), to_self(&self.sources)) {
             (None, None) => Ok(self.own),
             (Some(scale), Some(weight)) => Ok(self.own + scale * weight),

@@ -12,6 +12,7 @@ from bluefog.torch._checkpoint._collective import CheckpointError
 from bluefog.torch._checkpoint._values import is_function
 from bluefog.torch._optimizer.registry import stepper_of
 from bluefog.torch._step.parameter_set import as_optimizer, parameters_of
+from bluefog.torch._tensors.shards import with_local_state, with_sharded_state
 from bluefog.torch.algorithms import Change, PushSum
 
 Record: TypeAlias = dict[str, Any]
@@ -39,7 +40,7 @@ def fit_push_sum(optimizer: Optimizer, record: Record, weights: Mapping[Tensor, 
 
 def record_of(optimizer: Optimizer) -> Record:
     """The record omits hyperparameters that are functions. A load leaves those alone."""
-    state = optimizer.state_dict()
+    state = dict(with_local_state(optimizer.state_dict(), parameters_of(optimizer)))
     groups = [{k: v for k, v in it.items() if not is_function(v)} for it in state["param_groups"]]
     record: Record = {"class": type(optimizer).__name__, "state": state | {"param_groups": groups}}
     if stepper := stepper_of(optimizer):
@@ -56,7 +57,7 @@ def load_record(optimizer: Optimizer, record: Record) -> None:
     groups = [dict(group) for group in state["param_groups"]]
     for group, own in zip(groups, optimizer.param_groups, strict=False):
         group |= {name: value for name, value in own.items() if is_function(value)}
-    state = state | {"param_groups": groups}
+    state = with_sharded_state(state | {"param_groups": groups}, parameters_of(optimizer))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
         optimizer.load_state_dict(state)

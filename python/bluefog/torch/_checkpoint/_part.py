@@ -20,8 +20,8 @@ from bluefog.torch._tensors.contents import checksum
 
 #: The entry that holds the JSON. The names of all others begin with those of its sections.
 _TREE = "tree"
-#: The sections that a part of version 1 lacks, with what stands in for each.
-_SINCE_VERSION_2 = {"local": [], "shares": [], "attackers": 0, "joined": []}
+#: The sections that an older part may lack, with what stands in for each.
+_OPTIONAL = {"local": [], "shares": [], "attackers": 0, "joined": [], "layout": ""}
 
 
 class Checksum(NamedTuple):
@@ -147,7 +147,7 @@ class Reader:
         self._path, self._file = part.path, file
         with damaged(self._path):
             tree = self._entry({"entry": _TREE, "crc32": part.checksum.crc32})
-            self._sections = _SINCE_VERSION_2 | json.loads(tree.numpy().tobytes())
+            self._sections = _OPTIONAL | json.loads(tree.numpy().tobytes())
 
     def _entry(self, reference: Node) -> Tensor:
         # A copy, since what safetensors gives may be a mapping of the file.

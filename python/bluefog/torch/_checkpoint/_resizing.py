@@ -122,9 +122,38 @@ def _first_state(together: Collective, training: Training, parts: dict[int, Part
     return training.fit(state | {"gradients": {}, "random": random}, first)
 
 
-def resized_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
+def _parts_like(parts: dict[int, Part], layout: str) -> dict[int, Part]:
+    """The parts that hold the same shard as this rank, or the model of the same group."""
+    layouts = {}
+    for rank, part in parts.items():
+        with part.opened() as reader:
+            layouts[rank] = reader.read("layout")
+    if layout in layouts.values():
+        return {rank: part for rank, part in parts.items() if layouts[rank] == layout}
+    if len(kinds := sorted(set(layouts.values()))) == 1:
+        return parts
+    raise CheckpointError(
+        f"the checkpoint has {kinds[0] or 'a whole model'} and {len(kinds) - 1} more, but this "
+        f"rank has {layout or 'a whole model'}; only the number of replicas can change"
+    )
+
+
+def resized_state(everyone: Collective, training: Training, parts: dict[int, Part]) -> State:
     """Collective. The first part's state, with the mean of the models and new random seeds."""
-    state = together.each(partial(_first_state, together, training, parts))
+    parts = everyone.each(lambda: _parts_like(parts, training.layout()))
+    state = everyone.each(partial(_first_state, everyone, training, parts))
+    if not any(everyone.gather(training.layout).values()):
+        return _with_means(everyone, state, parts)
+
+    def among_peers() -> State:
+        peers = Collective(training.peers(), "load_checkpoint")
+        peers.gather(list)
+        return _with_means(peers, state, parts)
+
+    return everyone.each(among_peers)
+
+
+def _with_means(together: Collective, state: State, parts: dict[int, Part]) -> State:
     awaited = {
         address: value
         for address, value in addressed(state).items()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from bluefog._group import Group
 from bluefog._tensors.adapter import form_of
 from bluefog.torch._checkpoint import _optimizers
 from bluefog.torch._checkpoint._collective import CheckpointError
@@ -18,10 +19,12 @@ from bluefog.torch._checkpoint._part import Part
 from bluefog.torch._checkpoint._random import random_state, set_random_state
 from bluefog.torch._checkpoint._values import Wrapped
 from bluefog.torch._optimizer.broadcast import replace_entries
+from bluefog.torch._optimizer.peers import peers_for
 from bluefog.torch._optimizer.registry import local_among, stepper_of
 from bluefog.torch._step.parameter_set import Models, as_models, local_tensors, parameters_of
 from bluefog.torch._tensors.contents import is_wrapper, numbers_of, parts_of
 from bluefog.torch._tensors.private_api import uncompiled
+from bluefog.torch._tensors.shards import Shard, is_sharded, layout_of, local_value, shard_of
 
 State: TypeAlias = dict[str, Any]
 #: Leads to a tensor in a state: ("models", index, name) or ("loose", index).
@@ -36,6 +39,7 @@ def form(tensor: Any) -> str:
 
 
 def _unwrapped(value: Any) -> Any:
+    value = local_value(value)
     if not (isinstance(value, Tensor) and is_wrapper(value)):
         return value
     return Wrapped(
@@ -45,6 +49,9 @@ def _unwrapped(value: Any) -> Any:
 
 def _rewrapped(saved: Any, own: Any) -> Any:
     """`own` with the saved values, if it is a wrapper."""
+    if is_sharded(own):
+        local_value(own).copy_(_rewrapped(saved, local_value(own)))
+        return own
     if not isinstance(saved, Wrapped):
         return saved
     for name, part in parts_of(own).items():
@@ -96,7 +103,8 @@ class Training:
         self.loose = [parameter for key, parameter in held.items() if key not in own]
         devices = (parameter.device for parameter in (own | held).values())
         self.gpu = next((device for device in devices if device.type == "cuda"), None)
-        local = set(map(id, local_tensors([*given, *self._models]) | local_among(self.loose)))
+        tensors = local_tensors([*given, *self._models]) | local_among(self.loose)
+        local = {id(it.whole if isinstance(it, Shard) else it) for it in tensors}
         entries = addressed(self._tensors(keep_vars=True)).items()
         #: The tensors that are each rank's own.
         self.local = [address for address, value in entries if id(value) in local]
@@ -109,10 +117,20 @@ class Training:
 
     def _leaves(self) -> dict[Address, Tensor]:
         return {
-            address: value
+            address: shard_of(value)
             for address, value in addressed(self._tensors(keep_vars=True)).items()
             if isinstance(value, Tensor) and not is_lazy(value) and value.is_leaf
         }
+
+    def layout(self) -> str:
+        """A text that is the same on ranks whose models have a mean. It is empty if all do."""
+        groups = sorted({str(it.group.ranks) for it in self.steppers if it.group.parent})
+        shard = layout_of(self._leaves().values())
+        return shard or " and ".join(f"the model of the group {ranks}" for ranks in groups)
+
+    def peers(self) -> Group:
+        """Collective. Those ranks."""
+        return peers_for(self._leaves().values())
 
     def forms(self) -> list[str]:
         """A description of each tensor that all ranks have alike, and of each optimizer."""
@@ -155,7 +173,8 @@ class Training:
             for parameter, *share in stepper.algorithm.shares(stepper.current):
                 shares[parameter].append(share)
         by_address = [[address, *it] for address, x in self._leaves().items() for it in shares[x]]
-        return {"local": self.local, "shares": by_address, "attackers": self.attackers}
+        sections = {"local": self.local, "shares": by_address, "attackers": self.attackers}
+        return sections | {"layout": self.layout()}
 
     def _numbers(self, addresses: Iterable[Address]) -> list[list[int]]:
         """For each optimizer, the numbers that these tensors have in its state."""
@@ -181,7 +200,8 @@ class Training:
 
     def read(self, part: Part) -> State:
         with part.opened() as reader:
-            state = {it: reader.read(it) for it in ("models", "weights", "gradients", "random")}
+            names = "models", "weights", "gradients", "random", "layout"
+            state = {name: reader.read(name) for name in names}
             state["extra"] = reader.read("extra", gpu=self.gpu)
             for name in ("loose", "optimizers"):
                 state[name] = reader.read(name, gpu=self.gpu) if self._optimizers else []
@@ -197,6 +217,9 @@ class Training:
         return state
 
     def _misfit(self, state: State) -> str | None:
+        there, here = state["layout"], self.layout()
+        if there != here and "shard" in there + here:
+            return f"it has {there or 'a whole model'}, but this rank has {here or 'a whole model'}"
         if len(state["models"]) != len(self._models):
             return f"it has {len(state['models'])} models, but {len(self._models)} were given"
         classes = [record["class"] for record in state["optimizers"]]
@@ -229,7 +252,7 @@ class Training:
             module.load_state_dict(filled)
         with torch.no_grad():
             for parameter, saved in zip(self.loose, state["loose"], strict=True):
-                parameter.copy_(_rewrapped(saved, parameter))
+                local_value(parameter).copy_(local_value(_rewrapped(saved, parameter)))
         for address, leaf in self._leaves().items():
             gradient = state["gradients"].get(address)
             leaf.grad = None if gradient is None else gradient.to(leaf.device)

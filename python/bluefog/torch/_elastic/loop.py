@@ -25,9 +25,6 @@ from bluefog.torch._elastic.saving import Saving
 from bluefog.torch._elastic.state import LoopState
 from bluefog.torch._step.parameter_set import Models
 
-#: Undoes what the latest loop has set up. A program that breaks out may keep that loop alive.
-_cleanup = ExitStack()
-
 
 def steps(
     total: SupportsIndex,
@@ -64,6 +61,11 @@ def steps(
         raise ValueError("every says how often to save, so it needs checkpoint=folder")
     interval = None if every is None else as_count("every", every)
     held = LoopState(group, model, optimizer, state)
+    if held.share and group.survives and not group.members:
+        raise ValueError(
+            "a simulation cannot share out a dead rank's samples; with deaths, give each rank "
+            "its own data, in place of an ElasticSampler"
+        )
     saving = None if checkpoint is None else Saving(group, checkpoint, held, total)
     return _Loop(group, total, held, saving, interval).run()
 
@@ -85,11 +87,10 @@ class _Loop:
         self._reports: dict[int, Any] = {}
 
     def run(self) -> Iterator[int]:
-        global _cleanup
         group, saving = self._group, self._saving
-        _cleanup.close()
+        group.loop_cleanup.close()
         with ExitStack() as cleanup:
-            _cleanup, phase = cleanup, group.phases
+            group.loop_cleanup, phase = cleanup, group.phases
             group.phases += 1
             self._set_up(cleanup, phase)
             if (first := self._enter(phase) if group.is_newcomer() else self._begin(phase)) is None:
@@ -101,7 +102,7 @@ class _Loop:
                     with group.timeline_context("steps", "TRANSITION"):
                         self._make_transition(step)
                 yield step
-                if _cleanup is not cleanup:
+                if group.loop_cleanup is not cleanup:
                     raise RuntimeError("a loop of bf.steps cannot run inside another")
                 if self._share:
                     self._share.end_step()

@@ -21,8 +21,10 @@ from bluefog.torch._checkpoint._training import Training
 from bluefog.torch._checkpoint._values import is_function
 from bluefog.torch._elastic.sampler import ElasticSampler, share_of
 from bluefog.torch._optimizer.model_mean import average_as_trained, shared_tensors
+from bluefog.torch._optimizer.peers import peers_for
 from bluefog.torch._optimizer.registry import local_among
 from bluefog.torch._step.parameter_set import Models, as_models
+from bluefog.torch._tensors.shards import shard_of
 
 #: On a newcomer, the parameters of the loops that it has skipped.
 _untrained = WeakIdKeyDictionary()
@@ -98,18 +100,21 @@ class LoopState:
         training.settle()
         loose = set(training.loose) - local_among(training.loose)
         # A buffer that is not in the state, such as a cache, is neither compared nor handed over.
-        held = {id(it) for m in self._models for it in m.state_dict(keep_vars=True).values()}
-        held.update(map(id, self._parameters()))
         shared = shared_tensors(self._models, with_buffers=True)
+        entries = (it for m in self._models for it in m.state_dict(keep_vars=True).values())
+        held = {id(shard_of(it)) for it in (*entries, *self._parameters())}
         tensors = {name: it for name, it in shared.items() if id(it) in held}
-        tensors |= {f"parameter {i}": p for i, p in enumerate(training.loose) if p in loose}
+        tensors |= {
+            f"parameter {i}": shard_of(p) for i, p in enumerate(training.loose) if p in loose
+        }
         tensors = dict(named_tensors(tensors))
         with torch.no_grad(), ExitStack() as stack:
             for stepper in self.steppers:
                 stack.enter_context(stepper.following())
-            parts = agreed_parts(self._group, "bf.steps", tensors, to_average=True)
+            peers = peers_for(tensors.values())
+            parts = agreed_parts(peers, "bf.steps", tensors, to_average=True)
             by_tensor = dict(zip(tensors.values(), parts, strict=True))
-            average_as_trained(self._group, by_tensor, list(tensors))
+            average_as_trained(peers, by_tensor, list(tensors))
 
     def go_on_from_mean(self) -> None:
         for stepper in self.steppers:

@@ -12,6 +12,7 @@ from bluefog._tensors.adapter import form_of
 from bluefog.torch._optimizer.registry import local_among, stepper_of
 from bluefog.torch._step.parameter_set import as_optimizer, parameters_of
 from bluefog.torch._tensors.private_api import tree_map_only
+from bluefog.torch._tensors.shards import with_local_state, with_sharded_state
 
 
 def drop_algorithm_state(state: dict[str, Any]) -> None:
@@ -61,7 +62,7 @@ def copy_optimizer(optimizer: Optimizer, ranks: Objects, root_rank: SupportsInde
             for number, p in enumerate(parameters)
         ]
         own = {number: p for number, p in enumerate(parameters) if p in local}
-        state = optimizer.state_dict() if is_root else {}
+        state = dict(with_local_state(optimizer.state_dict(), parameters)) if is_root else {}
         if is_root and own:
             replace_entries(state, list(own), {})
     drop_algorithm_state(state)
@@ -73,5 +74,5 @@ def copy_optimizer(optimizer: Optimizer, ranks: Objects, root_rank: SupportsInde
         return
     _move_to_own_devices(state["param_groups"], optimizer)
     kept = {p: optimizer.state[p] for p in own.values() if p in optimizer.state}
-    optimizer.load_state_dict(state)
+    optimizer.load_state_dict(with_sharded_state(state, parameters))
     optimizer.state.update(kept)

@@ -9,6 +9,7 @@ from bluefog._group import Group
 from bluefog.torch._optimizer.registry import attackers, steppers
 from bluefog.torch._step.parameter_set import Models, as_models, local_tensors
 from bluefog.torch._tensors.mean import trimmed_average_
+from bluefog.torch._tensors.shards import shard_of
 
 
 def shared_tensors(model: Models, with_buffers: bool) -> dict[str, Tensor]:
@@ -17,9 +18,9 @@ def shared_tensors(model: Models, with_buffers: bool) -> dict[str, Tensor]:
     names: dict[Tensor, str] = {}
     for index, module in enumerate(models):
         prefix = f"model[{index}]" if models[1:] else ""
-        names |= {tensor: name for name, tensor in module.named_parameters(prefix)}
+        names |= {shard_of(it): name for name, it in module.named_parameters(prefix)}
         if with_buffers:
-            names |= {tensor: name for name, tensor in module.named_buffers(prefix)}
+            names |= {shard_of(it): name for name, it in module.named_buffers(prefix)}
     local = local_tensors(models)
     return dict(named_tensors((n, t) for t, n in names.items() if not (t in local or is_lazy(t))))
 

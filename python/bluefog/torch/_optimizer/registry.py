@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bluefog.torch._optimizer.stepper import Stepper
 from bluefog.torch._step.parameter_set import local_tensors, with_exclusions
 from bluefog.torch._tensors.private_api import is_ignored_by_ddp
+from bluefog.torch._tensors.shards import shard_of
 
 steppers: WeakSet[Stepper] = WeakSet()
 #: For each parameter, the `attackers` of the last algorithm to train it. It outlives the optimizer.
@@ -33,4 +34,4 @@ def local_among(parameters: Iterable[Tensor]) -> set[Tensor]:
     local = local_tensors([*with_exclusions, *models])
     # Only an optimizer knows of those that are in no model.
     local = local.union(*(it.inner.parameters.local for it in steppers if it.hooks.are_attached))
-    return {p for p in parameters if p in local or is_ignored_by_ddp(p)}
+    return {p for p in parameters if shard_of(p) in local or is_ignored_by_ddp(p)}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from bluefog import _turns
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.membership import MembershipCheck
 from bluefog._gossip.models import broadcast_parameters
@@ -134,6 +135,7 @@ class Stepper:
     def step(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> Any:
         """The whole of `optimizer.step()`."""
         self.group.check_open()
+        _turns.begin_step()
         if self.group.survives:
             self.group.check_may_step(self.gossip.name)
         if action := self.before_next_step:

@@ -11,17 +11,22 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 import torch
 from torch.optim import Optimizer
 
-from bluefog._default_group import default_group
+from bluefog._caller import warn
+from bluefog._default_group import as_group, default_group
 from bluefog._gossip.routing import Routing, RoutingOptions
+from bluefog._group import Group
 from bluefog.torch._optimizer.activities import Activities
 from bluefog.torch._optimizer.choices import Choices
+from bluefog.torch._optimizer.distributed_checkpoint import guard_models, guarded_optimizer_state
 from bluefog.torch._optimizer.own_methods import refusing_steps
+from bluefog.torch._optimizer.peers import holders_of_shard
 from bluefog.torch._optimizer.registry import register
 from bluefog.torch._optimizer.resync import OptimizerResync
 from bluefog.torch._optimizer.stepper import SETUP, Stepper
 from bluefog.torch._step.inner import InnerOptimizer, StepFunction
 from bluefog.torch._step.parameter_set import Models, ParameterSet, Part, as_models, as_optimizer
 from bluefog.torch._tensors.private_api import not_compiled
+from bluefog.torch._tensors.shards import layout_of
 from bluefog.torch.algorithms import Algorithm
 from bluefog.torch.compression import Compression
 
@@ -89,6 +94,8 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         broadcast: Whether all ranks start from rank 0's parameters and buffers.
         exclude: What stays each rank's own: parameters, buffers, modules, or their names in the
             model. DDP's ignore list is added to it.
+        group: The ranks that train this model; `topology` is then for their number. By default
+            all, or for a sharded model those that hold the same shard.
 
     Raises:
         ValueError: If the topology, algorithm and compression do not go together.
@@ -106,9 +113,9 @@ class GossipOptimizer(RoutingOptions, Optimizer):
     _is_checked = True
     _name: str
 
-    def __new__(cls, optimizer: Optimizer, *_: Any, **__: Any) -> GossipOptimizer:
+    def __new__(cls, optimizer: Optimizer, *_: Any, **options: Any) -> GossipOptimizer:
         # Take a name even if the arguments are refused, so that later names agree on all ranks.
-        group = default_group()
+        group = as_group(options.get("group"))
         name = group.new_name("optimizer")
         with group.preparing(SETUP) if cls._is_checked else nullcontext():
             if isinstance(as_optimizer(optimizer), GossipOptimizer):
@@ -130,10 +137,21 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         drift_correction: bool | None = None,
         broadcast: bool = True,
         exclude: Part | Iterable[Part] = (),
+        group: Group | None = None,
     ) -> None:
-        self._inner, group = optimizer, default_group()
+        self._inner, is_given, group = optimizer, group is not None, as_group(group)
         with group.preparing(SETUP) if self._is_checked else nullcontext():
             parameters = ParameterSet(optimizer, as_models(model), exclude)
+            if (layout := layout_of(parameters.candidates())) and not self._is_checked:
+                raise TypeError("Bluefog's wrappers take no sharded model; use GossipOptimizer")
+        if layout and not is_given:
+            group = holders_of_shard(default_group(), layout, SETUP)
+            if group.size == 1 < default_group().size:
+                warn(
+                    "the model is sharded over all ranks, so it has no replica to gossip with; "
+                    'give fully_shard the mesh of one replica, such as mesh["shard"]'
+                )
+        with group.preparing(SETUP) if self._is_checked else nullcontext():
             choices = Choices(
                 optimizer,
                 algorithm,
@@ -155,7 +173,12 @@ class GossipOptimizer(RoutingOptions, Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """Take the inner optimizer's step and exchange, in the algorithm's order."""
         self._activities.end()
+        if self._has_own_state():
+            guard_models(self._stepper.inner.parameters.models)
         return self._stepper.step(closure, arguments)
+
+    def _has_own_state(self) -> bool:
+        return self._stepper.group.size > 1 and not self._stepper.algorithm.keeps_replicas
 
     def _call_inner(self, name: str, *args: Any, **kwargs: Any) -> Any:
         call, step = partial(getattr(self._inner, name), *args, **kwargs), self._stepper.current
@@ -168,7 +191,8 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         """The inner optimizer's state, and under "gossip" the algorithm's and the place in the
         schedule. As in torch, the tensors are not copied."""
         gossip = self._stepper.state_dict()
-        return {**self._inner.state_dict(), "gossip": gossip}
+        state = {**self._inner.state_dict(), "gossip": gossip}
+        return guarded_optimizer_state(state) if self._has_own_state() else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of a wrapped optimizer, or of a plain one."""

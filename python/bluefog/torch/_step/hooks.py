@@ -6,6 +6,7 @@ They only save time: a step gives the right result even if no hook has run.
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bluefog._group import Group
+from bluefog._turns import player
 from bluefog.torch._tensors.private_api import (
     at_end_of_backward,
     current_autograd_node,
@@ -24,21 +26,25 @@ from bluefog.torch._tensors.private_api import (
     ignoring_subclasses,
     not_compiled,
 )
+from bluefog.torch._tensors.shards import Shard, is_sharded
 
 #: For each parameter of a wrapped optimizer, the hooks of the wrapper that used it last.
 _owners = WeakIdKeyDictionary()
-_silenced = 0
+#: How many `silenced` blocks are open: in this process, or for each simulated rank.
+_silenced: Counter[object] = Counter()
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
     """Forward passes in this block start no exchange."""
-    global _silenced
-    _silenced += 1
+    rank = player.get()
+    _silenced[rank] += 1
     try:
         yield
     finally:
-        _silenced -= 1
+        _silenced[rank] -= 1
+        if not _silenced[rank]:
+            del _silenced[rank]
 
 
 def has_owner(parameter: Tensor) -> bool:
@@ -64,7 +70,7 @@ class _ForwardHook:
     def __call__(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():
             return
-        if module.training and torch.is_grad_enabled() and not _silenced:
+        if module.training and torch.is_grad_enabled() and player.get() not in _silenced:
             self._action()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,6 +89,10 @@ class Hooks:
         self._wanted: object = None
         self._task: int | None = None
         self._in_backward = False
+        self.player = player.get()
+
+    def is_alive(self) -> bool:
+        return self._group.is_open
 
     @property
     def are_attached(self) -> bool:
@@ -97,6 +107,11 @@ class Hooks:
         self.detach()
         for parameter in own:
             if (owner := _owners.get(parameter)) and (hooks := owner()):
+                if hooks.player not in (None, self.player) and hooks.is_alive():
+                    raise ValueError(
+                        "two simulated ranks share a parameter; build the model inside the "
+                        "program, or give each rank a copy.deepcopy of it"
+                    )
                 hooks.detach()
             _owners[parameter] = weakref.ref(self)
         # The models' hooks also keep this object alive, which the parameters' do not.
@@ -118,6 +133,7 @@ class Hooks:
             if on_gradient := method():
                 on_gradient(parameter)
 
+        parameter = parameter.whole if isinstance(parameter, Shard) else parameter
         # Frozen and lazy parameters refuse hooks, but may come into use before we next look.
         with ignoring_subclasses():
             was_trainable, parameter.requires_grad = parameter.requires_grad, True
@@ -141,7 +157,9 @@ class Hooks:
         if (task := current_backward()) != self._task:
             self._task = task
             self._call_at_end()
-        self._listener.after_gradient(parameter)
+        # FSDP may add to a gradient again, and its version would not show that.
+        if not is_sharded(parameter):
+            self._listener.after_gradient(parameter)
 
     def _call_at_end(self, *_: object) -> None:
         at_end_of_backward(self._on_end)

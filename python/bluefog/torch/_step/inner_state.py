@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from bluefog._gossip.gossip import Gossip
 from bluefog.torch._step.parameter_set import parameters_of
 from bluefog.torch._tensors.norms import length
+from bluefog.torch._tensors.shards import local_value, shard_of
 
 Column: TypeAlias = dict[Tensor, Tensor]
 
@@ -78,8 +79,9 @@ class InnerState:
         held, wanted = parameters_of(self._inner), set(parameters)
         attributes = ((f"p.{name}", p, it) for p in held for name, it in vars(p).items())
         columns: defaultdict[str, Column] = defaultdict(dict)
-        taken = {p.data_ptr() for p in (*held, *parameters)}
+        taken = {shard_of(p).data_ptr() for p in (*held, *parameters)}
         for name, p, entry in (*_entries("", self._inner, held, set()), *attributes):
+            p, entry = shard_of(p), local_value(entry)
             if (
                 isinstance(p, Tensor)
                 and p in wanted
@@ -88,7 +90,7 @@ class InnerState:
                 and entry.layout is torch.strided
                 and entry.shape == p.shape
                 and name.rpartition(".")[2] not in STATISTICS
-                and entry.data_ptr() not in taken
+                and (entry.data_ptr() not in taken or not entry.numel())
             ):
                 taken.add(entry.data_ptr())
                 columns[name][p] = entry
@@ -135,7 +137,7 @@ class InnerState:
     def shared(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """The tensors to mix: those that all ranks have. Collective in some rounds."""
         gossip, round = self._gossip, self._gossip.round
-        places = {p: place for place, p in enumerate(parameters_of(self._inner))}
+        places = {shard_of(p): place for place, p in enumerate(parameters_of(self._inner))}
         own = {
             (name, places[p]): entry
             for name, column in self.columns(parameters).items()

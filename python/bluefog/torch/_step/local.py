@@ -13,6 +13,7 @@ from bluefog._gossip.routing import CommunicationType
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.slopes import Slopes, adding_slopes
 from bluefog.torch._tensors.private_api import version_of
+from bluefog.torch._tensors.shards import shard_of
 
 
 class LocalStep:
@@ -65,10 +66,17 @@ class LocalStep:
             distinct.setdefault((p.data_ptr() or id(p), p.device, p.nbytes), p)
         return list(distinct.values())
 
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The optimizer's groups, to read. Of a sharded model they have this rank's shards."""
+        groups: list[dict[str, Any]] = self.optimizer.param_groups
+        if not self._inner.parameters.has_shards:
+            return groups
+        return [group | {"params": list(map(shard_of, group["params"]))} for group in groups]
+
     def learning_rates(self) -> list[float]:
         """One for each of `parameters`. Where the inner optimizer has none, it is 1."""
         rates: dict[Tensor, float] = {}
-        for group in self.optimizer.param_groups:
+        for group in self.param_groups():
             if group.get("lr") is not None:
                 rates |= dict.fromkeys(group["params"], float(group["lr"]))
         return [rates.get(p, 1.0) for p in self.parameters()]

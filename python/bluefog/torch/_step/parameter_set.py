@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from bluefog.torch._step.hooks import has_owner
 from bluefog.torch._tensors.private_api import ddp_ignore_list, is_ignored_by_ddp, uncompiled
+from bluefog.torch._tensors.shards import Shard, reshard, shard_of
 
 Models: TypeAlias = nn.Module | Iterable[nn.Module]
 #: A parameter or buffer, a module, or the name of one in the model.
@@ -34,6 +35,7 @@ def as_models(model: Models) -> list[nn.Module]:
             raise TypeError(
                 f"model must be a torch.nn.Module or a list of them, not {type(module).__name__}"
             )
+    reshard(models)
     return models
 
 
@@ -57,15 +59,15 @@ def _attributes(models: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str, T
     for module in chain.from_iterable(model.modules() for model in models):
         for named in module.named_parameters, module.named_buffers:
             for name, tensor in named(recurse=False, remove_duplicate=False):
-                yield module, name, tensor
+                yield module, name, shard_of(tensor)
 
 
 def _tensors_of(part: Part, models: Sequence[nn.Module]) -> list[Tensor]:
     """Empty for a name that no model has."""
     if isinstance(part, Tensor):
-        return [part]
+        return [shard_of(part)]
     if isinstance(part, nn.Module):
-        return [*part.parameters(), *part.buffers()]
+        return list(map(shard_of, [*part.parameters(), *part.buffers()]))
     if not isinstance(part, str):
         raise TypeError(f"exclude takes tensors, modules and their names, not {part!r}")
     found = []
@@ -75,7 +77,7 @@ def _tensors_of(part: Part, models: Sequence[nn.Module]) -> list[Tensor]:
             named.named_parameters(remove_duplicate=False),
             named.named_buffers(remove_duplicate=False),
         ):
-            found += [tensor] * f"{name}.".startswith(f"{part}.")
+            found += [shard_of(tensor)] * f"{name}.".startswith(f"{part}.")
     return found
 
 
@@ -94,17 +96,19 @@ def local_tensors(models: Sequence[nn.Module]) -> set[Tensor]:
 
 
 class ParameterSet:
-    """One optimizer's parameters. Read several times a step, so it avoids per-tensor calls."""
+    """One optimizer's parameters, with a `Shard` for each DTensor. It is read several times a
+    step, so it avoids per-tensor calls."""
 
     def __init__(
         self, inner: Optimizer, models: Sequence[nn.Module], exclude: Part | Iterable[Part]
     ) -> None:
         self._inner, self.models = inner, models
-        self._of_models = list(dict.fromkeys(p for model in models for p in model.parameters()))
+        self._of_models = list(dict.fromkeys(shard_of(p) for it in models for p in it.parameters()))
         #: The optimizer's parameters as last seen, those without repeats, and the models' others.
         self._seen: list[Tensor] = []
         self._own: list[Tensor] = []
         self._others = self._of_models
+        self._shards: list[Shard] = []
         #: The tensors that stay each rank's own.
         self.local = self._exclude([exclude] if isinstance(exclude, Part) else exclude)
 
@@ -127,13 +131,20 @@ class ParameterSet:
                 vars(module)[_EXCLUDED] = tuple(other for other in names if other != name)
         return chosen | local_tensors(self.models)
 
+    @property
+    def has_shards(self) -> bool:
+        return bool(self._shards)
+
     def own(self) -> list[Tensor]:
         """The inner optimizer's parameters. Do not change the list."""
         held = parameters_of(self._inner)
         if len(held) != len(self._seen) or not all(map(is_, held, self._seen)):
-            own = dict.fromkeys(held)
+            own = dict.fromkeys(map(shard_of, held))
             self._seen, self._own = held, list(own)
             self._others = [p for p in self._of_models if p not in own]
+            self._shards = [p for p in (*own, *self._others) if isinstance(p, Shard)]
+        for shard in self._shards:
+            shard.follow()
         return self._own
 
     def candidates(self) -> list[Tensor]:
@@ -156,13 +167,13 @@ class ParameterSet:
 
     def shared(self) -> list[Tensor]:
         """The parameters and buffers that start the same on all ranks."""
-        buffers = dict.fromkeys(buffer for model in self.models for buffer in model.buffers())
+        buffers = dict.fromkeys(shard_of(it) for model in self.models for it in model.buffers())
         tensors = [*self.candidates(), *(b for b in buffers if b not in self.local)]
         return [tensor for tensor in tensors if not isinstance(tensor, _LAZY)]
 
     def name_of(self, parameter: Tensor) -> str:
         """The parameter's name or number, for error messages."""
         named = chain.from_iterable(model.named_parameters() for model in self.models)
-        name = next((name for name, p in named if p is parameter), None)
+        name = next((name for name, p in named if shard_of(p) is parameter), None)
         places = (i for i, p in enumerate(self.own()) if p is parameter)
         return repr(name) if name else f"parameter {next(places)} of the optimizer"

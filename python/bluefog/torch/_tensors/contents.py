@@ -60,7 +60,10 @@ def _unwrapped(wrapper: Tensor) -> tuple[dict[str, Tensor], object]:
     """The inner tensors by name, and the other attributes."""
     kind = type(wrapper)
     if kind.__module__.startswith("torch.distributed"):
-        raise TypeError(f"a {kind.__name__} is spread over the ranks of torch.distributed")
+        raise TypeError(
+            f"a {kind.__name__} is spread over the ranks of torch.distributed; GossipOptimizer "
+            "and bf.averaged take a sharded model, and the first broadcasts it"
+        )
     if hasattr(wrapper, "__tensor_flatten__"):
         names, attributes = wrapper.__tensor_flatten__()
         inner = {name: getattr(wrapper, name) for name in names}

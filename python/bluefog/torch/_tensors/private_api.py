@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import keystr as keystr
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from bluefog._tensors.adapter import WindowFinder
 
@@ -27,6 +28,8 @@ foreach_norm = torch._foreach_norm
 #: Unlike the public ones, these also take a sparse tensor that is not coalesced.
 sparse_indices, sparse_values = Tensor._indices, Tensor._values
 is_view = Tensor._is_view
+#: The memory of a DTensor on this rank. `to_local()` makes a new view each time.
+local_part: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 #: How often a tensor has been written in place.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 #: A number for the backward run that this thread is in.
@@ -49,6 +52,12 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def stages_of(scheduler: object) -> Iterable[LRScheduler]:
     """The stages of a `SequentialLR` or `ChainedScheduler`, whose state includes theirs."""
     return getattr(scheduler, "_schedulers", ())
+
+
+def replace_state_dicts(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """The public form of this hook cannot return another dict."""
+    handle: RemovableHandle = module._register_state_dict_hook(hook)
+    return handle
 
 
 def is_ignored_by_ddp(tensor: Tensor) -> bool:

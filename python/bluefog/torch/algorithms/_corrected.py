@@ -52,7 +52,7 @@ class GradientTracking(Algorithm):
         step.evaluate()
         if step.has_regrouped():
             step.forget("correction")
-        held = {p for group in step.optimizer.param_groups for p in group["params"]}
+        held = {p for group in step.param_groups() for p in group["params"]}
         pairs = zip(step.parameters(), step.state("correction"), strict=True)
         corrections = {x: c for x, c in pairs if x in held}
         # The inner optimizer still needs this step's c once the next has been worked out.

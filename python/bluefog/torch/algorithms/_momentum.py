@@ -71,7 +71,7 @@ class QuasiGlobalMomentum(Algorithm):
 
     def step(self, step: Step) -> None:
         step.evaluate()
-        groups, is_sgd = step.optimizer.param_groups, isinstance(step.optimizer, SGD)
+        groups, is_sgd = step.param_groups(), isinstance(step.optimizer, SGD)
         factors = {x: self._factors(group, is_sgd) for group in groups for x in group["params"]}
         # Here m stands for lr m.
         rows = zip(step.parameters(), step.strides("momentum"), step.learning_rates(), strict=True)

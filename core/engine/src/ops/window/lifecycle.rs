@@ -1,6 +1,6 @@
 //! The [`Window`] type: creating and freeing a window, and keeping a rank's calls on it in order.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bluefog_membership::{Rank, Scope};
 use bluefog_tensor::{Alias, Tensor};
@@ -39,6 +39,7 @@ impl Window {
             form: Form::of(&tensor),
             len: tensor.region().len(),
             home: Mutex::default(),
+            subgroup: OnceLock::new(),
             state: Mutex::new(Contents {
                 published: tensor.region().share(),
                 tensor: tensor.into_region(),
@@ -61,6 +62,9 @@ impl Window {
             }
             let key = call.key().filter(|_| window.home.lock().is_none());
             let key = key.ok_or_else(|| call.reject("this window has been created before"))?;
+            if let Some(group) = call.subgroup() {
+                window.subgroup.get_or_init(|| group.clone());
+            }
             *window.home.lock() = Some((Arc::downgrade(call.context()), key));
             let published = window.fetch(&call).await?;
             window.state.lock().published = published;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bluefog_membership::{Rank, View};
+use bluefog_membership::{Rank, Subgroup, View};
 use bluefog_tensor::{Alias, Region};
 
 use super::slot::End;
@@ -22,16 +22,21 @@ impl Service for WindowState {
         })
     }
 
+    fn subgroup(&self) -> Option<Arc<Subgroup>> {
+        self.subgroup.get().cloned()
+    }
+
     fn serve(self: Arc<Self>, call: Call, client: Rank, request: Request) -> Coroutine {
         Box::pin(async move { self.answer(&call, client, request).await.map(|()| None) })
     }
 
     fn release(&self, client: Option<Rank>) {
+        let in_job = |rank: Rank| self.subgroup.get().map_or(rank, |group| group.ranks()[rank]);
         for slot in &mut self.state.lock().slots {
             if client.is_none() {
                 slot.unlock(End::Owner);
             }
-            if client.is_none_or(|client| client == slot.source) {
+            if client.is_none_or(|client| client == in_job(slot.source)) {
                 slot.unlock(End::Neighbour);
             }
         }
@@ -39,10 +44,12 @@ impl Service for WindowState {
 }
 
 impl WindowState {
-    async fn answer(&self, call: &Call, client: Rank, request: Request) -> Result<(), Fault> {
+    async fn answer(&self, call: &Call, sender: Rank, request: Request) -> Result<(), Fault> {
+        let not_received = || Fault::NotReceived { sender, receiver: call.context().rank };
+        let client = call.in_call(sender).ok_or_else(not_received)?;
         let may_add = request.view > View::FIRST && !matches!(request.verb, Verb::Get { .. });
         let found = self.find_slot(client, may_add);
-        let index = || found.ok_or(Fault::NotReceived { sender: client, receiver: call.rank() });
+        let index = || found.ok_or_else(not_received);
         match request.verb {
             Verb::Get { with_p } => return self.give(call, client, with_p).await,
             Verb::Write { adds, scale, p, locks } => {

@@ -1,8 +1,8 @@
 //! One rank's part of a window: what its own calls and its neighbours' requests both act on.
 
-use std::sync::Weak;
+use std::sync::{Arc, OnceLock, Weak};
 
-use bluefog_membership::{Rank, View, ViewNumber};
+use bluefog_membership::{Rank, Subgroup, View, ViewNumber};
 use bluefog_tensor::{Alias, DType, Region, Tensor};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Mutex as AsyncMutex;
@@ -28,6 +28,8 @@ pub(super) struct WindowState {
     pub len: usize,
     /// Where the window is served, and under which key.
     pub home: Mutex<Option<(Weak<RankContext>, Key)>>,
+    /// If it was created in one. Its slots then go by the ranks there.
+    pub subgroup: OnceLock<Arc<Subgroup>>,
     pub state: Mutex<Contents>,
     /// Held by this rank's current call.
     pub call_lock: AsyncMutex<()>,
