@@ -241,6 +241,34 @@ def test_a_graph_counts_as_the_thread_that_traced_it():
         assert graph(x) == 1
 
 
+@on_ranks
+def test_calls_in_a_group_and_their_gradients():
+    rank, group = bf.rank(), bf.new_group([0, 2])
+    if rank == 1:
+        with pytest.raises(ValueError, match="rank 1 is not in the group"):
+            bf.allreduce(1.0, group=group)
+    operations = bf.allreduce, partial(bf.broadcast, root_rank=1), bf.allgather
+    expected = [([1], 1), ([2], rank), ([0, 2], 2), ([1], 1)]
+
+    def run(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            results = [it(x, group=group) for it in (*operations, bf.neighbor_allreduce)]
+        with bf.DistributedGradientTape(tf.GradientTape(), group=group) as mean_tape:
+            mean_tape.watch(x)
+            cube = x * x * x
+        return [(y, tape.gradient(y, x)) for y in results], mean_tape.gradient(cube, x)
+
+    for each in both_ways(run) * (rank != 1):
+        pairs, mean = each(tf.constant([float(rank)]))
+        assert [(y.numpy().tolist(), slope.numpy().item()) for y, slope in pairs] == expected
+        assert mean == 6
+    variable = tf.Variable(float(rank))
+    if rank != 1:
+        bf.broadcast_variables([variable], 1, group=group)
+    assert bf.allreduce(variable, average=False) == 5
+
+
 def test_a_graph_that_is_left_waiting_blames_its_peer(tmp_path):
     code = """
         bf.init()

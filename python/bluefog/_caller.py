@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 
 #: The packages whose frames may lie between the program's line and ours.
-_LIBRARIES = ("bluefog", "torch", "tensorflow", "keras", "contextlib")
+_LIBRARIES = ("bluefog", "torch", "tensorflow", "keras", "jax", "optax", "contextlib")
 
 
 def _program_frame() -> tuple[int, FrameType | None]:

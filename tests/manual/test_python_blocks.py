@@ -18,7 +18,7 @@ import pytest
 
 import bluefog.numpy as bf
 from manual import pages
-from marks import needs_tensorflow
+from marks import needs_jax, needs_tensorflow
 
 ON_A_CLIENT = re.compile(r"^(import|from) (ipyparallel|bluefog\.notebook)", re.M)
 IMPORTS_BLUEFOG = re.compile(r"^(>>> )?(import|from) bluefog", re.M)
@@ -33,9 +33,11 @@ def job_for(blocks):
     # TensorFlow can crash a process that has loaded torch's compiler, and is slow to import.
     has_tensorflow = any("tensorflow" in block.text for block in blocks)
     # JAX starts threads, and warns in every later test that forks.
-    is_apart = has_tensorflow or any("bluefog.jax" in block.text for block in blocks)
+    has_jax = any("bluefog.jax" in block.text for block in blocks)
+    is_apart = has_tensorflow or has_jax
     marks = [pytest.mark.ranks(fork=not is_apart)]
-    marks += [needs_tensorflow] * has_tensorflow + [pytest.mark.thorough] * is_apart
+    marks += [needs_tensorflow] * has_tensorflow + [needs_jax] * has_jax
+    marks += [pytest.mark.thorough] * is_apart
     return pytest.param(blocks, (2 if is_apart else 4, "auto"), marks=marks, id=blocks[0].page)
 
 

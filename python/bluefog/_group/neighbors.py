@@ -47,10 +47,10 @@ def _dynamic_edges(src: str, dst: str, group: GroupState, given: dict[str, Any])
 
 
 weighted_edges = partial(_dynamic_edges, "src_weights", "dst_weights")
-_listed_edges = partial(_dynamic_edges, "src_ranks", "dst_ranks")
+listed_edges = partial(_dynamic_edges, "src_ranks", "dst_ranks")
 
 
-def _pair_edges(group: GroupState, given: dict[str, Any]) -> CountedEdges:
+def pair_edges(group: GroupState, given: dict[str, Any]) -> CountedEdges:
     target = [given.get("target_rank")]
     return target, target
 
@@ -180,7 +180,7 @@ class Neighbors(GroupState):
     neighbor_allreduce_nonblocking_ = nonblocking(_neighbor_allreduce, True, weighted_edges)
     hierarchical_neighbor_allreduce = blocking(_hierarchical_neighbor_allreduce)
     hierarchical_neighbor_allreduce_nonblocking = nonblocking(_hierarchical_neighbor_allreduce)
-    neighbor_allgather = blocking(_neighbor_allgather, edges=_listed_edges)
-    neighbor_allgather_nonblocking = nonblocking(_neighbor_allgather, edges=_listed_edges)
-    pair_gossip = blocking(_pair_gossip, edges=_pair_edges)
-    pair_gossip_nonblocking = nonblocking(_pair_gossip, edges=_pair_edges)
+    neighbor_allgather = blocking(_neighbor_allgather, edges=listed_edges)
+    neighbor_allgather_nonblocking = nonblocking(_neighbor_allgather, edges=listed_edges)
+    pair_gossip = blocking(_pair_gossip, edges=pair_edges)
+    pair_gossip_nonblocking = nonblocking(_pair_gossip, edges=pair_edges)

@@ -10,6 +10,7 @@ if _find_spec("tensorflow") is None:
 
 from bluefog._api.process import *
 from bluefog._api.queries import *
+from bluefog._group import Group as Group
 from bluefog.compat.no_ops import *
 from bluefog.errors import MismatchError as MismatchError
 from bluefog.errors import PeerLostError as PeerLostError

@@ -1,38 +1,33 @@
 """A blocking operation on many arrays at once, such as the mean of a model's gradients."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from bluefog._default_group import default_group
 from bluefog._gossip.buckets import Buckets
+from bluefog._gossip.hints import hinting
 from bluefog._gossip.routing import Route
+from bluefog._group import Group
 from bluefog._tensors.numpy import NUMPY, Array
-from bluefog.errors import MismatchError
-
-
-@contextmanager
-def hinting(hint: str) -> Iterator[None]:
-    """Adds the hint to a `MismatchError` of the block."""
-    try:
-        yield
-    except MismatchError as error:
-        raise MismatchError(f"{error}; {hint}") from None
 
 
 def exchange(
-    arrays: Sequence[Array], route: Route, hint: str, name: str | None = None, tag: object = None
+    group: Group,
+    arrays: Sequence[Array],
+    route: Route,
+    hint: str,
+    name: str | None = None,
+    tag: object = None,
 ) -> list[Array]:
     """The result of `route` for each array.
 
     Args:
+        group: The ranks that take part.
         arrays: Left as they are.
         route: Its result is shaped like its input.
         hint: Is added to a `MismatchError`.
         name: That of the operations.
         tag: Its `repr` must be the same on the peers, as must the arrays' shapes.
     """
-    group = default_group()
     # Views, since the same array may be listed twice and needs a result for each time.
     buckets = Buckets(group, NUMPY, "", [it.view() for it in arrays], limit=math.inf, tag=tag)
     with hinting(hint):

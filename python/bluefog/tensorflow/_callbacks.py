@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from bluefog._default_group import default_group
+from bluefog._default_group import as_group
 from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.hints import hinting
 from bluefog._gossip.needs import Needs, check_needs
 from bluefog._gossip.routing import Routing
 from bluefog._group import Group
 from bluefog._tensors.numpy import NUMPY, Array
 from bluefog.tensorflow import _host
-from bluefog.tensorflow._arrays import hinting
 from bluefog.tensorflow._drift import CorrectingApply
 from bluefog.tensorflow._eager import drains
-from bluefog.tensorflow._gradients import averages, check_backend, parts_of
+from bluefog.tensorflow._gradients import averaging_groups, check_backend, parts_of
 from bluefog.tensorflow._host import dense, on_host
 from bluefog.tensorflow._operations import broadcast_variables
 from bluefog.topology import Schedule, base_k
@@ -31,14 +31,15 @@ __all__ = ["GossipCallback", "ReplicaCallback"]
 class _Draining(keras.callbacks.Callback):
     """Calls `join` when an epoch's data has run out, so ranks may have any number of batches."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group | None) -> None:
         check_backend()
         super().__init__()
+        self._chosen_group = group
         self._is_in_epoch = False
 
     @property
     def _group(self) -> Group:
-        return default_group()
+        return as_group(self._chosen_group)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._is_in_epoch = True
@@ -78,6 +79,7 @@ class GossipCallback(_Draining):
             Without it this is plain adapt-then-combine.
         broadcast: Whether ranks whose optimizers have taken no step yet start from the lowest
             rank's weights.
+        group: The ranks that gossip, from `new_group`. All of the job's still meet after an epoch.
 
     Raises:
         ValueError: If the topology has another size, or does not bring the ranks together.
@@ -90,8 +92,9 @@ class GossipCallback(_Draining):
         *,
         drift_correction: bool = True,
         broadcast: bool = True,
+        group: Group | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(group)
         self._corrects_drift, self._broadcasts = bool(drift_correction), bool(broadcast)
         self._starts_apart = False
         self._corrections: list[CorrectingApply] = []
@@ -133,7 +136,7 @@ class GossipCallback(_Draining):
         """Broadcast the initial weights, once. An unbuilt model has none until its first batch."""
         if self._starts_apart:
             self._starts_apart = False
-            broadcast_variables(self.model.weights, self._group.lowest_rank())
+            broadcast_variables(self.model.weights, self._group.lowest_rank(), group=self._group)
 
     def _after_drain(self) -> None:
         # A rank with no batch has missed the broadcast, and must not make it alone later.
@@ -141,7 +144,10 @@ class GossipCallback(_Draining):
 
     def _correct_gradients(self) -> None:
         parts = [
-            part for each in self._optimizers() if not averages(each) for part in parts_of(each)
+            part
+            for each in self._optimizers()
+            if not averaging_groups(each)
+            for part in parts_of(each)
         ]
         for part in parts:
             if not isinstance(part.apply, CorrectingApply):
@@ -172,7 +178,7 @@ class GossipCallback(_Draining):
                 )
         try:
             for variable, value in zip(
-                variables, on_host(self._mixed, values, values), strict=True
+                variables, on_host(self._group, self._mixed, values, values), strict=True
             ):
                 variable.assign(value)
             for index, correction in enumerate(self._corrections):
@@ -195,14 +201,15 @@ class ReplicaCallback(_Draining):
     At the start of `fit`, all ranks copy both from the lowest rank that takes part. Ranks may have
     different numbers of batches. After each epoch, all copy both from the rank that had the most,
     including its batch norms' statistics. Each epoch begins with the lowest rank's learning rates.
+    Give it the same `group` as the optimizer.
 
     Raises:
         RuntimeError: After an epoch in which no gradients were averaged, or in which the ranks'
             learning rates came to differ.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, group: Group | None = None) -> None:
+        super().__init__(group)
         #: This epoch's batches and bluefog calls. The calls break ties, since Keras rounds the
         #: batches up to a multiple of `steps_per_execution`.
         self._progress = 0, 0
@@ -217,6 +224,12 @@ class ReplicaCallback(_Draining):
                 )
             if self.model.optimizer and not self.model.optimizer.built:
                 self.model.optimizer.build(self.model.trainable_variables)
+            for group in (it for each in self._optimizers() for it in averaging_groups(each)):
+                if group.ranks != self._group.ranks:
+                    raise ValueError(
+                        f"ReplicaCallback would copy a model among ranks {self._group.ranks}, but "
+                        f"the optimizer averages over ranks {group.ranks}; give both the same group"
+                    )
         self._copy_from(self._group.lowest_rank())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -263,4 +276,4 @@ class ReplicaCallback(_Draining):
 
     def _copy_from(self, root: int) -> None:
         state = [variable for each in self._optimizers() for variable in each.variables]
-        broadcast_variables([*self.model.weights, *state], root)
+        broadcast_variables([*self.model.weights, *state], root, group=self._group)

@@ -3,14 +3,14 @@
 XLA cannot compile an exchange, so the exchange runs between two batches and corrects the next one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from bluefog._gossip.drift import BOOST, RATE, Blocks, DriftExchange
-from bluefog._gossip.four_bits import BLOCK
+from bluefog._gossip.drift import BOOST, Blocks, DriftExchange
+from bluefog._gossip.drift_arrays import Layout, tracked
 from bluefog._gossip.gossip import Gossip
 from bluefog.tensorflow._host import Tensor, dense, unconverted
 from bluefog.tensorflow._keras_internals import built_variables
@@ -33,7 +33,7 @@ class CorrectingApply:
         #: By the id of the variable, in the order of first use.
         self._slots: dict[int, _Slots] = {}
         self._exchange: DriftExchange | None = None
-        self._blocks = Blocks(*np.zeros((3, 0, BLOCK), np.float32))
+        self._blocks = Layout([]).zeros(np.float32)
 
     @unconverted
     def __call__(self, grads: Any, trainable_variables: Any = None) -> Any:
@@ -62,23 +62,18 @@ class CorrectingApply:
         """Take in the gradients since the last call, and prepare the correction of the next."""
         slots = list(self._slots.values())
         totals = [each.total.numpy() for each in slots]
-        starts = np.cumsum([0, *(-(-(len(total) - 1) // BLOCK) for total in totals)])
+        layout = Layout(len(total) - 1 for total in totals)
         if self._exchange is None:
             self._exchange = DriftExchange(gossip.group, f"{gossip.name}.{name}")
-        if more := starts[-1] - len(self._blocks.tracker):
+        if more := layout.rows - len(self._blocks.tracker):
             self._blocks = Blocks(*(np.pad(each, [(0, more), (0, 0)]) for each in self._blocks))
-
-        def parts(index: int) -> Sequence[Any]:
-            size = len(totals[index]) - 1
-            return [each[starts[index] :].reshape(-1)[:size] for each in self._blocks]
-
-        for index, total in enumerate(totals):
+        parts = list(zip(*map(layout.parts, self._blocks), strict=True))
+        for total, (tracker, correction, _) in zip(totals, parts, strict=True):
             if count := total[-1]:
-                tracker, correction, _ = parts(index)
-                tracker += RATE * (total[:-1] / count + correction - tracker)
+                tracker[:] = tracked(tracker, correction, total[:-1] / count)
         self._exchange.run(gossip, [self._blocks], np.zeros(0, np.uint8))
         for index, (total, slope) in enumerate(slots):
-            (_, correction, change), count = parts(index), max(totals[index][-1], 1)
+            (_, correction, change), count = parts[index], max(totals[index][-1], 1)
             slope.assign(np.append(correction + BOOST / count * change, count))
             total.assign(tf.zeros_like(total))
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from bluefog import _threads
-from bluefog._default_group import default_group
+from bluefog._group import Group
 from bluefog._process.exit import signs_of_a_peer
 from bluefog._tensors.numpy import Array
 
@@ -47,6 +47,7 @@ def dense(value: Any) -> Tensor:
 
 
 def on_host(
+    group: Group,
     function: Callable[..., Sequence[Array]],
     inputs: Sequence[Tensor],
     outputs: Sequence[Any],
@@ -56,6 +57,7 @@ def on_host(
     """Calls `function` on the inputs as numpy arrays, and returns its results as tensors.
 
     Args:
+        group: That of the calls.
         function: Makes blocking bluefog calls. It must not write to its arguments.
         inputs: Dense tensors.
         outputs: For each result, a `TensorSpec` or a tensor that has its dtype and shape.
@@ -71,7 +73,7 @@ def on_host(
 
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(result) for result in run(*inputs)]
-    with default_group().preparing(name):
+    with group.preparing(name):
         _check_graph()
     if name is None:
         # Unnamed calls match by thread, but TensorFlow may run the graph on any of its threads.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from bluefog._default_group import default_group
 from bluefog._gossip.routing import Route, mean, total
+from bluefog._group import Group
 from bluefog._group.neighbourhood import Edges
 from bluefog._native import Operation, Weights
 from bluefog._tensors.numpy import Array
@@ -25,23 +25,24 @@ from bluefog.tensorflow._arrays import exchange
 Map: TypeAlias = Callable[[Array, "Call"], "Mapped"]
 Mapped: TypeAlias = tuple[Array, Map]
 
-#: How many differentiable calls the program has made under each name.
-_counts: Counter[str | None] = Counter()
+#: How many differentiable calls the program has made, by the group's key and the name.
+_counts: Counter[tuple[object, str | None]] = Counter()
 
 
 class Call(NamedTuple):
     """Identifies the forward call that a map or its transpose belongs to."""
 
+    group: Group
     name: str | None
     #: Counts the calls under `name`. None if only some ranks may have made this call.
     number: int | None
 
     @classmethod
-    def next(cls, name: str | None) -> "Call":
-        if default_group().per_edge or not isinstance(name, str | None):
-            return cls(name, None)
-        _counts[name] += 1
-        return cls(name, _counts[name])
+    def next(cls, group: Group, name: str | None) -> "Call":
+        if group.per_edge or not isinstance(name, str | None):
+            return cls(group, name, None)
+        _counts[group.key, name] += 1
+        return cls(group, name, _counts[group.key, name])
 
     def backward(self, arrays: list[Array], route: Route) -> list[Array]:
         """Exchanges gradients, and checks that the peers are differentiating the same call.
@@ -49,13 +50,13 @@ class Call(NamedTuple):
         TensorFlow chooses the order of gradients, so ranks compare how many calls ago the forward
         call was. Unlike `number`, that is also equal on ranks that have joined or had errors.
         """
-        age = None if self.number is None else _counts[self.name] - self.number
+        age = None if self.number is None else _counts[self.group.key, self.name] - self.number
         hint = "this is a gradient, and all ranks must take those of the same calls in one order"
-        return exchange(arrays, route, hint, self.name, ("gradient", age))
+        return exchange(self.group, arrays, route, hint, self.name, ("gradient", age))
 
 
 def allreduce(array: Array, call: Call, average: bool) -> Mapped:
-    result = default_group().allreduce(array, average, name=call.name)
+    result = call.group.allreduce(array, average, name=call.name)
     return result, partial(_reduce, average=bool(average))
 
 
@@ -65,22 +66,22 @@ def _reduce(array: Array, call: Call, average: bool) -> Mapped:
 
 
 def broadcast(array: Array, call: Call, root_rank: Any) -> Mapped:
-    result = default_group().broadcast(array, root_rank, call.name)
+    result = call.group.broadcast(array, root_rank, call.name)
     return result, partial(_reduce_to, root=int(root_rank))
 
 
 def _reduce_to(array: Array, call: Call, root: int) -> Mapped:
     [result] = call.backward([array], total)
-    own = result if default_group().rank == root else np.zeros_like(result)
+    own = result if call.group.rank == root else np.zeros_like(result)
     return own, partial(broadcast, root_rank=root)
 
 
 def allgather(array: Array, call: Call) -> Mapped:
-    return default_group().allgather(array, call.name), partial(_scatter_sum, shape=array.shape)
+    return call.group.allgather(array, call.name), partial(_scatter_sum, shape=array.shape)
 
 
 def _scatter_sum(array: Array, call: Call, shape: tuple[int, ...]) -> Mapped:
-    group = default_group()
+    group = call.group
     rows = np.zeros(group.size, np.int64)
     rows[group.rank] = shape[0] if shape else 1
     result, rows = call.backward([array, rows], total)
@@ -96,7 +97,7 @@ def _scatter_sum(array: Array, call: Call, shape: tuple[int, ...]) -> Mapped:
 def neighbor_allreduce(
     array: Array, call: Call, self_weight: Any, src_weights: Any, dst_weights: Any
 ) -> Mapped:
-    group = default_group()
+    group = call.group
     in_neighbours = group.topology.in_neighbours
     result = group.neighbor_allreduce(
         array,

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from bluefog._api.operations import allreduce_parameters, broadcast_parameters
-from bluefog._default_group import default_group
+from bluefog._default_group import as_group
+from bluefog._group import Group
 from bluefog._group.neighbors import weighted_edges
 from bluefog._group.neighbourhood import Side, WeightMap
 from bluefog._tensors.numpy import Array
@@ -27,8 +28,8 @@ __all__ = [
     "neighbor_allreduce",
 ]
 
-#: The transpose of a call: a pickled `Map` and its `Call`. A graph may run many times before its
-#: gradient does, so each run hands this to the gradient as a tensor. It never leaves the process.
+#: The transpose of a call: a pickled `Map` and the call's number. A graph may run many times
+#: before its gradient does, so each run hands this on as a tensor. It never leaves the process.
 _TRANSPOSE = tf.TensorSpec([None], tf.uint8)
 
 
@@ -66,6 +67,7 @@ def _differentiable(
     extras: list[Tensor],
     shape: Any,
     name: str | None,
+    group: Group,
     token: Tensor | None = None,
 ) -> Tensor:
     """Applies the map `choose(*values of extras)` to `tensor`, with its transpose as gradient."""
@@ -73,27 +75,28 @@ def _differentiable(
     def run(array: Array, *values: Array) -> list[Array]:
         apply, call = choose(*values)
         result, transpose = apply(array, call)
-        return [result, np.frombuffer(pickle.dumps((transpose, call)), np.uint8)]
+        return [result, np.frombuffer(pickle.dumps((transpose, call.number)), np.uint8)]
 
     outputs = [tf.TensorSpec(shape, tensor.dtype), _TRANSPOSE]
-    result, pickled = on_host(run, [tf.stop_gradient(tensor), *extras], outputs, name, token)
+    result, pickled = on_host(group, run, [tf.stop_gradient(tensor), *extras], outputs, name, token)
     if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
         return result
     token = captured_token(token)
 
+    def unpickle(value: Array) -> tuple[Map, Call]:
+        transpose, number = pickle.loads(value.tobytes())
+        return transpose, Call(as_group(group), name, number)
+
     def gradient(upstream: Any) -> Tensor:
-        return _differentiable(dense(upstream), _unpickle, [pickled], tensor.shape, name, token)
+        shape = tensor.shape
+        return _differentiable(dense(upstream), unpickle, [pickled], shape, name, group, token)
 
     return tf.custom_gradient(unconverted(lambda _: (tf.identity(result), gradient)))(tensor)
 
 
-def _unpickle(pickled: Array) -> tuple[Map, Call]:
-    apply, call = pickle.loads(pickled.tobytes())
-    return apply, call
-
-
-def _call(apply: Callable[..., Any], value: Any, name: str | None, **arguments: Any) -> Tensor:
-    group = default_group()
+def _call(
+    apply: Callable[..., Any], value: Any, name: str | None, group: Group, **arguments: Any
+) -> Tensor:
     try:
         tensor = dense(value)
         extras, fill = _split(arguments)
@@ -105,36 +108,40 @@ def _call(apply: Callable[..., Any], value: Any, name: str | None, **arguments: 
         shape = [None, *shape[1:]]
 
     def choose(*values: Array) -> tuple[Map, Call]:
-        return partial(apply, **fill(*values)), Call.next(name)
+        return partial(apply, **fill(*values)), Call.next(as_group(group), name)
 
-    return _differentiable(tensor, choose, extras, shape, name)
+    return _differentiable(tensor, choose, extras, shape, name, group)
 
 
 @unconverted
-def allreduce(tensor: Any, average: bool = True, name: str | None = None) -> Tensor:
+def allreduce(
+    tensor: Any, average: bool = True, name: str | None = None, *, group: Group | None = None
+) -> Tensor:
     """The mean of all ranks' tensors, or without `average` their sum. Integers can only be summed.
 
     Its gradient is the same call on the ranks' gradients. `IndexedSlices` are made dense.
     """
-    return _call(_linear.allreduce, tensor, name, average=average)
+    return _call(_linear.allreduce, tensor, name, as_group(group), average=average)
 
 
 @unconverted
-def broadcast(tensor: Any, root_rank: SupportsIndex, name: str | None = None) -> Tensor:
+def broadcast(
+    tensor: Any, root_rank: SupportsIndex, name: str | None = None, *, group: Group | None = None
+) -> Tensor:
     """The tensor of `root_rank`. All ranks give the same dtype and shape.
 
     Its gradient is the sum of the ranks' gradients at the root, and zero elsewhere.
     """
-    return _call(_linear.broadcast, tensor, name, root_rank=root_rank)
+    return _call(_linear.broadcast, tensor, name, as_group(group), root_rank=root_rank)
 
 
 @unconverted
-def allgather(tensor: Any, name: str | None = None) -> Tensor:
+def allgather(tensor: Any, name: str | None = None, *, group: Group | None = None) -> Tensor:
     """All ranks' tensors joined on dimension 0, in which they may differ. A scalar is one row.
 
     Its gradient is this rank's rows of the sum of the ranks' gradients.
     """
-    return _call(_linear.allgather, tensor, name)
+    return _call(_linear.allgather, tensor, name, as_group(group))
 
 
 @unconverted
@@ -146,6 +153,7 @@ def neighbor_allreduce(
     dst_weights: Side | None = None,
     enable_topo_check: bool = True,
     name: str | None = None,
+    group: Group | None = None,
 ) -> Tensor:
     """The weighted sum of this rank's tensor and its in-neighbours', as in `bluefog.numpy`.
 
@@ -153,30 +161,34 @@ def neighbor_allreduce(
     each time that it runs; they get no gradient.
     """
     weights = {"self_weight": self_weight, "src_weights": src_weights, "dst_weights": dst_weights}
-    return _call(_linear.neighbor_allreduce, tensor, name, **weights)
+    return _call(_linear.neighbor_allreduce, tensor, name, as_group(group), **weights)
 
 
 @unconverted
-def broadcast_variables(variables: Iterable[Any], root_rank: SupportsIndex) -> None:
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: SupportsIndex, *, group: Group | None = None
+) -> None:
     """Overwrite every rank's variables, of TensorFlow or Keras, with those of `root_rank`.
 
     Raises:
         MismatchError: If the ranks' variables differ in number, dtype or shape. None is changed.
     """
-    _overwrite(variables, broadcast_parameters, root_rank=root_rank)
+    _overwrite(as_group(group), variables, broadcast_parameters, root_rank=root_rank)
 
 
 @unconverted
-def allreduce_variables(variables: Iterable[Any]) -> None:
+def allreduce_variables(variables: Iterable[Any], *, group: Group | None = None) -> None:
     """Overwrite every rank's variables with their mean; see `broadcast_variables`.
 
     The mean of integers is rounded down.
     """
-    _overwrite(variables, allreduce_parameters)
+    _overwrite(as_group(group), variables, allreduce_parameters)
 
 
-def _overwrite(variables: Iterable[Any], change: Callable[..., None], **arguments: Any) -> None:
-    with default_group().preparing():
+def _overwrite(
+    group: Group, variables: Iterable[Any], change: Callable[..., None], **arguments: Any
+) -> None:
+    with group.preparing():
         if _is_tensor(variables) or not isinstance(variables, Iterable):
             raise TypeError(f"expected a list of variables, not a {type(variables).__name__}")
         variables = list(variables)
@@ -188,8 +200,10 @@ def _overwrite(variables: Iterable[Any], change: Callable[..., None], **argument
 
     def run(*arrays: Array) -> list[Array]:
         copies = [array.copy() for array in arrays[: len(values)]]
-        change(copies, **fill(*arrays[len(values) :]))
+        change(copies, group=group, **fill(*arrays[len(values) :]))
         return copies
 
-    for variable, value in zip(variables, on_host(run, values + extras, values), strict=True):
+    for variable, value in zip(
+        variables, on_host(group, run, values + extras, values), strict=True
+    ):
         variable.assign(value)
