@@ -22,6 +22,7 @@ MODULES = [
     "bluefog.torch.algorithms",
     "bluefog.torch.compression",
     "bluefog.tensorflow",
+    "bluefog.jax",
     "bluefog.topology",
     "bluefog.topology.classic",
     "bluefog.notebook",

@@ -1,5 +1,6 @@
 """`simulate`: a job's ranks as threads, in simulated time."""
 
+import contextlib
 import copy
 import os
 import random
@@ -120,6 +121,18 @@ def test_loops_that_poll_let_time_pass():
         return bf.wait(handle).item()
 
     assert bf.simulate(2, program) == [0.5, 0.5]
+
+
+def test_a_dead_rank_stops_even_if_its_program_catches_everything():
+    def program():
+        while bf.rank():
+            with contextlib.suppress(BaseException):
+                bf.simulate_work(1)
+        while len(bf.alive_ranks()) > 1:
+            pass
+
+    results = bf.simulate(2, program, deaths={1: 0.01})
+    assert (results.dead, results.seconds) == ([1], pytest.approx(0.011, abs=1e-4))
 
 
 def test_steps_and_checkpoints(tmp_path):

@@ -31,10 +31,10 @@ def pass_turn() -> bool:
     return own.pause(0)
 
 
-def pause() -> None:
-    """For a query that a program may repeat until a peer has acted."""
+def pause(seconds: float = 0) -> None:
+    """Also for any query that a program may repeat until a peer has acted."""
     if own := player.get():
-        own.pause(0)
+        own.pause(seconds)
 
 
 def begin_step() -> None:

@@ -1,4 +1,4 @@
-//! A job in simulated time. `bluefog._simulation` runs its ranks' programs.
+//! A job in simulated time. `bluefog.torch._simulation` runs its ranks' programs.
 
 use bluefog_core::Rank;
 use bluefog_core::simulation::{Conditions, TimedJob, Turn};

@@ -1,5 +1,6 @@
 """FSDP2 inside each replica, and gossip between equal shards. The reference is torch's HSDP."""
 
+import copy
 import io
 from collections import OrderedDict
 from contextlib import contextmanager
@@ -145,7 +146,7 @@ def test_a_checkpoint_of_shards_resumes_and_opens_with_fewer_replicas(tmp_path):
         moments = bf.allgather(resumed[1].state[resumed[0][0].bias]["exp_avg"].full_tensor()[None])
         assert (moments == moments[0]).all()
         plain = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
-        with pytest.raises(bf.CheckpointError, match="but this rank has a whole model"):
+        with pytest.raises(bf.CheckpointError, match="but this rank has the whole model"):
             bf.load_checkpoint(tmp_path / "saved", plain, None)
         # With the second replica away, the first is all that loads.
         if bf.rank() < 2:
@@ -171,7 +172,11 @@ def test_what_would_mix_unequal_shards_is_refused(tmp_path):
 @pytest.mark.ranks(4, env=GLOO)
 def test_torchs_distributed_checkpoint_saves_the_mean_or_refuses(tmp_path):
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
+    from torch.distributed.checkpoint.state_dict import (
+        StateDictOptions,
+        get_model_state_dict,
+        get_state_dict,
+    )
 
     with process_group(tmp_path) as mesh:
         plain = nn.Linear(4, 1)
@@ -184,7 +189,8 @@ def test_torchs_distributed_checkpoint_saves_the_mean_or_refuses(tmp_path):
             folder = tmp_path / str(index)
             for state in (
                 it.state_dict,
-                lambda it=it: {"model": get_model_state_dict(it)},
+                lambda it=it: {"model": nn.Sequential(it).state_dict()},
+                lambda it=it: get_model_state_dict(it, options=StateDictOptions(cpu_offload=True)),
                 lambda its=its: {"optimizer": its.state_dict()},
                 lambda it=it, its=its: get_state_dict(it, its),
             ):
@@ -196,9 +202,48 @@ def test_torchs_distributed_checkpoint_saves_the_mean_or_refuses(tmp_path):
                 dcp.save(mean := it.state_dict(), checkpoint_id=folder)
             dcp.load(loaded := it.state_dict(), checkpoint_id=folder)
             torch.testing.assert_close(dict(loaded), dict(mean), rtol=0, atol=0)
+        dcp.save(plain.state_dict(), checkpoint_id=tmp_path / f"rank{bf.rank()}", no_dist=True)
+        for state in (
+            plain.state_dict(),
+            copy.copy(plain.state_dict()),
+            copy.deepcopy(plain.state_dict()),
+        ):
+            assert type(state) is OrderedDict
+        assert vars(state).keys() == {"_metadata"}
         file = io.BytesIO()
         torch.save([plain.state_dict(), optimizer.state_dict(), plain], file)
         assert b"bluefog" not in file.getvalue()
-        state, _, copy = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        assert type(state) is type(copy.state_dict()) is OrderedDict
+        state, _, loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert type(state) is type(loaded.state_dict()) is OrderedDict
         assert state._metadata == plain.state_dict()._metadata
+
+
+@pytest.mark.ranks(4, env=GLOO)
+def test_passes_in_which_fsdp_does_not_sync_count_too(tmp_path):
+    def accumulate(model, optimizer):
+        torch.manual_seed(bf.rank())
+        for index, x in enumerate(torch.randn(6, 8, 4)):
+            model.set_requires_gradient_sync(index % 2 == 1)
+            model(x).square().mean().backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return whole(model)
+
+    with process_group(tmp_path) as mesh:
+        model = sharded(mesh)
+        reference = accumulate(model, torch.optim.SGD(model.parameters(), 0.05))
+        for algorithm in "gradient_allreduce", "adapt_then_combine":
+            ours = gossiping(
+                mesh, torch.optim.SGD, algorithm=algorithm, num_steps_per_communication=2
+            )
+            torch.testing.assert_close(accumulate(*ours), reference, atol=1e-6, rtol=0)
+
+
+@pytest.mark.ranks(4, env=GLOO)
+def test_buffers_have_one_mean_over_all_ranks(tmp_path):
+    with process_group(tmp_path) as mesh:
+        model, _ = gossiping(mesh)
+        model.register_buffer("statistic", torch.tensor(float(bf.rank())))
+        with bf.averaged(model):
+            assert model.statistic.item() == 1.5

@@ -8,6 +8,7 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -52,6 +53,8 @@ class Admission(Neighbors, Objects):
         self.phases = 0
         #: Undoes what the latest has set up. A program that breaks out may keep that loop alive.
         self.loop_cleanup = ExitStack()
+        #: The checkpoint folders of the loops that have run to their end, each with its last step.
+        self.finished_loops: dict[Path, int] = {}
 
     def is_newcomer(self) -> bool:
         """Whether this process has come to a running job, and has yet to enter its `bf.steps`.

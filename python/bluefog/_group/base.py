@@ -67,6 +67,9 @@ class GroupState:
         self.generation = 0
         self._names: Counter[int] = Counter()
 
+    def __repr__(self) -> str:
+        return f"<Group of ranks {self.ranks}>"
+
     @property
     def ranks(self) -> list[int]:
         """The ranks in the job of the group's ranks 0, 1, and so on."""

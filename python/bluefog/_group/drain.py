@@ -91,9 +91,12 @@ class Draining(Objects):
                 by_rank = {rank: it[name] for rank, it in present.items()}
                 for rank, count in participants[name].resync(by_rank, objects.values()).items():
                     passes[ranks[rank]] += count
-        if any(it.has_objects for it in everyone.values()):
+        if any(it.has_objects for it in everyone.values()) and (
+            group := self._group_of_objects(everyone, groups)
+        ):
             # Ranks that exchange rarely can differ in passes but not in calls.
-            self._copy_objects(objects, {rank: (n, rank == last) for rank, n in passes.items()})
+            ranks = ((index, rank) for index, rank in enumerate(group.ranks) if rank in passes)
+            group.copy_objects(objects, {i: (passes[rank], rank == last) for i, rank in ranks})
         return last, [it.note for it in everyone.values()]
 
     def ask_drained(self, names: list[str]) -> dict[int, tuple[list[str], dict[str, Any]]]:
@@ -136,7 +139,21 @@ class Draining(Objects):
             last = earlier
         return last, everyone
 
-    def _copy_objects(self, objects: dict[str, Any], progress: Mapping[int, Any]) -> None:
+    def _group_of_objects(self, everyone: dict[int, _Arrival], groups: dict[Any, Any]) -> Any:
+        """The group in which this rank trains, to which the objects of `join` belong. None for a
+        rank that trains in none while others do."""
+        keys = {rank: sorted({key for key, _ in it.positions}) for rank, it in everyone.items()}
+        if not any(key != self.key for own in keys.values() for key in own):
+            return self
+        for rank, own in keys.items():
+            if len({ranks for ranks, _ in own}) > 1:
+                raise ValueError(
+                    f"join cannot tell whose its objects are, since rank {rank} trains in several "
+                    "groups; copy them yourself, apart from torch's schedulers, which it finds"
+                )
+        return groups[keys[self.rank][0]] if keys[self.rank] else None
+
+    def copy_objects(self, objects: dict[str, Any], progress: Mapping[int, Any]) -> None:
         self.agree("join", [f"{name} is a {type(it).__name__}" for name, it in objects.items()])
         for name, owner in objects.items():
             with naming(f"join, copying {name}"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from bluefog import _turns
 from bluefog._group.base import GroupState
 
 Callback = TypeVar("Callback", bound=Callable[[list[int]], object])
@@ -19,6 +20,7 @@ class Observing(GroupState):
 
         A newcomer gets the members and then itself, so that it never takes itself for the first.
         """
+        _turns.pause()
         self.update_view()
         if self.may_grow and self.members and self.members.is_newcomer:
             return [*self.members.ranks, self.rank]

@@ -18,14 +18,14 @@ from bluefog._group.objects import naming
 from bluefog.torch._optimizer.broadcast import copy_optimizer
 from bluefog.torch._optimizer.distributed_checkpoint import holding_the_mean
 from bluefog.torch._optimizer.model_mean import average_as_trained, shared_tensors
-from bluefog.torch._optimizer.peers import peers_for
+from bluefog.torch._optimizer.peers import by_peers
+from bluefog.torch._optimizer.registry import stepper_of
 from bluefog.torch._step.hooks import silenced
 from bluefog.torch._step.parameter_set import Models, as_models, parameters_of
 from bluefog.torch._tensors.contents import checksum, dequantized, has_mean, is_wrapper, parts_of
 from bluefog.torch._tensors.shards import (
     Shard,
     is_sharded,
-    layout_of,
     reshard,
     shard_of,
     sum_over_shards,
@@ -49,21 +49,28 @@ def broadcast_optimizer_state(
     that is each rank's own keeps its state. For `group`, see `averaged`.
     """
     held = parameters_of(optimizer) if isinstance(optimizer, Optimizer) else ()
-    if not (group := peers_for(map(shard_of, held), group)).is_newcomer():
+    if group is None and (stepper := stepper_of(optimizer)):
+        group = stepper.group
+    shards = {str(number): shard_of(p) for number, p in enumerate(held) if is_sharded(p)}
+    [(group, _)] = by_peers([], shards, group)
+    if not group.is_newcomer():
         copy_optimizer(optimizer, group, root_rank)
 
 
-def _with_peers(
+def _shared_by_peers(
     model: Models, group: Group | None, with_buffers: bool
-) -> tuple[list[nn.Module], dict[str, Tensor], Group]:
-    """The modules, their `shared_tensors`, and the ranks that hold other copies of those."""
+) -> tuple[list[nn.Module], list[tuple[Group, dict[str, Tensor]]]]:
     with as_group(group).preparing():
         models = as_models(model)
         tensors = shared_tensors(models, with_buffers)
-    peers = peers_for(tensors.values(), group)
-    if layout := layout_of(tensors.values()):
-        peers.agree("a sharded model's mean", [f"the rank holds {layout}"])
-    return models, tensors, peers
+    return models, by_peers(models, tensors, group)
+
+
+def _swap(shard: Shard, values: Tensor) -> None:
+    shard.follow()
+    earlier = shard.data.clone()
+    shard.data.copy_(values)
+    values.copy_(earlier)
 
 
 def _copy_shards(_: nn.Module, state: dict[str, Any], *__: object) -> None:
@@ -81,11 +88,8 @@ def _holding(models: list[nn.Module], values: Mapping[Tensor, Tensor]) -> Iterat
                 undo.callback(model.register_state_dict_post_hook(_copy_shards).remove)
         for tensor, value in values.items():
             if isinstance(tensor, Shard):
-                own = tensor.data.clone()
-                tensor.data.copy_(value)
-                undo.callback(
-                    lambda it, own: shard_of(it.whole).data.copy_(own), tensor, value.copy_(own)
-                )
+                _swap(tensor, value)
+                undo.callback(_swap, tensor, value)
             else:
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = value
@@ -103,21 +107,25 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
 
     Args:
         model: A module, or a list of them. It may be sharded.
-        group: The ranks to average over. By default those with which an optimizer trains it, or
+        group: The ranks to average over. By default the group in which it was last trained, or
             else all that hold the same shard of it.
 
     Raises:
         MismatchError: If the ranks' tensors differ in form, or quantized ones in their values.
     """
+    means: dict[Tensor, Tensor] = {}
     with naming("averaged"), torch.inference_mode(False), torch.no_grad():
-        models, tensors, group = _with_peers(model, group, with_buffers=True)
-        with group.preparing():
-            # Quantized weights are equal, or refused, so they need no copy.
-            is_copied = (t for t in tensors.values() if has_mean(t) or t.is_sparse)
-            means = {tensor: tensor.data.clone() for tensor in is_copied}
-        named = {name: means.get(tensor, tensor) for name, tensor in tensors.items()}
-        parts = agreed_parts(group, "averaged", named, to_average=True)
-        average_as_trained(group, dict(zip(tensors.values(), parts, strict=True)), list(tensors))
+        models, split = _shared_by_peers(model, group, with_buffers=True)
+        for peers, tensors in split:
+            with peers.preparing():
+                # Quantized weights are equal, or refused, so they need no copy.
+                is_copied = (t for t in tensors.values() if has_mean(t) or t.is_sparse)
+                means |= {tensor: tensor.data.clone() for tensor in is_copied}
+            named = {name: means.get(tensor, tensor) for name, tensor in tensors.items()}
+            parts = agreed_parts(peers, "averaged", named, to_average=True)
+            average_as_trained(
+                peers, dict(zip(tensors.values(), parts, strict=True)), list(tensors)
+            )
     with _holding(models, means), holding_the_mean(models), silenced():
         yield
 
@@ -132,25 +140,29 @@ def _squared_distance(group: Group, tensor: Tensor) -> Iterator[float]:
         yield float(torch.where(wide == mean, 0, wide - mean).abs().square().sum())
 
 
+def _mean_squared_distance(group: Group, tensors: dict[str, Tensor]) -> float:
+    agreed_parts(group, "consensus_distance", tensors, to_average=False)
+    squares = []
+    for name, tensor in tensors.items():
+        if is_wrapper(tensor):
+            digests = group.allgather_object(list(map(checksum, parts_of(tensor).values())))
+            if digests.count(digests[0]) == len(digests):
+                continue
+        with naming(f"tensor {name}"):
+            has_values = tensor.numel() and not tensor.is_meta
+            chunks = _squared_distance(group, dequantized(tensor)) if has_values else ()
+            squares.append((tensor, sum(chunks)))
+    total = torch.tensor(sum_over_shards(squares), dtype=torch.float64, device="cpu")
+    return float(group.allreduce_(total))
+
+
 def consensus_distance(model: Models, *, group: Group | None = None) -> float:
     """The root mean square, over ranks, of the Euclidean distance from the mean parameters.
 
     Parameters that are each rank's own do not count. For `group`, see `averaged`.
     """
-    squares = []
     with naming("consensus_distance"), torch.no_grad():
-        _, tensors, group = _with_peers(model, group, with_buffers=False)
-        agreed_parts(group, "consensus_distance", tensors, to_average=False)
-        for name, tensor in tensors.items():
-            if is_wrapper(tensor):
-                digests = group.allgather_object(list(map(checksum, parts_of(tensor).values())))
-                if digests.count(digests[0]) == len(digests):
-                    continue
-            with naming(f"tensor {name}"):
-                has_values = tensor.numel() and not tensor.is_meta
-                chunks = _squared_distance(group, dequantized(tensor)) if has_values else ()
-                squares.append((tensor, sum(chunks)))
-        total = torch.tensor(sum_over_shards(squares), dtype=torch.float64, device="cpu")
-        distance = math.sqrt(group.allreduce_(total))
+        _, split = _shared_by_peers(model, group, with_buffers=False)
+        distance = math.sqrt(sum(_mean_squared_distance(*it) for it in split))
     default_group().note_consensus_distance(distance)
     return distance

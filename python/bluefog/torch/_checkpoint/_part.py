@@ -20,8 +20,9 @@ from bluefog.torch._tensors.contents import checksum
 
 #: The entry that holds the JSON. The names of all others begin with those of its sections.
 _TREE = "tree"
+_NO_LAYOUT = {"type": "dict", "value": []}
 #: The sections that an older part may lack, with what stands in for each.
-_OPTIONAL = {"local": [], "shares": [], "attackers": 0, "joined": [], "layout": ""}
+_OPTIONAL = {"local": [], "shares": [], "attackers": 0, "joined": [], "layout": _NO_LAYOUT}
 
 
 class Checksum(NamedTuple):

@@ -10,11 +10,20 @@ from torch import Tensor
 from bluefog.torch._checkpoint._collective import CheckpointError, Collective
 from bluefog.torch._checkpoint._part import Part, Reader
 from bluefog.torch._checkpoint._random import new_seeds
-from bluefog.torch._checkpoint._training import Address, State, Training, addressed, form, spelled
+from bluefog.torch._checkpoint._training import (
+    Address,
+    Layout,
+    State,
+    Training,
+    addressed,
+    form,
+    spelled,
+)
 from bluefog.torch._checkpoint._values import Wrapped
 from bluefog.torch._optimizer.broadcast import drop_algorithm_state
 from bluefog.torch._tensors.contents import as_bytes, checksum, has_mean
 from bluefog.torch._tensors.mean import Mean
+from bluefog.torch._tensors.shards import describe_shards
 
 #: About how much a rank averages in one round. Summing and sending it takes several times that.
 SHARE_BYTES = 16 << 20
@@ -88,20 +97,23 @@ def _digest(value: Tensor | Wrapped) -> object:
     return list(map(checksum, _tensors(value))), isinstance(value, Wrapped) and value.numbers
 
 
-def _share(together: Collective, awaited: dict[Address, Any]) -> dict[Address, Any]:
-    """The tensors that this rank averages in the next round."""
-    share, size = {}, 0
-    for address in list(awaited)[together.ranks.index(together.rank) :: len(together.ranks)]:
+def _batch(awaited: dict[Address, Any]) -> dict[Address, Any]:
+    """The first of these tensors, as many as a rank averages in one round."""
+    batch, size = {}, 0
+    for address, value in awaited.items():
         if size >= SHARE_BYTES:
             break
-        share[address] = awaited[address]
-        size += sum(tensor.nbytes for tensor in _tensors(awaited[address]))
-    return share
+        batch[address] = value
+        size += sum(tensor.nbytes for tensor in _tensors(value))
+    return batch
 
 
-def _first_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
-    """The state in the first part, with this rank's excluded tensors, seeds and perhaps `extra`."""
-    first = parts[min(parts)]
+def _first_state(
+    together: Collective, training: Training, parts: dict[int, Part], alike: list[int]
+) -> State:
+    """The state of the first of the ranks `alike`, with this rank's excluded tensors, seeds and
+    perhaps `extra`."""
+    first = parts[min(alike)]
     state = training.read(first)
     with first.opened() as reader:
         state["local"] = list(dict.fromkeys([*reader.read("local"), *training.local]))
@@ -109,7 +121,7 @@ def _first_state(together: Collective, training: Training, parts: dict[int, Part
         drained = dict(reader.read("joined", gpu=training.gpu))
     if state["local"]:
         # A rank that wrote no part goes on from what it has.
-        own = training.read(parts[together.rank]) if together.rank in parts else training.state()
+        own = training.read(parts[together.rank]) if together.rank in alike else training.state()
         training.keep_own(state, own, state["local"])
     if together.rank in drained and sorted([*parts, *drained]) == together.ranks:
         state["extra"] = drained[together.rank]
@@ -122,49 +134,67 @@ def _first_state(together: Collective, training: Training, parts: dict[int, Part
     return training.fit(state | {"gradients": {}, "random": random}, first)
 
 
-def _parts_like(parts: dict[int, Part], layout: str) -> dict[int, Part]:
-    """The parts that hold the same shard as this rank, or the model of the same group."""
+def _layouts(parts: dict[int, Part]) -> dict[int, Layout]:
     layouts = {}
     for rank, part in parts.items():
         with part.opened() as reader:
             layouts[rank] = reader.read("layout")
-    if layout in layouts.values():
-        return {rank: part for rank, part in parts.items() if layouts[rank] == layout}
-    if len(kinds := sorted(set(layouts.values()))) == 1:
-        return parts
+    return layouts
+
+
+def _ranks_like(own: Layout, layouts: dict[int, Layout]) -> list[int]:
+    """The ranks that saved the same shard as this rank holds, of the model of the same group."""
+    if ranks := [rank for rank, it in layouts.items() if it == own]:
+        return ranks
+    first, *others = layouts.values()
+    # A single model can start any group, and a single group's model opens without groups.
+    if not (first and own) and all(it == first for it in others):
+        return list(layouts)
     raise CheckpointError(
-        f"the checkpoint has {kinds[0] or 'a whole model'} and {len(kinds) - 1} more, but this "
-        f"rank has {layout or 'a whole model'}; only the number of replicas can change"
+        f"the checkpoint has {_described(first)}, but this rank has {_described(own)}, which no "
+        "rank has saved; of groups and shards, only the number of replicas can change"
     )
 
 
-def resized_state(everyone: Collective, training: Training, parts: dict[int, Part]) -> State:
+def _described(layout: Layout) -> str:
+    groups = sorted({ranks for ranks, _ in layout.values() if ranks})
+    shards = describe_shards(place for _, place in layout.values())
+    return shards + "".join(f" of the group {list(ranks)}" for ranks in groups[:1])
+
+
+def _fill(awaited: dict[Address, Any], means: dict[Address, Any]) -> None:
+    for address, mean in means.items():
+        value = awaited.pop(address)
+        if mean is not None and value.numel():
+            value.copy_(mean.view(value.dtype).view(value.shape))
+
+
+def resized_state(together: Collective, training: Training, parts: dict[int, Part]) -> State:
     """Collective. The first part's state, with the mean of the models and new random seeds."""
-    parts = everyone.each(lambda: _parts_like(parts, training.layout()))
-    state = everyone.each(partial(_first_state, everyone, training, parts))
-    if not any(everyone.gather(training.layout).values()):
-        return _with_means(everyone, state, parts)
-
-    def among_peers() -> State:
-        peers = Collective(training.peers(), "load_checkpoint")
-        peers.gather(list)
-        return _with_means(peers, state, parts)
-
-    return everyone.each(among_peers)
-
-
-def _with_means(together: Collective, state: State, parts: dict[int, Part]) -> State:
+    layouts = together.each(partial(_layouts, parts))
+    alike = together.each(lambda: _ranks_like(training.layout(), layouts))
+    state = together.each(partial(_first_state, together, training, parts, alike))
+    attackers, layout = state["attackers"], layouts[min(alike)]
     awaited = {
         address: value
         for address, value in addressed(state).items()
         if _is_combined(address, value) and address not in state["local"]
     }
+
+    def average_alone() -> None:
+        """The ranks need different means, so each takes its own."""
+        while awaited:
+            owner = layout.get(next(iter(awaited)))
+            batch = _batch({key: it for key, it in awaited.items() if layout.get(key) == owner})
+            ranks = [rank for rank, it in layouts.items() if it.get(next(iter(batch))) == owner]
+            _fill(awaited, _means([parts[rank] for rank in ranks], batch, attackers))
+
+    if any(layouts.values()):
+        together.each(average_alone)
     # If a rank dies, its tensors stay in `awaited`, and others average them in the next round.
     while awaited:
-        share = partial(_means, list(parts.values()), _share(together, awaited), state["attackers"])
+        own = list(awaited.items())[together.ranks.index(together.rank) :: len(together.ranks)]
+        share = partial(_means, list(parts.values()), _batch(dict(own)), attackers)
         for means in together.gather(share).values():
-            for address, mean in means.items():
-                value = awaited.pop(address)
-                if mean is not None and value.numel():
-                    value.copy_(mean.view(value.dtype).view(value.shape))
+            _fill(awaited, means)
     return state

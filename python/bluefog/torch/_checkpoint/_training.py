@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from bluefog._group import Group
 from bluefog._tensors.adapter import form_of
 from bluefog.torch._checkpoint import _optimizers
 from bluefog.torch._checkpoint._collective import CheckpointError
@@ -19,16 +18,25 @@ from bluefog.torch._checkpoint._part import Part
 from bluefog.torch._checkpoint._random import random_state, set_random_state
 from bluefog.torch._checkpoint._values import Wrapped
 from bluefog.torch._optimizer.broadcast import replace_entries
-from bluefog.torch._optimizer.peers import peers_for
+from bluefog.torch._optimizer.peers import chosen_groups
 from bluefog.torch._optimizer.registry import local_among, stepper_of
 from bluefog.torch._step.parameter_set import Models, as_models, local_tensors, parameters_of
 from bluefog.torch._tensors.contents import is_wrapper, numbers_of, parts_of
 from bluefog.torch._tensors.private_api import uncompiled
-from bluefog.torch._tensors.shards import Shard, is_sharded, layout_of, local_value, shard_of
+from bluefog.torch._tensors.shards import (
+    Shard,
+    describe_shards,
+    is_sharded,
+    local_value,
+    place_of,
+    shard_of,
+)
 
 State: TypeAlias = dict[str, Any]
 #: Leads to a tensor in a state: ("models", index, name) or ("loose", index).
 Address: TypeAlias = tuple[Any, ...]
+#: For each tensor that is trained in a group or sharded: the group's ranks, and its `place_of`.
+Layout: TypeAlias = dict[Address, tuple[Any, Any]]
 
 
 def form(tensor: Any) -> str:
@@ -122,15 +130,14 @@ class Training:
             if isinstance(value, Tensor) and not is_lazy(value) and value.is_leaf
         }
 
-    def layout(self) -> str:
-        """A text that is the same on ranks whose models have a mean. It is empty if all do."""
-        groups = sorted({str(it.group.ranks) for it in self.steppers if it.group.parent})
-        shard = layout_of(self._leaves().values())
-        return shard or " and ".join(f"the model of the group {ranks}" for ranks in groups)
-
-    def peers(self) -> Group:
-        """Collective. Those ranks."""
-        return peers_for(self._leaves().values())
+    def layout(self) -> Layout:
+        leaves = self._leaves()
+        groups = chosen_groups(self._models, leaves.values())
+        owners = {
+            address: (tuple(groups[it].ranks) if it in groups else None, place_of(it))
+            for address, it in leaves.items()
+        }
+        return {address: it for address, it in owners.items() if any(it)}
 
     def forms(self) -> list[str]:
         """A description of each tensor that all ranks have alike, and of each optimizer."""
@@ -217,9 +224,11 @@ class Training:
         return state
 
     def _misfit(self, state: State) -> str | None:
-        there, here = state["layout"], self.layout()
-        if there != here and "shard" in there + here:
-            return f"it has {there or 'a whole model'}, but this rank has {here or 'a whole model'}"
+        there, here = (
+            describe_shards(it for _, it in of.values()) for of in (state["layout"], self.layout())
+        )
+        if there != here:
+            return f"it has {there}, but this rank has {here}"
         if len(state["models"]) != len(self._models):
             return f"it has {len(state['models'])} models, but {len(self._models)} were given"
         classes = [record["class"] for record in state["optimizers"]]

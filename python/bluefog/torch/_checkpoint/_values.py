@@ -29,7 +29,6 @@ from bluefog.torch._checkpoint._tensors import (
     objection_to,
 )
 from bluefog.torch._checkpoint._tensors import Node as Node
-from bluefog.torch._optimizer.distributed_checkpoint import OwnState
 from bluefog.torch._tensors.private_api import METADATA
 
 #: Far below Python's limit of recursion, so that what is saved can be loaded.
@@ -92,14 +91,14 @@ class Encoder:
             raise CheckpointError(
                 f"cannot save {path[:60]}...: it holds itself, or is over {MAX_DEPTH} levels deep"
             )
-        kind = OrderedDict if type(value) is OwnState else type(value)
+        kind = type(value)
         if _is_plain(value):
             return value
         if kind is list or kind in _COLLECTIONS:
             items = [self.encode(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
             return items if kind is list else {"type": kind.__name__, "value": items}
         if kind in _MAPPINGS:
-            return {"type": kind.__name__, **self._mapping(value, path, depth + 1)}
+            return self._mapping(value, path, depth + 1)
         if kind is Wrapped:
             return {"type": "Wrapped", "value": self.encode(list(value), path, depth + 1)}
         if kind in _TEXTS:
@@ -114,7 +113,7 @@ class Encoder:
             return self._array(value, path)
         raise _refusal(path, kind.__qualname__)
 
-    def _mapping(self, mapping: dict[Any, Any], path: str, depth: int) -> dict[str, Node]:
+    def _mapping(self, mapping: dict[Any, Any], path: str, depth: int) -> Node:
         # A scheduler's state is its attributes. Loading it leaves the scheduler its own functions.
         is_scheduler = "last_epoch" in mapping and depth > 1
         pairs = [
@@ -122,7 +121,7 @@ class Encoder:
             for key, v in mapping.items()
             if not (is_scheduler and is_function(v))
         ]
-        node: dict[str, Node] = {"value": pairs}
+        node = {"type": type(mapping).__name__, "value": pairs}
         # A module's state_dict() notes here the versions by which its layers load.
         if hasattr(mapping, METADATA):
             node["metadata"] = self.encode(getattr(mapping, METADATA), f"{path}.{METADATA}", depth)

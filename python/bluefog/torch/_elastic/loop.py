@@ -122,20 +122,24 @@ class _Loop:
         if group.members:
             cleanup.callback(group.members.end_phase, phase)
 
-    def _facts(self) -> list[str]:
+    def _facts_of_loop(self) -> list[str]:
         return [
             f"the loop has {self._total} steps",
             self._saving.fact() if self._saving else "there is no checkpoint's folder",
             f"every is {self._every}",
-            *self._state.training().forms(),
-            *self._state.settings(),
         ]
+
+    def _facts(self) -> list[str]:
+        return [*self._facts_of_loop(), *self._state.training().forms(), *self._state.settings()]
 
     def _begin(self, phase: int) -> int:
         """For a member. Returns the first step."""
         group, share = self._group, self._share
         first = self._saving.resume() if self._saving else 0
-        group.agree("bf.steps", facts := self._facts())
+        group.agree("bf.steps", self._facts_of_loop())
+        facts = self._facts()
+        for peers, _ in self._state.by_peers():
+            peers.agree("bf.steps", facts)
         self._reports = group.gather_by_rank(share and share.report(group))
         self._share_samples(list(self._reports))
         group.brief(phase, facts)

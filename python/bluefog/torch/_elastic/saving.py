@@ -13,18 +13,15 @@ from bluefog.torch._elastic.state import LoopState
 #: A file with the name of the open job that last used the folder.
 _MARK = "bluefog-job.txt"
 
-#: The folders of the loops that this process has run to their end, each with its last step.
-_finished: dict[Path, int] = {}
-
 
 class Saving:
     def __init__(self, group: Group, folder: Folder, state: LoopState, total: int) -> None:
         self._group, self._folder, self._state = group, Path(folder).absolute(), state
         if "step" in state.objects:
             raise ValueError("the checkpoint keeps the loop's own `step`; use another keyword")
-        if total <= _finished.get(self._folder, -1):
+        if total <= (last := group.finished_loops.get(self._folder, -1)):
             raise ValueError(
-                f"an earlier loop has left step {_finished[self._folder]} in {folder}, so this one "
+                f"an earlier loop has left step {last} in {folder}, so this one "
                 "would resume there and take no step; give it another folder, or a larger total"
             )
 
@@ -71,4 +68,4 @@ class Saving:
         save(group, self._folder, state.training, extra)
 
     def finish(self, step: int) -> None:
-        _finished[self._folder] = step
+        self._group.finished_loops[self._folder] = step

@@ -21,7 +21,7 @@ from bluefog.torch._checkpoint._training import Training
 from bluefog.torch._checkpoint._values import is_function
 from bluefog.torch._elastic.sampler import ElasticSampler, share_of
 from bluefog.torch._optimizer.model_mean import average_as_trained, shared_tensors
-from bluefog.torch._optimizer.peers import peers_for
+from bluefog.torch._optimizer.peers import by_peers
 from bluefog.torch._optimizer.registry import local_among
 from bluefog.torch._step.parameter_set import Models, as_models
 from bluefog.torch._tensors.shards import shard_of
@@ -93,28 +93,31 @@ class LoopState:
         others = (item for item in self.objects.items() if item[0] != self.sampler_name)
         return {name: _state_of(it) for name, it in others}
 
-    def average(self) -> None:
-        """Collective, while no rank steps. Give all ranks the mean of the models. Call
-        `go_on_from_mean` before the next step."""
+    def by_peers(self) -> list[tuple[Group, dict[str, Tensor]]]:
+        """Collective. The tensors that have a mean, with the ranks over which they have it."""
         training = self.training()
-        training.settle()
         loose = set(training.loose) - local_among(training.loose)
-        # A buffer that is not in the state, such as a cache, is neither compared nor handed over.
         shared = shared_tensors(self._models, with_buffers=True)
+        # A buffer that is not in the state, such as a cache, is neither compared nor handed over.
         entries = (it for m in self._models for it in m.state_dict(keep_vars=True).values())
         held = {id(shard_of(it)) for it in (*entries, *self._parameters())}
         tensors = {name: it for name, it in shared.items() if id(it) in held}
         tensors |= {
             f"parameter {i}": shard_of(p) for i, p in enumerate(training.loose) if p in loose
         }
-        tensors = dict(named_tensors(tensors))
+        return by_peers(self._models, dict(named_tensors(tensors)))
+
+    def average(self) -> None:
+        """Collective, while no rank steps. Give all ranks the mean of the models. Call
+        `go_on_from_mean` before the next step."""
+        self.training().settle()
         with torch.no_grad(), ExitStack() as stack:
             for stepper in self.steppers:
                 stack.enter_context(stepper.following())
-            peers = peers_for(tensors.values())
-            parts = agreed_parts(peers, "bf.steps", tensors, to_average=True)
-            by_tensor = dict(zip(tensors.values(), parts, strict=True))
-            average_as_trained(peers, by_tensor, list(tensors))
+            for peers, tensors in self.by_peers():
+                parts = agreed_parts(peers, "bf.steps", tensors, to_average=True)
+                by_tensor = dict(zip(tensors.values(), parts, strict=True))
+                average_as_trained(peers, by_tensor, list(tensors))
 
     def go_on_from_mean(self) -> None:
         for stepper in self.steppers:

@@ -16,7 +16,7 @@ from bluefog._gossip.needs import STRICT, Drift, Needs, check_needs
 from bluefog._gossip.routing import Routing
 from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.topology._family import Family, set_family
-from bluefog.torch._tensors.shards import layout_of
+from bluefog.torch._tensors.shards import describe_shards, place_of
 from bluefog.torch.algorithms import ALGORITHMS, Algorithm
 from bluefog.torch.compression import COMPRESSIONS, Compression, as_compression
 
@@ -144,5 +144,5 @@ class Choices:
             facts.append(f"the topology has digest {routing.topology().digest()[:12]}")
         if self._needs & STRICT:
             routing.fix_topology()
-        facts.append(f"the rank holds {layout_of(parameters) or 'the whole model'}")
+        facts.append(f"the rank holds {describe_shards(map(place_of, parameters))}")
         return facts + [f"parameter {index} is {_form(p)}" for index, p in enumerate(parameters)]

@@ -4,23 +4,22 @@ It takes all replicas to be equal, and so has each tensor written by any one of 
 hook, so the dicts that it is given look at who is reading them.
 """
 
-import logging
 import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import nn
 
-from bluefog.torch._tensors.private_api import replace_state_dicts
+from bluefog.torch._step.hooks import ModuleHook
+from bluefog.torch._tensors.private_api import after_state_dict
 
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
-#: Its `get_state_dict` drops all of an optimizer's state that it does not know.
+#: Its `get_state_dict` may move the tensors to another dict, and drops an algorithm's state.
 _CONVERTER = "torch.distributed.checkpoint.state_dict"
 
 _guarded: WeakSet[nn.Module] = WeakSet()
@@ -29,39 +28,39 @@ _averaged: WeakSet[nn.Module] = WeakSet()
 
 
 def _refuse_call_from(module: str) -> None:
-    frames = traceback.walk_stack(sys._getframe())
-    if any(frame.f_globals.get("__name__") == module for frame, _ in frames):
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = [it for it in frames if it.f_globals.get("__name__") == module]
+    # With `no_dist` a rank writes all of its own state.
+    if inside and not any(it.f_locals.get("no_dist") for it in inside):
         raise RuntimeError(
             "torch.distributed.checkpoint takes all replicas to be equal, and would save pieces "
             "of different ranks' states; to resume, use bf.save_checkpoint, or for the mean model "
-            "take its state_dict() inside `with bf.averaged(model):`"
+            "take its state inside `with bf.averaged(model):`; under a key that differs on each "
+            "rank, pass dict(state)"
         )
 
 
-class OwnState(OrderedDict[str, Any]):
-    """A `state_dict()` that differs from rank to rank."""
+def _guard(state: OrderedDict[str, Any]) -> None:
+    """It changes the one object, and not its class, by which torch's pytrees go."""
 
-    def items(self) -> Any:
+    def items() -> Any:
         _refuse_call_from(_SAVER)
-        return super().items()
+        return OrderedDict.items(state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (), vars(self) or None, None, iter(self.items())
+    def reduce() -> tuple[Any, ...]:
+        kept = {name: it for name, it in vars(state).items() if name not in added}
+        return OrderedDict, (), kept or None, None, iter(OrderedDict.items(state))
 
-
-def _own(state: dict[str, Any]) -> OwnState:
-    own = OwnState(state)
-    vars(own).update(getattr(state, "__dict__", {}))
-    return own
+    added = {"items": items, "__reduce__": reduce}
+    vars(state).update(added)
 
 
-class _Hook:
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> Any:
-        return None if prefix or module in _averaged else _own(state)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model gets a hook that does nothing, and loads without this package.
-        return partial, (logging.getLogger().log, -1, "")
+class _Hook(ModuleHook):
+    def __call__(self, module: nn.Module, state: dict[str, Any], *_: object) -> None:
+        if module not in _averaged:
+            _refuse_call_from(_CONVERTER)
+            if type(state) is OrderedDict:
+                _guard(state)
 
 
 def _is_in_use() -> bool:
@@ -73,14 +72,15 @@ def guard_models(models: Sequence[nn.Module]) -> None:
     for model in models if _is_in_use() else ():
         if model not in _guarded:
             _guarded.add(model)
-            replace_state_dicts(model, _Hook())
+            after_state_dict(model, _Hook())
 
 
 def guarded_optimizer_state(state: dict[str, Any]) -> dict[str, Any]:
     if not _is_in_use():
         return state
     _refuse_call_from(_CONVERTER)
-    return _own(state)
+    _guard(state := OrderedDict(state))
+    return state
 
 
 @contextmanager

@@ -25,7 +25,11 @@ def register(stepper: Stepper) -> None:
 
 def stepper_of(optimizer: Optimizer) -> Stepper | None:
     """None for an optimizer that is not wrapped."""
-    return next((it for it in steppers if it.inner.wrapper is optimizer), None)
+    # Accelerate and Lightning hand the program a proxy, which shares the state of its `optimizer`.
+    behind = getattr(optimizer, "optimizer", None)
+    is_proxy = isinstance(behind, Optimizer) and behind.state is getattr(optimizer, "state", None)
+    wanted = id(optimizer), id(behind if is_proxy else optimizer)
+    return next((it for it in steppers if id(it.inner.wrapper) in wanted), None)
 
 
 def local_among(parameters: Iterable[Tensor]) -> set[Tensor]:

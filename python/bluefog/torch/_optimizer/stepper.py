@@ -51,6 +51,8 @@ class Stepper:
         self.hooks = Hooks(group, self, parameters.models)
         #: If the ranks must stay identical: the parameters that have been made equal on all.
         self._alike: set[Tensor] | None = None
+        #: Whether the program is inside `no_sync`.
+        self.is_muted = False
         self._reset()
         self.algorithm.check(self.current)
 
@@ -218,6 +220,8 @@ class Stepper:
 
     def _leads_to_exchange(self) -> bool:
         step = self.current
+        if self.is_muted:
+            return False
         if step.has_evaluated:
             return step.is_due
         return step.earlier_passes + step.backward_runs + 1 >= self.choices.period
@@ -232,6 +236,7 @@ class Stepper:
 
     def after_backward(self) -> None:
         step, is_due = self.current, self._leads_to_exchange()
-        step.backward_runs += not step.has_evaluated
+        step.backward_runs += not (step.has_evaluated or self.is_muted)
+        step.ends_muted = self.is_muted
         if is_due and step.communicates:
             self.algorithm.after_backward(step)

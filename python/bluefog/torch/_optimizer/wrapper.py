@@ -18,15 +18,15 @@ from bluefog._group import Group
 from bluefog.torch._optimizer.activities import Activities
 from bluefog.torch._optimizer.choices import Choices
 from bluefog.torch._optimizer.distributed_checkpoint import guard_models, guarded_optimizer_state
+from bluefog.torch._optimizer.guards import refuse_leftovers_of_ddp
 from bluefog.torch._optimizer.own_methods import refusing_steps
-from bluefog.torch._optimizer.peers import holders_of_shard
+from bluefog.torch._optimizer.peers import holders_of_shards, note_group
 from bluefog.torch._optimizer.registry import register
 from bluefog.torch._optimizer.resync import OptimizerResync
 from bluefog.torch._optimizer.stepper import SETUP, Stepper
 from bluefog.torch._step.inner import InnerOptimizer, StepFunction
 from bluefog.torch._step.parameter_set import Models, ParameterSet, Part, as_models, as_optimizer
 from bluefog.torch._tensors.private_api import not_compiled
-from bluefog.torch._tensors.shards import layout_of
 from bluefog.torch.algorithms import Algorithm
 from bluefog.torch.compression import Compression
 
@@ -112,6 +112,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
     #: False in Bluefog's wrappers; see `Choices`.
     _is_checked = True
     _name: str
+    _has_passed_guards = False
 
     def __new__(cls, optimizer: Optimizer, *_: Any, **options: Any) -> GossipOptimizer:
         # Take a name even if the arguments are refused, so that later names agree on all ranks.
@@ -142,10 +143,10 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         self._inner, is_given, group = optimizer, group is not None, as_group(group)
         with group.preparing(SETUP) if self._is_checked else nullcontext():
             parameters = ParameterSet(optimizer, as_models(model), exclude)
-            if (layout := layout_of(parameters.candidates())) and not self._is_checked:
+            if parameters.has_shards and not self._is_checked:
                 raise TypeError("Bluefog's wrappers take no sharded model; use GossipOptimizer")
-        if layout and not is_given:
-            group = holders_of_shard(default_group(), layout, SETUP)
+        if parameters.has_shards and not is_given:
+            group = holders_of_shards(parameters.candidates(), SETUP)
             if group.size == 1 < default_group().size:
                 warn(
                     "the model is sharded over all ranks, so it has no replica to gossip with; "
@@ -166,6 +167,13 @@ class GossipOptimizer(RoutingOptions, Optimizer):
             self._stepper = Stepper(group, self._name, inner, routing, choices)
         self._stepper.start()
         register(self._stepper)
+        is_apart = is_given and group.size < default_group().size
+        note_group(parameters, group if is_apart else None)
+        are_replicas = choices.algorithm.keeps_replicas and choices.period == 1
+        #: Whether this rank's state comes to differ from that of other ranks with the same part.
+        self._has_own_state = is_apart or (group.size > 1 and not are_replicas)
+        if is_apart or not broadcast:
+            self._guard_models()
         self._resync = group.participants[self._name] = OptimizerResync(self._stepper)
         self._activities = Activities(group, self._name, parameters.models)
 
@@ -173,12 +181,15 @@ class GossipOptimizer(RoutingOptions, Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """Take the inner optimizer's step and exchange, in the algorithm's order."""
         self._activities.end()
-        if self._has_own_state():
-            guard_models(self._stepper.inner.parameters.models)
+        if not self._has_passed_guards:
+            refuse_leftovers_of_ddp(self._stepper.group, self._stepper.inner)
+            self._has_passed_guards = True
+        self._guard_models()
         return self._stepper.step(closure, arguments)
 
-    def _has_own_state(self) -> bool:
-        return self._stepper.group.size > 1 and not self._stepper.algorithm.keeps_replicas
+    def _guard_models(self) -> None:
+        if self._has_own_state:
+            guard_models(self._stepper.inner.parameters.models)
 
     def _call_inner(self, name: str, *args: Any, **kwargs: Any) -> Any:
         call, step = partial(getattr(self._inner, name), *args, **kwargs), self._stepper.current
@@ -192,13 +203,14 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         schedule. As in torch, the tensors are not copied."""
         gossip = self._stepper.state_dict()
         state = {**self._inner.state_dict(), "gossip": gossip}
-        return guarded_optimizer_state(state) if self._has_own_state() else state
+        return guarded_optimizer_state(state) if self._has_own_state else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of a wrapped optimizer, or of a plain one."""
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gossip"})
         if gossip := state_dict.get("gossip"):
             self._stepper.load_state_dict(gossip)
+            self._guard_models()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As for the inner optimizer. The new parameters are mixed too."""
@@ -209,6 +221,16 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         """Complete the exchange that the forward pass started, if any; `step` does this anyway.
         On a GPU, also wait for the last exchange, and raise if it has failed."""
         self._stepper.synchronize()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's, for gradient accumulation: forward and backward passes in the block start no
+        exchange, and do not count towards `num_steps_per_communication`."""
+        was_muted, self._stepper.is_muted = self._stepper.is_muted, True
+        try:
+            yield
+        finally:
+            self._stepper.is_muted = was_muted
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
-from bluefog import _native
+from bluefog import _native, _turns
 from bluefog._arguments import as_count, as_index, as_number
 from bluefog.torch._simulation.ranks import run_ranks
 
-__all__ = ["SimulationResults", "simulate"]
+__all__ = ["SimulationResults", "simulate", "simulate_work"]
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def simulate(
         *args: Its arguments.
         seed: Decides the delays and losses, and the first state of each rank's generators.
         step_time: The seconds of computation before each step of a `GossipOptimizer`. It may be a
-            function of the rank and of how many steps that has taken. Other code takes no time.
+            function of the rank and of how many steps that has taken. See also `simulate_work`.
         latency: The seconds that a message takes.
         jitter: The mean of a further random delay, which is exponentially distributed.
         bandwidth: The bits a second that each rank can send.
@@ -89,3 +89,11 @@ def simulate(
     results.bytes_sent = [it.group.bytes_sent() for it in ranks]
     results.dead = [it.group.rank for it in ranks if it.is_killed]
     return results
+
+
+def simulate_work(seconds: SupportsFloat) -> None:
+    """In a simulation, let this rank compute for so long. In a real job this does nothing.
+
+    Apart from this and from `step_time`, a program's own code takes no simulated time.
+    """
+    _turns.pause(as_number("seconds", seconds, "[0, inf)"))

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from bluefog._process.settings import read_settings
 
 #: The simulated seconds that any call takes, so that time passes in a loop that polls.
 _CALL = 1e-5
+#: How many calls a killed rank may try before it counts as never ending.
+_LAST_CALLS = 100
 
 
 class _Killed(BaseException):
@@ -51,6 +54,7 @@ class Rank:
     ) -> None:
         self.group, self._program, self._step_time = group, program, step_time
         self._generators, self._steps = _seeded_generators(seed, group.rank), 0
+        self._last_calls = 0
         self._thread = threading.Thread(target=self._run, name=f"rank {group.rank}", daemon=True)
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Event()
         self._has_paused.set()
@@ -97,6 +101,12 @@ class Rank:
             self._has_paused.set()
             self._may_run.acquire()
         if self.is_killed:
+            self._last_calls += 1
+            if self._last_calls > _LAST_CALLS:
+                # The program catches even `_Killed` and tries again, so its thread stops here.
+                self.has_ended = True
+                self._has_paused.set()
+                threading.Event().wait()
             raise _Killed
         return self._is_stalled
 
@@ -118,10 +128,12 @@ def run_ranks(
     ranks = [Rank(Group(it), program, seed, step_time) for it in job.jobs()]
     for it in ranks:
         it.group.open(settings, None)
-    generators, threads = _generators(), torch.get_num_threads()
-    # Each rank would start a pool of its own, and sums would depend on the pool's size.
-    torch.set_num_threads(1)
-    try:
+    with ExitStack() as undo:
+        undo.callback(_set_generators, _generators())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        # Each rank would start a pool of its own, and sums would depend on the pool's size.
+        torch.set_num_threads(1)
+        undo.callback(_stop, ranks)
         while turn := job.next_turn():
             rank = ranks[turn[0]]
             rank.play(*turn[1:])
@@ -133,12 +145,11 @@ def run_ranks(
                 job.end(turn[0])
             else:
                 job.pause(turn[0], rank.seconds)
-    finally:
-        for rank in ranks:
-            if not rank.has_ended:
-                rank.play(is_stalled=False, is_killed=True)
-        for rank in ranks:
-            rank.group.close()
-        torch.set_num_threads(threads)
-        _set_generators(generators)
     return ranks
+
+
+def _stop(ranks: list[Rank]) -> None:
+    for rank in ranks:
+        if not rank.has_ended:
+            rank.play(is_stalled=False, is_killed=True)
+        rank.group.close()

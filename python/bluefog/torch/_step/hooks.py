@@ -5,6 +5,7 @@ They only save time: a step gives the right result even if no hook has run.
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ from bluefog.torch._tensors.private_api import (
     current_backward,
     ignoring_subclasses,
     not_compiled,
+    tree_map_only,
 )
 from bluefog.torch._tensors.shards import Shard, is_sharded
 
@@ -63,20 +65,24 @@ class Listener(Protocol):
         """The outermost backward run has ended."""
 
 
-class _ForwardHook:
-    def __init__(self, action: Callable[[], None]) -> None:
+class ModuleHook:
+    """The base of a hook that returns None, and that a copy of the model does not get."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The copy's hook takes any arguments and does nothing. It is made of the standard library,
+        # so that a pickled model loads without this package.
+        return partial, (logging.getLogger().log, -1, "")
+
+
+class _ForwardHook(ModuleHook):
+    def __init__(self, action: Callable[..., None]) -> None:
         self._action = action
 
-    def __call__(self, module: nn.Module, _: object) -> None:
+    def __call__(self, module: nn.Module, _: object, *output: object) -> None:
         if torch.compiler.is_compiling():
             return
         if module.training and torch.is_grad_enabled() and player.get() not in _silenced:
-            self._action()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model gets a hook that returns the arguments as they are. It is made of
-        # built-ins, so that a pickled model loads without this package.
-        return partial, (dict.get, {})
+            self._action(*output)
 
 
 class Hooks:
@@ -120,6 +126,9 @@ class Hooks:
             with suppress(RuntimeError):
                 hook = _ForwardHook(self._on_forward)
                 self._handles.append(model.register_forward_pre_hook(hook))
+        # FSDP leaves the shards' gradients alone in a pass for which it has been told not to sync.
+        for model in self._models if any(isinstance(it, Shard) for it in backward) else ():
+            self._handles.append(model.register_forward_hook(_ForwardHook(self._watch_output)))
         for parameter in backward:
             self._handles.append(self._listen_to(parameter))
         self._wanted = wanted
@@ -149,6 +158,14 @@ class Hooks:
     def _on_forward(self) -> None:
         if self._group.is_open:
             self._listener.before_forward()
+
+    def _watch_output(self, output: object) -> None:
+        def on_gradient(_: Tensor) -> None:
+            self._in_backward, self._task = True, current_backward()
+            # In two steps, so that FSDP's own last callback comes first.
+            at_end_of_backward(self._call_at_end)
+
+        tree_map_only(Tensor, lambda it: it.requires_grad and it.register_hook(on_gradient), output)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if not self._group.is_open:

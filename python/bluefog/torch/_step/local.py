@@ -27,6 +27,8 @@ class LocalStep:
         self.earlier_passes = 0
         #: The backward runs so far, where they are counted.
         self.backward_runs = 0
+        #: Whether the last of them was inside `no_sync`, so that no hook has seen its gradients.
+        self.ends_muted = False
         #: What `optimizer.step` was given, and what it will return.
         self.closure: Callable[[], Any] | None = None
         self.arguments: dict[str, Any] = {}

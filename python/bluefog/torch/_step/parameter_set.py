@@ -27,6 +27,7 @@ with_exclusions: WeakSet[nn.Module] = WeakSet()
 
 
 def as_models(model: Models) -> list[nn.Module]:
+    """The modules, with any that FSDP has left whole sharded again."""
     models = (
         list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
     )
@@ -54,7 +55,7 @@ def _excluded(module: nn.Module) -> tuple[str, ...]:
     return tuple(vars(module).get(_EXCLUDED, ()))
 
 
-def _attributes(models: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def attributes_of(models: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Every parameter and buffer, with the module that holds it and its name there."""
     for module in chain.from_iterable(model.modules() for model in models):
         for named in module.named_parameters, module.named_buffers:
@@ -86,7 +87,7 @@ def local_tensors(models: Sequence[nn.Module]) -> set[Tensor]:
     those on DDP's ignore list."""
     local = {
         tensor
-        for module, name, tensor in _attributes(models)
+        for module, name, tensor in attributes_of(models)
         if name in _excluded(module) or is_ignored_by_ddp(tensor)
     }
     for module in chain.from_iterable(model.modules() for model in models):
@@ -114,7 +115,7 @@ class ParameterSet:
 
     def _exclude(self, parts: Iterable[Part]) -> set[Tensor]:
         """What an earlier wrapper has excluded stays so, unless this one's optimizer holds it."""
-        own, attributes = set(self.own()), list(_attributes(self.models))
+        own, attributes = set(self.own()), list(attributes_of(self.models))
         known, chosen = own.union(tensor for *_, tensor in attributes), set()
         for part in parts:
             tensors = _tensors_of(part, self.models)

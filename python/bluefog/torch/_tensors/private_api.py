@@ -54,8 +54,8 @@ def stages_of(scheduler: object) -> Iterable[LRScheduler]:
     return getattr(scheduler, "_schedulers", ())
 
 
-def replace_state_dicts(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
-    """The public form of this hook cannot return another dict."""
+def after_state_dict(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """Before torch 2.5 this hook has no public form."""
     handle: RemovableHandle = module._register_state_dict_hook(hook)
     return handle
 

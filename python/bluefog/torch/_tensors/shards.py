@@ -92,11 +92,18 @@ def reshard(models: Iterable[nn.Module]) -> None:
             module.reshard()
 
 
-def layout_of(tensors: Iterable[Tensor]) -> str:
-    """A text that is the same on the ranks that hold the same part. It is empty without shards."""
-    meshes = dict.fromkeys(it.whole.device_mesh for it in tensors if isinstance(it, Shard))
-    places = {f"{list(it.get_coordinate())} of a mesh of shape {list(it.shape)}" for it in meshes}
-    return f"the shard at {' and '.join(sorted(places))}" if places else ""
+def place_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """For a `Shard`: this rank's coordinates in its mesh, and that mesh's shape."""
+    if not isinstance(tensor, Shard):
+        return None
+    mesh = tensor.whole.device_mesh
+    return tuple(mesh.get_coordinate()), tuple(mesh.shape)
+
+
+def describe_shards(places: Iterable[Any]) -> str:
+    """From the `place_of` some tensors. It is the same on the ranks that hold the same part."""
+    texts = {f"{list(it[0])} of a mesh of shape {list(it[1])}" for it in places if it}
+    return f"the shard at {' and '.join(sorted(texts))}" if texts else "the whole model"
 
 
 def sum_over_shards(values: Iterable[tuple[Tensor, float]]) -> float:

@@ -63,7 +63,7 @@ class GradientAllreduce(Algorithm):
 
     def _ensure_mean(self, step: Step) -> None:
         """For a rank on which backward has not run, or has reached none of the parameters."""
-        if step.is_due and self._averaged is not step:
+        if step.is_due and (self._averaged is not step or step.ends_muted):
             self._send(step)()
 
     def _evaluate(self, step: Step, closure: Callable[[], Any]) -> Any:
