@@ -56,6 +56,20 @@ def test_hierarchical_gossip_uses_nccl():
         assert counts["nccl_bytes_sent"] > counts["bytes_down"] == 0
 
 
+@pytest.mark.ranks(4)
+def test_the_rows_and_columns_of_a_grid_of_groups_use_nccl():
+    rank, x = bf.rank(), samples(30_000)
+    lines = [rank & 2, rank | 1], [rank & 1, rank | 2]
+    groups = list(map(bf.new_group, lines))
+    connect()
+    with counting() as counts:
+        for group in groups * 2:
+            mean = x[group.ranks].mean(0)
+            assert_close(bf.allreduce(on_gpu(x[rank]), group=group), mean)
+            assert_close(bf.neighbor_allreduce(on_gpu(x[rank]), group=group), mean)
+    assert counts["nccl_bytes_sent"] > counts["bytes_down"] == 0
+
+
 @pytest.mark.ranks(2, 4, transports=("auto", "mpi"), env={"BLUEFOG_OPS_ON_CPU": "1"})
 def test_ops_on_cpu_stages_everything():
     assert routes() == {"host"}
