@@ -23,18 +23,22 @@ GPU_RANKS ?= 2
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= real apart
 
-.PHONY: demo test test-thorough test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-thorough test-integrations test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
 
 test: build .venv/cuda/synced
 	$(CARGO) test --locked --workspace --exclude bluefog-python
-	$(PYTEST) -m 'not thorough and not slow'
+	$(PYTEST) -m 'not thorough and not slow and not integration'
 
 # The tests that take seconds each, and further sizes and links for those of `make test`.
 test-thorough: build .venv/cuda/synced
-	$(PYTEST) -m 'thorough and not slow'
+	$(PYTEST) -m 'thorough and not slow and not integration'
+
+# One process, so that one job's ranks import the frameworks for all the tests.
+test-integrations: build
+	pytest -m integration tests/integrations
 
 # Needs root, and the packages that .ci/run installs.
 test-cluster: build

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "init",
+    "is_elastic",
     "is_homogeneous",
     "local_rank",
     "local_size",
@@ -108,6 +109,11 @@ def machine_size(group: Group | None = None) -> int:
 def machine_rank(group: Group | None = None) -> int:
     """This machine's number, from 0, in order of the machines' lowest ranks."""
     return as_group(group).machine
+
+
+def is_elastic() -> bool:
+    """Whether the job goes on when it loses a rank, as under `bfrun --min-np`."""
+    return default_group().survives
 
 
 def is_homogeneous() -> bool:
