@@ -1,5 +1,6 @@
 """The operations of `bluefog.jax`, on three ranks."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -159,6 +160,7 @@ def test_mismatches_are_named_and_the_next_call_works():
     assert isinstance(fails("same keys", bf.allgather, {rank: 1.0}), bf.MismatchError)
     fails("cannot send the str at \\['a'\\]", bf.allreduce, {"a": 1.0 if rank else "text"})
     fails("jax.random.key_data", partial(bf.broadcast, root_rank=0), jax.random.key(0))
+    fails(r"cannot average the int32 at \['n'\]", bf.allreduce, {"a": 1.0, "n": 1})
     assert bf.allgather(jnp.ones(rank)).shape == (3,)
     fails("has 6 rows, but was compiled for", jax.jit(bf.allgather), jnp.ones([1, 1, 4][rank]))
     settle()
@@ -216,6 +218,25 @@ def test_large_arrays():
         for _ in range(3):
             first, second = run([tree[0], late(tree[1])])
             assert (first.min(), first.max(), second.min(), second.max()) == (1, 1, 2, 2)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_a_rank_that_is_bound_to_one_core(tmp_path):
+    code = """
+        import faulthandler
+        faulthandler.dump_traceback_later(60, exit=True)
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
+        import jax, bluefog.jax as bf
+        bf.init()
+        step, x = jax.jit(lambda x: bf.allreduce(x @ x / 512)), jax.numpy.ones((512, 512))
+        for _ in range(8):
+            x = step(x)
+        # Other callbacks still get JAX's arrays.
+        jax.experimental.io_callback(lambda it: print(it, isinstance(it, jax.Array)), None, x[0, 0])
+    """
+    assert rank_programs.run(tmp_path, 1, code)[:2] == (0, ["1.0 True"])
 
 
 def test_the_import_names_the_extra(tmp_path):

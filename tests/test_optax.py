@@ -170,6 +170,8 @@ def test_uses_that_would_be_wrong_are_refused():
     state = inner.init(x)
     fails("call optimizer.update", inner.update, x, state)
     fails("gradients shaped like the parameters", inner.update, x, inner.init([x]), [x])
+    fails(r"params\[1\] a NoneType", inner.update, [x, x], inner.init([x, x]), [x, None])
+    fails(r"optimizer.init for params\[1\]", inner.update, [x, x], inner.init([x, None]), [x, x])
     fails("line search", partial(inner.update, value_fn=jnp.sum), x, state, x)
     fails("jax.vmap", jax.vmap(lambda it: inner.update(it, state, x)), jnp.ones((3, 2)))
     fails("differentiated", jax.grad(lambda it: inner.update(it, state, x)[0].sum()), x)
@@ -182,6 +184,23 @@ def test_uses_that_would_be_wrong_are_refused():
     ]:
         for update in both_ways(outer.update):
             fails(text, update, x, outer.init(x), x)
+
+
+@on_ranks
+def test_updates_that_the_program_scales_are_refused():
+    def run(inner, apply):
+        optimizer, (params, data) = bf.gossip(inner), problem(np.float32)
+        state, update = optimizer.init(params), jax.jit(optimizer.update)
+        for _ in range(6):
+            updates, state = update(jax.tree.map(lambda p: p - data[1][0], params), state, params)
+            params = jax.tree.map(apply, params, jax.device_get(updates))
+
+    fails("updates by -0.001,", run, optax.scale_by_adam(), lambda p, u: p - 1e-3 * u)
+    with suppress(jax.errors.JaxRuntimeError):
+        bf.stats()
+    bf.barrier()
+    # A projection and a decay.
+    run(optax.sgd(0.1), lambda p, u: 0.9 * np.clip(p + u, -0.3, 0.3))
 
 
 @pytest.mark.thorough
@@ -243,6 +262,23 @@ def test_kinds_of_parameters_with_donated_buffers():
     assert_allclose(np.asarray(params["half"], float), 4, atol=0.1)
     assert_allclose(params["complex"], 4j, atol=0.01)
     assert (params["mask"].tolist(), params["count"]) == ([0, -np.inf], bf.rank())
+
+
+@on_ranks
+def test_parameters_without_a_gradient_stay_out():
+    """As in Equinox, where a model also holds functions and constants."""
+    optimizer, x = bf.gossip(optax.sgd(0.1)), jnp.ones(2)
+    model = {"a": x, "b": {"w": x}, "own": x * bf.rank(), "rate": 0.5, "activation": jnp.tanh}
+    state = optimizer.init(model | {"rate": None, "activation": None})
+    none = dict.fromkeys(model)
+    with jax.numpy_dtype_promotion("strict"):
+        updates, state = optimizer.update(none | {"a": x * bf.rank()}, state, model)
+    assert updates | {"a": None} == none
+    assert_allclose(bf.allreduce(updates["a"]), -0.1, atol=1e-6)
+    other = none | {"b": {"w": x}}
+    fails(r"params\['a'\] has a gradient in only some steps", optimizer.update, other, state, model)
+    bf.join()
+    assert_allclose(optimizer.update(other, state, model)[0]["b"]["w"], -0.1, atol=1e-6)
 
 
 @pytest.mark.thorough

@@ -97,6 +97,7 @@ def on_host(function: Callable[..., Any], arguments: Sequence[Any], likes: Any) 
     arguments = _not_batchable(_not_differentiable(arguments))
     dtypes = jax.tree.map(lambda it: it.dtype, arguments)
 
+    @_internals.OnNumpy
     def run(given: Any) -> Any:
         arrays = jax.tree.map(_from_words, jax.tree.map(np.asarray, given), dtypes)
         return jax.tree.map(lambda it: _as_words(np.asarray(it)), function(*arrays))

@@ -7,9 +7,12 @@ will be done with its updates, so we look on the call stack for the transformati
 import importlib
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
 from types import FrameType
 from typing import Any
+
+import numpy as np
 
 #: The functions of Optax that return their inner transformation's updates and state as they are.
 _TRANSPARENT = {
@@ -22,6 +25,36 @@ _TRANSPARENT = {
 def forget_failed_calls() -> None:
     """After a failure in the background, JAX would fail all of this thread's later callbacks."""
     importlib.import_module("jax._src.dispatch").runtime_tokens.clear()
+
+
+class OnNumpy:
+    """Marks a function for `io_callback` that gets numpy arrays straight from the program.
+
+    JAX would first copy them to new JAX arrays, on its pool of threads. If the process has one
+    core, the pool's only thread is running the callback, and would wait for that copy forever.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        _pass_numpy_to_marked_callbacks()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+@cache
+def _pass_numpy_to_marked_callbacks() -> None:
+    module: Any = importlib.import_module("jax._src.callback")
+    original = module.io_callback_impl
+
+    @wraps(original)
+    def io_callback_impl(*arrays: Any, callback: Any, **options: Any) -> Any:
+        if isinstance(getattr(callback, "callback_func", None), OnNumpy):
+            # An operation that has failed may still read its input, after the callback.
+            return callback(*(np.require(array, requirements="O") for array in arrays))
+        return original(*arrays, callback=callback, **options)
+
+    module.io_callback_impl = io_callback_impl
 
 
 def _optax_frames() -> Iterator[tuple[str, FrameType]]:

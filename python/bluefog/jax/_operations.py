@@ -13,7 +13,7 @@ from bluefog._group.neighbourhood import Side, WeightMap
 from bluefog._tensors.numpy import Array
 from bluefog.errors import MismatchError
 from bluefog.jax._host import Caller, check_context, on_host, wait_for_dispatched
-from bluefog.jax._trees import flattened, gather_each, map_together
+from bluefog.jax._trees import check_averageable, flattened, gather_each, map_together
 
 __all__ = [
     "allgather",
@@ -70,6 +70,8 @@ def _call(
     caller = Caller(name)
     try:
         paths, leaves, structure = flattened(tree)
+        if arguments.get("average") is True:
+            check_averageable(paths, leaves)
         extras, fill = _split(arguments)
         is_traced = check_context((leaves, extras))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Picks out the floats of a pytree of parameters, and their places in pytrees shaped like it."""
+"""Picks out the parameters that are trained, and their places in pytrees shaped like them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,27 +7,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_NUMBERS = jax.Array | np.ndarray | np.generic | int | float | complex
+
 
 def is_float(leaf: Any) -> bool:
-    """Only such leaves are trained and mixed."""
-    is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
-    return is_number and jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
+    return isinstance(leaf, _NUMBERS) and jnp.issubdtype(
+        getattr(leaf, "dtype", type(leaf)), jnp.inexact
+    )
 
 
-def floats_of(tree: Any, params: Any, what: str) -> list[Any]:
-    """The leaves of `tree` at the places of the floats in `params`."""
-    pairs: list[tuple[Any, Any]] = []
-    try:
-        jax.tree.map(lambda *pair: pairs.append(pair), params, tree)
-    except ValueError as error:
-        raise ValueError(f"bf.gossip needs {what} shaped like the parameters: {error}") from None
-    found = [it for leaf, it in pairs if is_float(leaf)]
-    if any(it is None for it in found):
-        raise ValueError(f"bf.gossip needs {what} for all parameters; pass only the trained ones")
-    return found
+class Trained:
+    """The floats among the parameters that have a gradient. Only those are corrected and mixed.
 
+    As in Optax, the gradients give the structure, and a None among them stands for any subtree.
+    """
 
-def with_floats(tree: Any, params: Any, floats: Sequence[Any]) -> Any:
-    """The inverse of `floats_of`."""
-    new = iter(floats)
-    return jax.tree.map(lambda leaf, it: next(new) if is_float(leaf) else it, params, tree)
+    def __init__(self, grads: Any, params: Any) -> None:
+        pairs, structure = jax.tree.flatten_with_path(grads, lambda it: it is None)
+        self._structure: Any = structure
+        self._paths: dict[int, str] = {}
+        leaves = self._leaves(params, "gradients shaped like the parameters")
+        for place, ((keys, gradient), leaf) in enumerate(zip(pairs, leaves, strict=True)):
+            path = jax.tree_util.keystr(keys)
+            if is_float(gradient) and not isinstance(leaf, _NUMBERS):
+                raise ValueError(
+                    f"bf.gossip needs gradients shaped like the parameters, but grads{path} is an "
+                    f"array and params{path} a {type(leaf).__name__}"
+                )
+            if gradient is not None and is_float(leaf):
+                self._paths[place] = path
+        self.paths = list(self._paths.values())
+
+    def _leaves(self, tree: Any, need: str) -> list[Any]:
+        try:
+            return list(self._structure.flatten_up_to(tree))
+        except ValueError as error:
+            raise ValueError(f"bf.gossip needs {need}: {error}") from None
+
+    def of(self, tree: Any, what: str) -> list[Any]:
+        """The leaves of `tree` at their places. `what` names the tree in an error."""
+        leaves = self._leaves(tree, f"{what} shaped like the gradients")
+        for place, path in self._paths.items():
+            if leaves[place] is None:
+                raise ValueError(f"bf.gossip needs {what} for params{path}, which has a gradient")
+        return [leaves[place] for place in self._paths]
+
+    def replaced(self, tree: Any, values: Sequence[Any]) -> Any:
+        """`tree`, with `values` at their places."""
+        new = dict(zip(self._paths, values, strict=True))
+        leaves = self._structure.flatten_up_to(tree)
+        return self._structure.unflatten(new.get(*it) for it in enumerate(leaves))

@@ -22,6 +22,7 @@ from bluefog._tensors.adapter import form_of
 from bluefog._tensors.numpy import NUMPY, Array
 from bluefog.errors import MismatchError
 from bluefog.jax._host import wait_for_dispatched
+from bluefog.jax._scaling import ScalingCheck
 
 #: Begins the operations' names. Those are numbered by state and not by optimizer, since a program
 #: may build its optimizer anew in each trace, and ranks may trace different numbers of times.
@@ -56,7 +57,10 @@ class Settings(NamedTuple):
 class Run:
     """The steps that one optimizer state takes between two calls of `join`."""
 
-    def __init__(self, group: Group, name: str, routing: Routing) -> None:
+    def __init__(self, group: Group, name: str, routing: Routing, paths: Iterable[str]) -> None:
+        #: Those of the parameters that the ranks have agreed to mix.
+        self.paths = frozenset(paths)
+        self.scaling = ScalingCheck(group.rank)
         self._arrays: list[Array] = []
         self._gossip = Gossip(group, lambda: self._arrays, name=name, routing=routing)
         self._drift = DriftExchange(group, f"{name}.drift")
@@ -100,6 +104,7 @@ class Run:
         if group.survives:
             group.job.count_step()
             group.update_view()
+        self.scaling.after_step(arrays)
         return arrays
 
 
@@ -123,8 +128,16 @@ class Runs:
         must_restart = bool(at.run) and at.place != place
         if at.run not in self._runs:
             at, name, is_uneven = _meet(group, settings, at, params, f"{NAME}{len(self._runs)}")
-            self._runs[at.run] = Run(group, name, settings.routing)
+            self._runs[at.run] = Run(group, name, settings.routing, params)
             must_restart |= is_uneven
+        elif changed := self._runs[at.run].paths ^ params.keys():
+            # The engine compares only shapes, so it could mix one parameter with another.
+            raise ValueError(
+                f"bf.gossip on rank {group.rank}: params{min(changed)} has a gradient in only some "
+                "steps; give it zeros rather than None, or call bf.join() on all ranks before "
+                "they freeze or unfreeze it"
+            )
+        self._runs[at.run].scaling.before_step(params.values())
         at = at._replace(epoch=at.epoch + must_restart, place=place)
         self._runs[at.run].go_to(at, settings.routing)
         return at

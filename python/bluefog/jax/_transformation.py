@@ -19,7 +19,7 @@ from bluefog._group import Group
 from bluefog._tensors.numpy import Array
 from bluefog.jax import _internals
 from bluefog.jax._host import check_context, on_host
-from bluefog.jax._parameters import floats_of, is_float, with_floats
+from bluefog.jax._parameters import Trained, is_float
 from bluefog.jax._runs import Position, Settings, runs_of
 from bluefog.topology import Schedule, base_k
 
@@ -90,7 +90,8 @@ def gossip(
 def _zeros(leaf: Any) -> jax.Array | None:
     if not is_float(leaf):
         return None
-    return jnp.zeros_like(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
+    dtype = jnp.result_type(leaf)
+    return jnp.zeros_like(leaf, dtype if dtype.itemsize >= 4 else jnp.float32)
 
 
 def _is_spoilt(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -131,7 +132,8 @@ class _Transformation:
                 "bf.allreduce on the loss and the gradients, or pass drift_correction=False"
             )
         check_context((updates, params))
-        step = partial(self._step, updates, state, params, extra_args)
+        trained = Trained(updates, params)
+        step = partial(self._step, trained, updates, state, params, extra_args)
         if not (conditions := _internals.conditions_of_callers()):
             return step()
 
@@ -140,9 +142,9 @@ class _Transformation:
             shaped, inner_state = self._inner.update(
                 updates, state.inner_state, params, **extra_args
             )
-            old, steps = (floats_of(it, params, "updates") for it in (params, shaped))
-            zeros = list(map(_update_to, old, old, steps))
-            return with_floats(shaped, params, zeros), state._replace(inner_state=inner_state)
+            old = trained.of(params, "parameters")
+            zeros = list(map(_update_to, old, old, trained.of(shaped, "updates")))
+            return trained.replaced(shaped, zeros), state._replace(inner_state=inner_state)
 
         result: tuple[Any, GossipState] = jax.lax.cond(
             reduce(jnp.logical_and, conditions), step, idle
@@ -150,54 +152,51 @@ class _Transformation:
         return result
 
     def _step(
-        self, grads: Any, state: GossipState, params: Any, extra_args: dict[str, Any]
+        self, trained: Trained, grads: Any, state: GossipState, params: Any, extra_args: Any
     ) -> tuple[Any, GossipState]:
-        named = {
-            jax.tree_util.keystr(path): jnp.asarray(leaf)
-            for path, leaf in jax.tree.leaves_with_path(params)
-            if is_float(leaf)
-        }
-        paths, old = list(named), list(named.values())
-        gradients = floats_of(grads, params, "gradients")
+        paths, old = trained.paths, list(map(jnp.asarray, trained.of(params, "parameters")))
         if self._settings.corrects_drift:
-            gradients, state = self._corrected(gradients, state, params, paths, old)
+            grads, state = self._corrected(trained, grads, state, old)
         else:
             state = state._replace(position=self._begin(state.position, paths, old, [])[0])
-        updates, inner_state = self._inner.update(
-            with_floats(grads, params, gradients), state.inner_state, params, **extra_args
-        )
-        steps = floats_of(updates, params, "updates")
+        updates, inner_state = self._inner.update(grads, state.inner_state, params, **extra_args)
+        steps = trained.of(updates, "updates")
         adapted = optax.apply_updates(old, steps)
         spoilt = jnp.array(list(map(_is_spoilt, old, adapted)), bool)
         at = state.position
         mixed = on_host(partial(self._mix, paths), [at, adapted, spoilt], old)
         steps = list(map(_update_to, mixed, old, steps))
         state = state._replace(inner_state=inner_state, position=at._replace(round=at.round + 1))
-        return with_floats(updates, params, steps), state
+        return trained.replaced(updates, steps), state
 
     def _corrected(
-        self, gradients: list[Any], state: GossipState, params: Any, paths: list[str], old: Any
-    ) -> tuple[list[Any], GossipState]:
+        self, trained: Trained, grads: Any, state: GossipState, old: list[jax.Array]
+    ) -> tuple[Any, GossipState]:
         """Steps 1 to 3 of docs/drift.md."""
-        trackers, corrections = (floats_of(it, params, "a state") for it in state[1:3])
+        gradients = trained.of(grads, "gradients")
+        trackers = trained.of(state.tracker, "a state from optimizer.init")
+        corrections = trained.of(state.correction, "a state from optimizer.init")
         # One bad gradient, which the inner optimizer may skip, must not stay in the tracker.
         trackers = [
             jnp.nan_to_num(tracked(t, c, jnp.asarray(g, t.dtype)), nan=0, posinf=0, neginf=0)
             for t, c, g in zip(trackers, corrections, gradients, strict=True)
         ]
-        at, changes, is_added = self._begin(state.position, paths, old, trackers)
+        at, changes, is_added = self._begin(state.position, trained.paths, old, trackers)
+        # A new epoch also zeroes the corrections of parameters that are frozen for now.
         is_kept = at.epoch == state.position.epoch
+        kept = jax.tree.map(lambda c: jnp.where(is_kept, c, 0), state.correction)
         corrections = [
-            is_kept * c + is_added * d for c, d in zip(corrections, changes, strict=True)
+            jnp.where(is_added, c + d, c)
+            for c, d in zip(trained.of(kept, "a state"), changes, strict=True)
         ]
         gradients = [
-            (g + (c + BOOST * d)).astype(jnp.result_type(g))
+            (jnp.asarray(g, c.dtype) + (c + BOOST * d)).astype(jnp.result_type(g))
             for g, c, d in zip(gradients, corrections, changes, strict=True)
         ]
-        return gradients, GossipState(
+        return trained.replaced(grads, gradients), GossipState(
             state.inner_state,
-            with_floats(state.tracker, params, list(map(jnp.add, trackers, changes))),
-            with_floats(state.correction, params, corrections),
+            trained.replaced(state.tracker, list(map(jnp.add, trackers, changes))),
+            trained.replaced(kept, corrections),
             at,
         )
 
@@ -223,7 +222,7 @@ class _Transformation:
         if bad := [path for path, is_bad in zip(paths, spoilt, strict=True) if is_bad]:
             raise FloatingPointError(
                 f"bf.gossip on rank {self._group.rank}: its own step has put a NaN or an infinity "
-                f"in params{bad[0]}; look at that rank's last batch and its loss, or lower the "
-                "learning rate"
+                f"in params{bad[0]}; look at that rank's last batch and its loss, lower the "
+                "learning rate, or skip such steps with bf.gossip(optax.apply_if_finite(...))"
             )
         return self._runs[int(at.run)].mix(adapted)

@@ -31,11 +31,22 @@ def _as_array(leaf: Any, path: str) -> jax.Array:
     except (TypeError, ValueError):
         raise TypeError(
             f"cannot send the {type(leaf).__name__}{where}, which is not an array of numbers; "
-            "use broadcast_object or allgather_object"
+            "leave it out, as equinox.filter(tree, equinox.is_array) does, or use "
+            "broadcast_object or allgather_object"
         ) from None
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         raise TypeError(f"cannot send the random key{where}; pass jax.random.key_data of it")
     return array
+
+
+def check_averageable(paths: Sequence[str], leaves: Sequence[jax.Array]) -> None:
+    """The engine would refuse an integer too, but could not say where in the pytree it is."""
+    for path, leaf in zip(paths, leaves, strict=True):
+        if path and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise ValueError(
+                f"allreduce cannot average the {leaf.dtype} at {path}; leave it out, convert it to "
+                "a float, or pass average=False for the sum"
+            )
 
 
 def digest(value: object) -> int:
