@@ -294,3 +294,12 @@ def test_groups_train_apart():
     assert fit(model, target, 1, bf.ReplicaCallback(group=group)) == [1, 5, 1][rank]
     with pytest.raises(ValueError, match="another group already"):
         bf.DistributedOptimizer(model.optimizer)
+
+
+@on_ranks
+def test_gossip_corrects_an_optimizer_that_averages_in_a_smaller_group():
+    group, target = bf.new_group([1] if bf.rank() == 1 else [0, 2]), [0, 7.5, 0][bf.rank()]
+    model = line(bf.DistributedOptimizer(keras.optimizers.Adam(0.1), group=group))
+    assert fit(model, target, 200, bf.GossipCallback()) == pytest.approx(2.5, abs=0.05)
+    with pytest.raises(ValueError, match="another group already"):
+        bf.DistributedOptimizer(model.optimizer)

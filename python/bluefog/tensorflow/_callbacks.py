@@ -143,10 +143,12 @@ class GossipCallback(_Draining):
         self._starts_apart = False
 
     def _correct_gradients(self) -> None:
+        # An optimizer that averages over only some of these ranks still drifts from the others.
+        ranks = set(self._group.ranks)
         parts = [
             part
             for each in self._optimizers()
-            if not averaging_groups(each)
+            if not any(ranks.issubset(group.ranks) for group in averaging_groups(each))
             for part in parts_of(each)
         ]
         for part in parts:

@@ -29,7 +29,7 @@ class CorrectingApply:
     """Replaces `apply` on one optimizer object, and holds its trackers and corrections."""
 
     def __init__(self, apply: Callable[..., Any], optimizer: Any) -> None:
-        self._apply, self._optimizer = apply, optimizer
+        self.inner, self._optimizer = apply, optimizer
         #: By the id of the variable, in the order of first use.
         self._slots: dict[int, _Slots] = {}
         self._exchange: DriftExchange | None = None
@@ -42,7 +42,7 @@ class CorrectingApply:
         sources = variables or built_variables(self._optimizer)
         if len(sources) == len(grads):
             grads = list(map(self._corrected, grads, sources))
-        return self._apply(grads, variables)
+        return self.inner(grads, variables)
 
     def _corrected(self, gradient: Any, variable: Any) -> Any:
         if id(variable) not in self._slots:

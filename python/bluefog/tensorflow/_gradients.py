@@ -16,6 +16,7 @@ from bluefog._tensors.numpy import Array
 from bluefog.errors import MismatchError
 from bluefog.tensorflow import _keras_internals
 from bluefog.tensorflow._arrays import exchange
+from bluefog.tensorflow._drift import CorrectingApply
 from bluefog.tensorflow._host import Tensor, dense, on_host, unconverted
 
 __all__ = ["DistributedGradientTape", "DistributedOptimizer"]
@@ -120,6 +121,13 @@ class _AveragingApply:
         return self._apply(_mean_gradients(group, grads, sources), variables)
 
 
+def _averaging_of(optimizer: Any) -> _AveragingApply | None:
+    apply = optimizer.apply
+    while isinstance(apply, CorrectingApply):
+        apply = apply.inner
+    return apply if isinstance(apply, _AveragingApply) else None
+
+
 def _skip_steps_together(scaler: Any, chosen: Group | None) -> None:
     """A `LossScaleOptimizer` skips its inner optimizer when a gradient overflows. If one rank did
     that alone, the others would wait for its gradients, so all ranks skip if any overflows."""
@@ -144,8 +152,7 @@ def parts_of(optimizer: Any) -> list[Any]:
 def averaging_groups(optimizer: Any) -> list[Group]:
     """The group of each `DistributedOptimizer` among `optimizer` and the optimizers inside it."""
     whole = getattr(optimizer, "inner_optimizer", optimizer)
-    methods = (each.apply for each in (whole, *parts_of(optimizer)))
-    return [as_group(it.group) for it in methods if isinstance(it, _AveragingApply)]
+    return [as_group(it.group) for it in map(_averaging_of, (whole, *parts_of(optimizer))) if it]
 
 
 def check_backend() -> None:
@@ -169,9 +176,9 @@ def DistributedOptimizer(optimizer: Optimizer, *, group: Group | None = None) ->
     while isinstance(inner, LossScaleOptimizer):
         _skip_steps_together(inner, group)
         inner = inner.inner_optimizer
-    if not isinstance(inner.apply, _AveragingApply):
+    if not (averaging := _averaging_of(inner)):
         inner.apply = _AveragingApply(inner, group)
         _keras_internals.for_each_scaler(inner, partial(_skip_steps_together, chosen=group))
-    elif inner.apply.group is not group:
+    elif averaging.group is not group:
         raise ValueError("this optimizer averages over another group already; make a new one")
     return optimizer
