@@ -23,11 +23,16 @@ MODULES = [
     "bluefog.torch.compression",
     "bluefog.tensorflow",
     "bluefog.jax",
+    "bluefog.transformers",
+    "bluefog.accelerate",
+    "bluefog.lightning",
     "bluefog.topology",
     "bluefog.topology.classic",
     "bluefog.notebook",
     "bluefog.common.util",
 ]
+#: Classes that a program never builds, and whose public methods are on the page as functions.
+OPAQUE = {"Group"}
 HEAD = """\
 # API reference
 
@@ -150,14 +155,14 @@ def entry(module: ModuleType, name: str, public: list[Any]) -> Iterator[str]:
         yield signature(name, value)
         yield described(path, value.__doc__)
     else:
-        is_built = any("__init__" in vars(base) for base in own_bases(value, public))
+        is_built = name not in OPAQUE and any("__init__" in vars(base) for base in own_bases(value, public))
         if is_built and not issubclass(value, enum.Enum):
             yield signature(name, inspect.getattr_static(value, "__init__"))
         parents = (b for b in value.__mro__[1:] if b in public or issubclass(b, Exception))
         if parent := next(parents, None):
             yield f"A subclass of `{parent.__name__}`."
         yield described(path, value.__doc__)
-        yield from members(path, value, public)
+        yield from () if name in OPAQUE else members(path, value, public)
 
 
 def names_of(module: ModuleType) -> list[str]:

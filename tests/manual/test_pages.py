@@ -14,7 +14,7 @@ from bfrun_harness import BFRUN
 from bluefog._process import settings as _settings
 from manual import pages
 from manual.pages import ROOT
-from marks import needs_tensorflow
+from marks import needs_jax, needs_tensorflow
 
 
 @cache
@@ -118,6 +118,7 @@ def test_every_option_of_bfrun_is_described():
     assert flags - mentioned(r"--\w[\w-]*", ["docs/launching.md"]) == {"--help"}
 
 
+@needs_jax
 @needs_tensorflow
 @pytest.mark.thorough
 def test_the_reference_is_up_to_date(tmp_path):

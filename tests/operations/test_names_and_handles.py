@@ -222,4 +222,4 @@ def test_the_remaining_process_calls_are_harmless():
 def test_each_form_shows_its_own_name_and_signature(name, parameters):
     function = getattr(bf, name)
     assert (function.__name__, bool(function.__doc__)) == (name, True)
-    assert list(inspect.signature(function).parameters) == parameters.split()
+    assert list(inspect.signature(function).parameters) == [*parameters.split(), "group"]

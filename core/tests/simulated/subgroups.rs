@@ -101,7 +101,8 @@ proptest! {
 #[test]
 fn a_group_does_without_a_member_that_drains_and_ignores_another_rank_that_does() {
     for seed in 0..50 {
-        let (mut sim, group) = (Simulation::new(4, seed), Arc::new(Subgroup::new(vec![1, 2, 3], 0)));
+        let (mut sim, group) =
+            (Simulation::new(4, seed), Arc::new(Subgroup::new(vec![1, 2, 3], 0)));
         let first = sim.start(3, call(0, &group, 2, 1));
         let _drains = [0, 2].map(|rank| sim.start(rank, ops::drain()));
         let second = sim.start(1, call(0, &group, 0, 1));
