@@ -155,7 +155,9 @@ def entry(module: ModuleType, name: str, public: list[Any]) -> Iterator[str]:
         yield signature(name, value)
         yield described(path, value.__doc__)
     else:
-        is_built = name not in OPAQUE and any("__init__" in vars(base) for base in own_bases(value, public))
+        is_built = name not in OPAQUE and any(
+            "__init__" in vars(base) for base in own_bases(value, public)
+        )
         if is_built and not issubclass(value, enum.Enum):
             yield signature(name, inspect.getattr_static(value, "__init__"))
         parents = (b for b in value.__mro__[1:] if b in public or issubclass(b, Exception))
