@@ -25,6 +25,7 @@ __all__ = [
     "Rendezvous",
     "Reservation",
     "Schedule",
+    "Simulation",
     "Span",
     "Timeline",
     "View",
