@@ -114,6 +114,59 @@ def test_a_resumed_run_equals_an_unbroken_one(runs, common, folder):
 
 
 @on_ranks
+def test_a_checkpoint_is_named_by_a_metric_that_differs_between_ranks(runs, common, folder):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    import bluefog.torch as bf
+
+    class Unsynced(runs.Model):
+        def validation_step(self, batch, _):
+            self.log("loss", common.loss_of(self, batch))
+
+    gossip = {"topology": common.LAZY}
+    saver = ModelCheckpoint(folder, "{step}-{loss:.4f}", "step", mode="max", save_top_k=2)
+    saving = {"max_epochs": 3, "callbacks": [saver], "enable_checkpointing": True}
+    whole = runs.fitted(folder, gossip, Unsynced(), **saving)
+    assert len(set(bf.allgather_object(saver.best_model_path))) == 2
+    assert len([*folder.glob("step*")]) == 4
+    [path] = folder.glob("step=8*.ckpt")
+    resumed = runs.fitted(folder, gossip, Unsynced(), path, max_epochs=3)
+    assert resumed.own[12].equal(whole.own[12])
+
+
+@on_ranks
+def test_fit_twice_then_test_and_predict(runs, common, folder):
+    import torch
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Tied(runs.Model):
+        def __init__(self):
+            super().__init__()
+            self.twin = torch.nn.Linear(4, 16)
+            self.twin.weight = self.net[0].weight
+
+        test_step = runs.Model.validation_step
+
+        def predict_step(self, batch):
+            return self(batch[1])
+
+    model, saver = Tied(), ModelCheckpoint(folder, monitor="loss", save_last=True)
+    saving = {"callbacks": [saver], "enable_checkpointing": True}
+    trainer = runs.trainer(folder, {"topology": common.LAZY}, **saving)
+    trainer.fit(model, *runs.loaders())
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(model, *runs.loaders())
+    assert model.cost_of(15)[0] == 0
+    assert not common.is_everywhere(model.own[16])
+    assert common.flat(model).allclose(common.of_all(model.own[16]).mean(0), atol=1e-7)
+    [result] = trainer.test(model, runs.loaders()[1], ckpt_path="best")
+    assert result["loss"] == pytest.approx(saver.best_model_score.item())
+    assert sum(map(len, trainer.predict(model, runs.loaders()[1]))) == 6
+    trainer.save_checkpoint(folder / "end.ckpt")
+    assert common.flat(Tied.load_from_checkpoint(folder / "end.ckpt")).equal(common.flat(model))
+
+
+@on_ranks
 def test_callbacks(runs, common, folder):
     from lightning.pytorch import callbacks
     from lightning.pytorch.loggers import CSVLogger

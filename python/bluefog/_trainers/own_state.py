@@ -39,7 +39,10 @@ class OwnState:
     def save(self, folder: Path, mean: Mean) -> str:
         """Collective. Returns the tag. Call `sweep` once the trainer has written its checkpoint."""
         check_all_are_at("saving a checkpoint")
-        tag = bf.allgather_object(f"ranks-{secrets.token_hex(8)}")[0]
+        # Only the first rank's folder has the model. Another's name for it may differ, as when that
+        # has the time in it, or a metric that is not synchronized.
+        first, tag = bf.allgather_object((str(folder), f"ranks-{secrets.token_hex(8)}"))[0]
+        folder = Path(first)
         with mean.suspended():
             tensors = tensors_of(self._models)
             frozen = {
