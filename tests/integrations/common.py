@@ -89,6 +89,13 @@ class Samples(torch.utils.data.Dataset):
         return index, self.inputs[index], self.inputs[index].sin().sum(0, keepdim=True)
 
 
+def stream_of(items, has_length=False):
+    methods = {"__iter__": lambda _: iter(items)}
+    if has_length:
+        methods["__len__"] = lambda _: len(items)
+    return type("Stream", (torch.utils.data.IterableDataset,), methods)()
+
+
 def net(dropout=0.0):
     """It starts differently on each rank."""
     torch.manual_seed(bf.rank())

@@ -129,6 +129,111 @@ def test_accelerate_saves_the_mean_in_the_usual_ways(runs, common, folder):
 
 
 @on_ranks
+def test_a_bare_save_pretrained_writes_the_mean(runs, common, folder):
+    import torch
+
+    import bluefog.torch as bf
+    from integrations.transformers_runs import GPT2LMHeadModel, gpt2
+
+    accelerator, model = runs.accelerator({"topology": common.LAZY}), gpt2()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    def by_all(path):
+        accelerator.unwrap_model(model).save_pretrained(path, accelerator.is_main_process)
+
+    def by_the_main_one(path):
+        if accelerator.is_main_process:
+            model.save_pretrained(path)
+        accelerator.wait_for_everyone()
+
+    def by_the_accelerator(path):
+        if accelerator.is_main_process:
+            accelerator.save_model(model, path)
+            model.config.save_pretrained(path)
+        accelerator.wait_for_everyone()
+
+    def averaged(path):
+        with bf.averaged(model):
+            if accelerator.is_main_process:
+                model.save_pretrained(path)
+
+    def given_the_state(path):
+        state = accelerator.get_state_dict(model)
+        if accelerator.is_main_process:
+            model.save_pretrained(path, state_dict=state)
+
+    for save in by_all, by_the_main_one, by_the_accelerator, averaged, given_the_state:
+        tokens = torch.randint(64, (2, 8))
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        mean = common.of_all(common.flat(model)).mean(0)
+        save(path := folder / save.__name__)
+        bf.barrier()
+        assert common.flat(GPT2LMHeadModel.from_pretrained(path)).allclose(mean, atol=1e-7), save
+
+
+@on_ranks
+def test_lora_with_gradient_checkpointing_saves_the_mean_of_its_adapters(runs, common, folder):
+    import peft
+    import torch
+
+    import bluefog.torch as bf
+    from integrations.transformers_runs import gpt2
+
+    config = peft.LoraConfig(r=1, target_modules=["c_attn"], fan_in_fan_out=True)
+    (base := gpt2(seed=0)).gradient_checkpointing_enable()
+    accelerator, model = (
+        runs.accelerator({"topology": common.LAZY}),
+        peft.get_peft_model(base, config),
+    )
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.1))
+    for step in range(3):
+        before, tokens = bf.bytes_sent(), torch.arange(8)[None] + bf.rank() + step
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    assert 0 < bf.bytes_sent() - before < base.num_parameters()
+    assert not common.is_everywhere(common.flat(model))
+    mean = common.of_all(common.flat(model)).mean(0)
+    model.save_pretrained(folder, is_main_process=accelerator.is_main_process)
+    bf.barrier()
+    saved = peft.PeftModel.from_pretrained(gpt2(seed=0), folder)
+    assert common.flat(saved).allclose(mean, atol=1e-7)
+
+
+@on_ranks
+def test_the_state_dict_of_a_ranks_own_model_comes_with_a_warning(runs, common, folder):
+    import warnings
+
+    import bluefog.torch as bf
+
+    for kind in runs.LOOPS:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not the mean")
+            kind(ALLREDUCE).train().model.state_dict()
+            run = kind({"topology": common.LAZY})
+            run.model.state_dict()
+            run.train().save(folder / kind.__name__)
+            bf.barrier()
+            run.load(folder / kind.__name__)
+            with bf.averaged(run.model):
+                run.model.state_dict()
+            run.evaluate().model.state_dict()
+        with pytest.warns(UserWarning, match="own weights, not the mean"):
+            run.train().model.state_dict()
+
+
+@on_ranks
+def test_a_loader_that_begins_without_gradients_is_an_evaluation(runs, common, folder):
+    import torch
+
+    for kind in runs.LOOPS:
+        run = kind({"topology": common.LAZY}).train()
+        with torch.no_grad():
+            for _ in run.held_out:
+                assert common.is_everywhere(common.flat(run.model))
+
+
+@on_ranks
 def test_frozen_tensors_that_differ_are_averaged_and_saved(runs, common, folder):
     import torch
 
@@ -194,7 +299,10 @@ def test_bf_steps_takes_what_accelerate_has_prepared(runs, common, folder):
             if step == stops_at:
                 break
             run.seen += (batch := next(batches))[0].tolist()
+            run.model.train()
             run.take(batch, True, 1)
+            if step % 3 == 2:
+                run.evaluate()
         return run
 
     whole = train(8, "whole")

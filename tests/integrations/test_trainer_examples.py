@@ -89,6 +89,28 @@ def test_lightning_starts_the_ranks_itself(devices, tmp_path):
     assert f"{devices} ranks {devices > 1}" in printed
 
 
+@pytest.mark.integration
+def test_a_last_save_pretrained_is_not_lost_when_the_other_ranks_have_ended(tmp_path):
+    code = """if True:
+        import pytest, torch
+        from bluefog.accelerate import Accelerator
+
+        class Model(torch.nn.Linear):
+            def save_pretrained(self, path):
+                torch.save(self.state_dict(), path)
+
+        accelerator, model = Accelerator(), Model(1, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        optimizer.step()
+        if accelerator.is_main_process:
+            with pytest.warns(UserWarning, match="not the mean"):
+                model.save_pretrained("saved")
+        accelerator.end_training()
+    """
+    output([BFRUN, "-np", "2", *fork_server.python(), "-c", code], tmp_path)
+    assert (tmp_path / "saved").exists()
+
+
 def test_the_manuals_changed_lines_are_in_the_examples():
     blocks = pages.blocks("text", pages=["docs/trainers.md"])
     added = [it for block in blocks for it in re.findall(r"^\+ *(.+)", block.text, re.M)]

@@ -44,6 +44,43 @@ def test_gradient_allreduce_equals_ddp(runs, common, folder):
 
 
 @on_ranks
+def test_float16_with_an_overflow_on_one_rank(runs, common, folder):
+    import torch
+
+    import bluefog.torch as bf
+
+    def trained(gossip, place=folder, resume=None):
+        settings = {"fp16": True, "optim": "sgd", "gradient_accumulation_steps": 2}
+        run = runs.trainer(place, gossip=gossip, save_strategy="steps", save_steps=3, **settings)
+        # Accelerate does this only on a GPU.
+        run.accelerator.native_amp = True
+        run.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=256)
+
+        def overflow(_, __, output):
+            assert output.dtype == torch.float16
+            if (bf.rank(), run.state.global_step) == (1, 1):
+                output.register_hook(lambda it: it * torch.inf)
+
+        run.model.lm_head.register_forward_hook(overflow)
+        run.train(resume)
+        return run, bf.allgather_object(run.accelerator.scaler.get_scale())
+
+    (ddp, _), (ours, scales) = trained(None), trained(ALLREDUCE)
+    assert scales == [128, 128]
+    assert ours.probe.own[2].equal(ours.probe.own[1])
+    assert common.distance(ours.probe.own[6], ddp.probe.own[6], "Trainer, scaler") < 1e-6
+
+    run, scales = trained({"topology": common.LAZY})
+    assert scales == [256, 128]
+    assert run.probe.own[6].isfinite().all()
+    assert run.probe.cost_of(2)[2] == run.probe.cost_of(3)[2] > 0
+    assert run.lr_scheduler.last_epoch == 6
+    resumed, scales = trained({"topology": common.LAZY}, folder / "b", str(folder / "checkpoint-3"))
+    assert scales == [256, 128]
+    assert resumed.probe.own[6].equal(run.probe.own[6])
+
+
+@on_ranks
 def test_a_step_costs_one_exchange_and_no_collective(runs, common, folder):
     expected = common.traffic_of_a_step(runs.gpt2())
     assert expected[0] == 0
@@ -103,6 +140,32 @@ def test_a_resumed_run_equals_an_unbroken_one(runs, common, folder):
         assert len(list((folder / "checkpoint-5/gossip").iterdir())) == 1
     settings |= {"max_steps": 8, "save_total_limit": 1}
     assert [*runs.trained(folder, gossip=gossip, resume=True, **settings).probe.own] == [8]
+
+
+@on_ranks
+def test_each_rank_names_another_folder(runs, common, folder):
+    """As when the name has the time in it. Under DDP, rank 0's gets the model."""
+    import bluefog.torch as bf
+
+    gossip, place = {"topology": common.LAZY}, folder / f"at-{bf.rank()}"
+    whole = runs.trained(place, gossip=gossip, save_strategy="steps", save_steps=5)
+    bf.barrier()
+    resumed = runs.trained(folder, gossip=gossip, resume=str(folder / "at-0/checkpoint-5"))
+    assert resumed.probe.own[6].equal(whole.probe.own[6])
+
+
+@on_ranks
+def test_a_callback_saves_the_mean_with_a_checkpoint(runs, common, folder):
+    class Saver(runs.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                model.save_pretrained(folder / f"own-{state.global_step}")
+
+    gossip, keywords = {"topology": common.LAZY}, {"callbacks": [Saver()]}
+    run = runs.trained(folder, None, gossip, keywords, save_strategy="steps", save_steps=2)
+    saved = runs.GPT2LMHeadModel.from_pretrained(folder / "own-2")
+    assert common.flat(saved).allclose(common.of_all(run.probe.own[2]).mean(0), atol=1e-7)
+    assert run.probe.own[6].equal(runs.trained(folder, gossip=gossip).probe.own[6])
 
 
 @on_ranks

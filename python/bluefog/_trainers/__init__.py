@@ -1,7 +1,6 @@
 """What `bluefog.accelerate`, `bluefog.transformers` and `bluefog.lightning` share.
 
-They use only the public names of `bluefog.torch` and of the frameworks. The exceptions are in
-`private_api.py`.
+They use only the public names of the frameworks. The exceptions are in `private_api.py`.
 """
 
 from importlib.util import find_spec

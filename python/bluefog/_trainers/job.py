@@ -2,6 +2,10 @@
 
 import bluefog.torch as bf
 
+#: A place whose ranks take a mean with others that are in one of `_SAVING`.
+WAITING = "wait_for_everyone"
+_SAVING = "save_model", "save_pretrained", "get_state_dict"
+
 
 def refuse_elastic_job(trainer: str) -> None:
     if bf.is_elastic():
@@ -21,8 +25,9 @@ def check_ranks(trainer: str, rank: int, size: int, advice: str) -> None:
         )
 
 
-def check_all_are_at(place: str) -> None:
-    """Collective. Under DDP one rank may evaluate or save alone, so programs often do."""
+def check_all_are_at(place: str) -> bool:
+    """Collective. Under DDP one rank may evaluate or save alone, so programs often do. Returns
+    False if this rank is `WAITING` for others, which are saving the model."""
     advice = (
         f"every rank must take part in {place}, not only the main process, since the ranks' models "
         "differ"
@@ -31,8 +36,11 @@ def check_all_are_at(place: str) -> None:
         places = bf.allgather_object(place, name="the trainer's meeting of all ranks")
     except (bf.StallError, bf.PeerLostError) as error:
         raise type(error)(f"{error}; {advice}") from None
+    if any({WAITING, saving} == set(places) for saving in _SAVING):
+        return place != WAITING
     if other := next((it for it in places if it != place), None):
         raise bf.MismatchError(
             f"rank {bf.rank()} is in {place}, but another is in {other}; all ranks must evaluate "
             "and save together, not only the main process, since their models differ"
         )
+    return True

@@ -54,9 +54,9 @@ class Mean:
         """Whether some of this rank's own values have been put aside."""
         return bool(self._held)
 
-    def hold(self, place: str) -> None:
-        """Collective. The model is the mean until `release`. Errors name the `place`."""
-        check_all_are_at(place)
+    def hold(self, place: str) -> bool:
+        """Collective. The model is the mean until `release`. Returns as `check_all_are_at`."""
+        have_come = check_all_are_at(place)
         self.release()
         with _swapping():
             if tensors := differing(self._find_tensors()):
@@ -66,6 +66,7 @@ class Mean:
                     self._held.append(_Held(tensor, tensor.data, fingerprint(mean)))
                     tensor.data = mean
         self.note_agreement()
+        return have_come
 
     def release(self) -> None:
         """Go back to this rank's own values, except in tensors that the program has written to."""

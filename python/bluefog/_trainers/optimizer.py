@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Optimizer
 
 import bluefog.torch as bf
 from bluefog._trainers.private_api import OrdinaryScaling
+from bluefog._trainers.tensors import is_readable
 from bluefog.torch.algorithms import ALGORITHMS, Algorithm
 from bluefog.torch.compression import Compression
 
@@ -92,6 +93,8 @@ class TrainerOptimizer(OrdinaryScaling, bf.GossipOptimizer):
     saved_as: str | None = None
     loaded_from: str | None = None
     _has_stepped = False
+    #: A weight as it was after the last step. It shares that memory.
+    _own: torch.Tensor | None = None
 
     def __init__(self, optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> None:
         self._plain = optimizer
@@ -118,6 +121,23 @@ class TrainerOptimizer(OrdinaryScaling, bf.GossipOptimizer):
             return super().step(closure, **arguments)
         finally:
             is_stepping.reset(token)
+            self.note_weights(are_own=True)
+
+    def _first_weight(self) -> torch.Tensor | None:
+        weights = (it for group in self.param_groups for it in group["params"])
+        return next((it.data for it in weights if it.requires_grad and is_readable(it)), None)
+
+    def note_weights(self, are_own: bool) -> None:
+        """Whether they may now differ from other ranks'."""
+        self._own = self._first_weight() if are_own else None
+
+    @property
+    def has_own_weights(self) -> bool:
+        """As last noted, but False inside `bf.averaged`, which puts the mean in other memory."""
+        if (own := self._own) is None or (now := self._first_weight()) is None:
+            return False
+        is_moved = (own.device, own.dtype) != (now.device, now.dtype)
+        return is_moved or own.data_ptr() == now.data_ptr()
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:

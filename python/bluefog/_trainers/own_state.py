@@ -89,6 +89,8 @@ class OwnState:
         module = as_module({name: tensors[name] for name in names if name in tensors}, self._models)
         if (extra := bf.load_checkpoint(folder, module, self._optimizers)) is None:
             raise bf.CheckpointError(f"{folder} has lost the ranks' states; remove it to go on")
+        for optimizer in self._optimizers:
+            optimizer.note_weights(are_own=True)
         if self._scaler and extra["scaler"]:
             self._scaler.load_state_dict(extra["scaler"])
 

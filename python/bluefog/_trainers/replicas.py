@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 import bluefog.torch as bf
+from bluefog._trainers.hooks import BeforeStateDict, EndsEvaluation
 from bluefog._trainers.mean import Mean
 from bluefog._trainers.optimizer import Options, TrainerOptimizer, is_stepping
 from bluefog._trainers.own_state import OwnState
@@ -23,26 +24,11 @@ def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
     return not set(parameters_of(optimizer)).isdisjoint(model.parameters())
 
 
-class _EndsEvaluation:
-    """A hook that gives a rank its own model back at its next training forward pass."""
-
-    def __init__(self, mean: Mean) -> None:
-        self._mean = mean
-
-    def __call__(self, module: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or not self._mean.is_held:
-            return
-        if module.training and torch.is_grad_enabled():
-            self._mean.release()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model gets a hook that does nothing, and loads without this package.
-        return partial, (dict.get, {})
-
-
 class Replicas:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, meets_to_save: bool = False) -> None:
         self.options = options
+        #: Whether a model's `save_pretrained` takes the mean, with the other ranks.
+        self.meets_to_save = meets_to_save
         self.models: list[nn.Module] = []
         self.optimizers: list[TrainerOptimizer] = []
         self.mean = Mean(self._shared_tensors)
@@ -105,8 +91,14 @@ class Replicas:
             self._hooks.append(handle := register_optimizer_step_pre_hook(hook))
             weakref.finalize(self, handle.remove)
         if not isinstance(model, torch.jit.ScriptModule):
-            hook_of_model = _EndsEvaluation(self.mean)
-            self._hooks.append(model.register_forward_pre_hook(hook_of_model, prepend=True))
+            ends_evaluation = EndsEvaluation(self.mean)
+            self._hooks.append(model.register_forward_pre_hook(ends_evaluation, prepend=True))
+        if (bf.size() > 1 or bf.is_elastic()) and not self.options.acts_as_ddp:
+            reading = BeforeStateDict(self.mean, lambda: self.optimizers, self.meets_to_save)
+            for module in model.modules():
+                is_saved = module in self.models or hasattr(type(module), "save_pretrained")
+                if is_saved and not isinstance(module, torch.jit.ScriptModule):
+                    self._hooks.append(module.register_state_dict_pre_hook(reading))
 
     def stop_watching(self) -> None:
         while self._hooks:
@@ -114,13 +106,14 @@ class Replicas:
 
     @property
     def is_evaluating(self) -> bool:
-        """Whether a model that is being trained is in evaluation mode."""
-        idle = (model for model in self.models if not model.training)
+        """Whether a model that is being trained is in evaluation mode, or gradients are off."""
+        idle = (it for it in self.models if not (it.training and torch.is_grad_enabled()))
         return any(_trains(optimizer, model) for model in idle for optimizer in self.optimizers)
 
     def meet(self, place: str) -> None:
         """Collective. The models are the mean until their next training pass."""
-        self.mean.hold(place)
+        while not self.mean.hold(place):
+            pass  # Another rank has needed the mean to save, and has yet to come here.
         # `bf.steps` takes what a model holds for the rank's own, when ranks come or go.
         if bf.is_elastic():
             self.mean.keep()

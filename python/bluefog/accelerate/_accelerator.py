@@ -11,20 +11,21 @@ from typing import Any, NoReturn
 
 import accelerate
 import torch
-from accelerate.data_loader import get_sampler
+from accelerate.data_loader import get_sampler, prepare_data_loader
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DDPCommunicationHookType, parse_flag_from_env
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import bluefog.torch as bf
-from bluefog._trainers.job import check_ranks
+from bluefog._trainers.job import WAITING, check_ranks
 from bluefog._trainers.optimizer import Options
 from bluefog._trainers.own_state import sweep
 from bluefog._trainers.private_api import step_despite_overflow
 from bluefog._trainers.replicas import Replicas
 from bluefog.accelerate._elastic import ElasticAccelerator, start_state
+from bluefog.accelerate._streams import dispatch_unless, share_evenly
 
 #: The folder of the ranks' own states, inside a checkpoint.
 OWN_STATES = "gossip"
@@ -73,7 +74,7 @@ class Accelerator(ElasticAccelerator):
     dataloader_config: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.replicas = Replicas(Options.take_from(kwargs))
+        self.replicas = Replicas(Options.take_from(kwargs), meets_to_save=True)
         given = inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments
         for name, variable in _OTHER_PARALLELISM.items():
             if given.get(name) is not None or parse_flag_from_env(variable):
@@ -91,8 +92,8 @@ class Accelerator(ElasticAccelerator):
             check_ranks("Accelerate", self.process_index, self.num_processes, advice)
         if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
             raise ValueError("there is no DDP to take comm_hook; pass compression= instead")
-        if self.dispatch_batches is None:
-            # By default rank 0 would read an `IterableDataset`, and broadcast every batch.
+        self._shares_streams = self.dispatch_batches is None and self.num_processes > 1
+        if self._shares_streams:
             self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
         self._folder: Path | None = None
         self._tag: str | None = None
@@ -141,15 +142,36 @@ class Accelerator(ElasticAccelerator):
                 data_loader, device_placement, slice_fn_for_dispatch
             )
             action = self._begin_loader
-        # A prepared loader calls its `begin` at the start of each iteration.
-        vars(prepared)["begin"] = partial(_one_after_another, action, prepared.begin)
-        return prepared
+            if self._shares_streams and isinstance(data_loader.dataset, IterableDataset):
+                self._share_stream(prepared, data_loader, moves, slice_fn_for_dispatch)
+        return _beginning_with(action, prepared)
+
+    def _share_stream(
+        self, prepared: Any, loader: DataLoader[Any], moves: bool, slice_fn: Any
+    ) -> None:
+        if not self.split_batches:
+            share_evenly(prepared, loader)
+        # Accelerate dispatches only what it moves to the device.
+        if moves:
+            dispatched = prepare_data_loader(
+                loader,
+                self.device,
+                split_batches=self.split_batches,
+                put_on_device=True,
+                slice_fn_for_dispatch=slice_fn,
+                non_blocking=self.non_blocking,
+            )
+            dispatched = _beginning_with(self._begin_loader, dispatched)
+            dispatch_unless(self._is_training, prepared, dispatched)
+
+    def _is_training(self) -> bool:
+        return bool(self.replicas.optimizers) and not self.replicas.is_evaluating
 
     def _begin_loader(self) -> None:
         self.replicas.begin_loader()
 
     def _begin_among_members(self, loader: Any) -> None:
-        if self.replicas.optimizers and not self.replicas.is_evaluating:
+        if self._is_training():
             raise ValueError(
                 "in a job that may lose ranks, a loader for training needs "
                 "sampler=bf.ElasticSampler(dataset); to evaluate, call model.eval() first"
@@ -171,7 +193,7 @@ class Accelerator(ElasticAccelerator):
 
     def wait_for_everyone(self) -> None:
         """Also makes the model the mean until its next training pass, so that any rank can save."""
-        self.replicas.meet("wait_for_everyone")
+        self.replicas.meet(WAITING)
         super().wait_for_everyone()
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -205,6 +227,8 @@ class Accelerator(ElasticAccelerator):
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Give each rank its own state back. A checkpoint of DDP loads too."""
         self.replicas.mean.release()
+        for optimizer in self.replicas.optimizers:
+            optimizer.note_weights(are_own=False)
         super().load_state(*args, **kwargs)
         assert self._folder
         self.replicas.own_state(self.scaler).load(self._folder)
@@ -213,8 +237,14 @@ class Accelerator(ElasticAccelerator):
         """Also forgets the prepared models. One that holds the mean keeps it."""
         self.replicas.mean.keep()
         self.replicas.stop_watching()
-        self.replicas = Replicas(self.replicas.options)
+        self.replicas = Replicas(self.replicas.options, self.replicas.meets_to_save)
         return super().free_memory(*objects)
+
+
+def _beginning_with(action: Callable[[], None] | None, loader: Any) -> Any:
+    """A prepared loader calls its `begin` at the start of each iteration."""
+    vars(loader)["begin"] = partial(_one_after_another, action, loader.begin)
+    return loader
 
 
 def _one_after_another(first: Callable[[], None] | None, second: Callable[[], None]) -> None:

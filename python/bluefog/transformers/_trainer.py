@@ -74,6 +74,8 @@ class Trainer(transformers.Trainer):
             parallelism_config=stock.parallelism_config,
             **vars(self._options),
         )
+        # A callback that saves often does so on one rank, while the others train on.
+        self.accelerator.replicas.meets_to_save = False
 
     @contextmanager
     def _averaging_tokens(self, does: bool) -> Iterator[None]:
@@ -133,6 +135,8 @@ class Trainer(transformers.Trainer):
                 own = replicas.own_state(self.accelerator.scaler)
                 tag = own.save(folder / OWN_STATES, replicas.mean)
             sweep(folder / OWN_STATES, keep=tag)
+            # Until our callback's next event, so that `on_save` sees the mean too.
+            replicas.mean.hold("save_model")
         with self._with_the_mean("save_model"):
             super().save_model(output_dir, *args, **kwargs)
 
@@ -162,12 +166,19 @@ class _GossipCallback(TrainerCallback):
             own = accelerator.replicas.own_state(accelerator.scaler)
             own.load(Path(self.resumes_from, OWN_STATES))
 
+    def _end_saving(self, *_: Any, **__: Any) -> None:
+        self._trainer.accelerator.replicas.mean.release()
+
+    on_step_begin = on_epoch_end = _end_saving
+
     def on_epoch_begin(self, *_: Any, **keywords: Any) -> None:
+        self._end_saving()
         # Or the accelerator would take this epoch's loader for an evaluation, and average for it.
         keywords["model"].train()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         trainer, replicas = self._trainer, self._trainer.accelerator.replicas
+        self._end_saving()
         if not (trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint):
             _leave_training_mode(trainer.optimizer)
         replicas.mean.hold("the end of training")
