@@ -50,6 +50,10 @@ def test_sync_batch_norm_is_refused_where_it_would_not_synchronize():
     else:
         optimizer.step()
     assert model[0].bias.item() == pytest.approx(-0.8 if bf.size() == 1 else 0)
+    model.eval().requires_grad_(False).append(torch.nn.Linear(1, 1))
+    frozen = bf.GossipOptimizer(torch.optim.SGD(model[1].parameters(), 0.1), model)
+    frozen.step()
+    assert frozen.state_dict()["gossip"]["round"] == 1
 
 
 @pytest.mark.ranks(2)

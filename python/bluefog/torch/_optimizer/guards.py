@@ -85,10 +85,15 @@ def _refuse_ddp(group: Group, parameters: ParameterSet) -> None:
         )
 
 
+def _is_frozen(norm: nn.Module) -> bool:
+    """As in a pretrained backbone, where it uses its stored statistics and so needs no peer."""
+    return not norm.training and not any(p.requires_grad for p in norm.parameters())
+
+
 def _refuse_sync_batch_norm(parameters: ParameterSet) -> None:
     for model in parameters.models:
         for name, module in model.named_modules():
-            if isinstance(module, nn.SyncBatchNorm):
+            if isinstance(module, nn.SyncBatchNorm) and not _is_frozen(module):
                 raise RuntimeError(
                     f"{repr(name) if name else 'the model'} is a SyncBatchNorm, which does not "
                     "synchronize without torch.distributed; remove convert_sync_batchnorm, so that "
