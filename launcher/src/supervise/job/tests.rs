@@ -245,11 +245,9 @@ fn a_host_that_is_out_of_reach_stops_only_a_job_that_can_be_started_again() {
         let mut script = Script::of_members(flags);
         assert_eq!(script.beat_for(3 * TIMEOUT), [Action::Order(1, Order::KillIfFrozen)]);
         let orders = script.send(Event::HostLost("b".into(), 1..2));
-        assert_eq!(
-            orders,
-            &stop(0, SIGTERM).into_iter().chain(stop(1, SIGTERM)).collect::<Vec<_>>()
-                [..4 * usize::from(stops)]
-        );
+        let signals =
+            [SIGTERM, SIGCONT].map(|it| [0, 1].map(|rank| Action::Order(rank, Order::Signal(it))));
+        assert_eq!(orders, if stops { signals.as_flattened() } else { &[] });
     }
 }
 
