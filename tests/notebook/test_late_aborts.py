@@ -23,8 +23,8 @@ def test_a_failure_that_comes_while_an_engine_resumes_is_not_skipped(tmp_path):
         job.abort("early", json.dumps(first))
         cells = CellTracker(Overtaken())
         cells.begin(second)
-        print(len(job.aborts()), default_group()._generation)
+        print(len(job.aborts()), default_group().generation)
         cells.begin(third)
-        print(len(job.aborts()), default_group()._generation)
+        print(len(job.aborts()), default_group().generation)
     """
     assert run_plain(tmp_path, code) == (0, ["2 0", "0 1"], "")

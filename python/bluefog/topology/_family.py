@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,13 @@ class Family(NamedTuple):
     #: The call, without that number.
     name: str
     build: Callable[[int], Any]
+
+    def __deepcopy__(self, _: object) -> Family:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `build` may be a lambda of the program's, so a pickled schedule keeps only its rounds.
+        return type(None), ()
 
 
 #: For networkx graphs. An attribute would keep their pickles from loading without this package.
@@ -49,7 +57,7 @@ def resizable(function: Builder) -> Builder:
     def build(*args: Any, **kwargs: Any) -> Any:
         graph, bound = function(*args, **kwargs), signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        if all(it is None or hasattr(it, "__index__") for it in bound.args):
+        if all(isinstance(it, Integral | None) for it in bound.args):
             others = [it if it is None else int(it) for it in bound.args[1:]]
             name = f"{function.__name__}({', '.join(map(str, ['n', *others]))})"
             set_family(graph, Family(name, lambda size: build(size, *others)))
