@@ -171,17 +171,19 @@ def test_the_example_script_starts_its_ranks_without_mpi(run, env, tmp_path):
     assert (tmp_path / "out").read_text() == "4\n"
 
 
-def test_the_tasks_of_srun_go_on_without_their_first(run, env):
-    code = """
+def test_the_tasks_of_srun_go_on_without_their_first(run, env, tmp_path):
+    # Once a task has been killed, srun no longer waits for the others' last output.
+    code = f"""
         import bluefog.numpy as bf
         bf.init()
         bf.barrier()
         bf.rank() or os.kill(os.getpid(), signal.SIGKILL)
-        print(bf.allgather_object(bf.rank()))
+        with open(f"{tmp_path}/result{{bf.rank()}}", "w") as file:
+            print(bf.allgather_object(bf.rank()), file=file)
     """
     flags = ["--mpi=none", "--nodes=3", "--kill-on-bad-exit=0", "--wait=0", sys.executable, "-c"]
     variables = env | {"BLUEFOG_MIN_NP": "2", "BLUEFOG_SECRET": "a secret for tests"}
     arguments = [*flags, "import os, signal\n" + textwrap.dedent(code)]
-    _, output, errors = run(arguments, program="srun", env=variables)
-    assert output == "[1, 2]\n" * 2, errors
+    _, _, errors = run(arguments, program="srun", env=variables)
+    assert [it.read_text() for it in tmp_path.glob("result?")] == ["[1, 2]\n"] * 2, errors
     assert "rank 0 has died; going on with 2 ranks" in errors
