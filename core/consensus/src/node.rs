@@ -24,6 +24,8 @@ use crate::{leader, liveness, recovery};
 /// The longest time between two turns of the loop, and the same while a death is being dealt with.
 const TURN: Duration = Duration::from_millis(100);
 const HURRIED_TURN: Duration = Duration::from_millis(10);
+/// How long a founder waits for its lifeline to the first process.
+const FIRST_LIFELINE: Duration = Duration::from_secs(2);
 
 /// What a node starts with.
 pub struct Setup {
@@ -121,6 +123,17 @@ impl Node {
                 if is_hurried { HURRIED_TURN } else { TURN }
             };
             let _ = timeout(pause, shared.news.notified()).await;
+        }
+    }
+
+    /// For a founder. Waits a moment, until it would see the death of the first process. That one is
+    /// the only voter at the start, so without a lifeline the others would wait for it in vain.
+    pub fn wait_for_first_lifeline(&self) {
+        let first = self.shared.lock().state.processes.first().map(|it| it.incarnation);
+        let Some(first) = first.filter(|&it| it != self.shared.own) else { return };
+        let deadline = Instant::now() + FIRST_LIFELINE;
+        while !self.shared.network.0.lock().has_lifeline(first) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 

@@ -156,7 +156,6 @@ impl Sockets {
         }
     }
 
-    #[cfg(test)]
     pub fn has_lifeline(&self, peer: Incarnation) -> bool {
         let is_open = |it: &Channel| it.role != Role::Calls && it.dialled.is_none();
         self.channels.values().any(|it| it.peer == Some(peer) && is_open(it))

@@ -58,6 +58,9 @@ impl Members {
         let following = follower.clone();
         let node = Node::start(setup, move |node| following.turn(node));
         let node = node.map_err(SetupError::during("start the members' thread"))?;
+        if !follower.standing.lock().is_newcomer {
+            node.wait_for_first_lifeline();
+        }
         Ok((Self { follower, node, memory, incarnation, local_rank }, communicator))
     }
 
