@@ -20,8 +20,13 @@ GPU_BIN := $(CURDIR)/.venv-gpu/bin
 GPU_PACKAGES := cloudpickle mpi4py psutil pytest pytest-timeout safetensors
 GPU_PYTHON ?= 3.12
 GPU_RANKS ?= 2
+# test-gpu and bench-gpu write to this folder, and end this many seconds after make has started.
+GPU_OUT ?= out
+GPU_SECONDS ?= 540
+GPU_END := $(shell expr $$(date +%s) + $(GPU_SECONDS))
+GPU_TESTS ?= tests/gpu tests/operations tests/checkpoints tests/faults tests/training/test_not_finite.py
 # See tests/gpu/gpus.py.
-TEST_GPUS ?= real apart
+TEST_GPUS ?= apart real
 
 .PHONY: demo test test-thorough test-integrations test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
@@ -101,14 +106,28 @@ bench-launch: build
 	PYTHONPATH=tests python benchmarks/launch.py
 
 # These two need no compiler and no network: only `make gpu-kit`'s dist/, and a $(PYTHON) with torch.
+test-gpu bench-gpu: SHELL := bash
+test-gpu bench-gpu: .SHELLFLAGS := -o pipefail -c
+
+# Each mode but the last may take two thirds of the time that is left. Of that, the last 30 s are for
+# its last test to end or be interrupted. The plugins that lie beside torch are not loaded.
 test-gpu: .venv-gpu/installed
-	status=0; for gpus in $(TEST_GPUS); do \
-		TEST_GPUS=$$gpus $(GPU_BIN)/python -m pytest tests/gpu tests/operations tests/checkpoints tests/faults \
-			-m 'cuda and not stand_ins and not slow' || status=1; \
-	done; exit $$status
+	@mkdir -p $(GPU_OUT); status=0; set -- $(TEST_GPUS); for gpus; do \
+		seconds=$$(( ($(GPU_END) - $$(date +%s)) * ($$# > 1 ? 2 : 3) / 3 )); shift; \
+		if (( seconds > 30 )); then \
+			TEST_GPUS=$$gpus timeout --foreground --signal INT --kill-after 15 $$((seconds - 15)) \
+				$(GPU_BIN)/python -u -m pytest $(GPU_TESTS) -m 'cuda and not stand_ins and not slow' -v \
+				--disable-plugin-autoload -p pytest_timeout --timeout 90 --session-timeout $$((seconds - 30)) \
+				-p short_of_time --left-out=$(GPU_OUT)/left-out-$$gpus.txt; \
+		else echo "NOT RUN: no time is left for TEST_GPUS=$$gpus"; false; \
+		fi 2>&1 | tee $(GPU_OUT)/test-gpu-$$gpus.log || status=1; \
+	done; \
+	for gpus in $(TEST_GPUS); do tail -vn 2 $(GPU_OUT)/test-gpu-$$gpus.log; done; exit $$status
 
 bench-gpu: .venv-gpu/installed
-	timeout 900 $(GPU_BIN)/bfrun --mpi -np $(GPU_RANKS) $(GPU_BIN)/python benchmarks/gpu.py $(BENCH_FLAGS)
+	@mkdir -p $(GPU_OUT)
+	BENCH_TABLES=$(GPU_OUT)/bench-gpu.jsonl $(GPU_BIN)/python benchmarks/gpu.py --ranks $(GPU_RANKS) \
+		--seconds $$(($(GPU_END) - $$(date +%s))) $(BENCH_FLAGS) 2>&1 | tee $(GPU_OUT)/bench-gpu.log
 
 build: .venv/built
 

@@ -1,108 +1,69 @@
-"""Times gossip on a directed ring of GPUs, against torch.distributed's `batch_isend_irecv`."""
+"""Runs the benchmarks for GPUs within a time limit, the most telling first.
+
+Each is a job of its own, so that one that fails or hangs costs only its own rows and time.
+"""
 
 import argparse
-import os
-from collections.abc import Callable, Sequence
+import subprocess
+import sys
+import time
+from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-
-import bluefog.torch as bf
-from peers import Method, all_libraries, checked, sample
-from timing import SIZES, WORLD, medians, report, say, size_name
-
-LEFT, RIGHT = (WORLD.rank - 1) % WORLD.size, (WORLD.rank + 1) % WORLD.size
-#: How many tensors a model has, and the bytes of each.
-MODELS = ((4, 16 << 20), (64, 1 << 20), (200, 16 << 10))
-
-
-def finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-
-
-def batched(tensors: Sequence[Tensor]) -> Callable[[], None]:
-    """Averages the tensors in place, as one would by hand."""
-    inboxes = list(map(torch.empty_like, tensors))
-    transfers = [dist.P2POp(dist.irecv, inbox, LEFT) for inbox in inboxes]
-    transfers += [dist.P2POp(dist.isend, tensor, RIGHT) for tensor in tensors]
-
-    def average() -> None:
-        for request in dist.batch_isend_irecv(transfers):
-            request.wait()
-        torch._foreach_lerp_(list(tensors), inboxes, 0.5)
-        finish(tensors[0].device)
-
-    return average
+#: By name: the script and its arguments, and the seconds that it may take while there are as many.
+JOBS = {
+    "kernel": (["gpu_kernel.py"], 50),
+    "gpt2": (["gpu_training.py", "GPT-2"], 110),
+    "resnet": (["gpu_training.py", "ResNet-50"], 75),
+    "calls": (["gpu_calls.py", "neighbor_allreduce"], 60),
+    "compression": (["gpu_compression.py"], 90),
+    "allreduce": (["gpu_calls.py", "allreduce"], 55),
+    "optimizer": (["gpu_calls.py", "optimizer"], 60),
+}
+#: Seconds for a job's last round and its exit, and then for a job that has to be stopped.
+TO_END, TO_STOP = 10, 10
+#: What a job exits with if it has left rows out.
+INCOMPLETE = 3
 
 
-def through_host(x: Tensor) -> Tensor:
-    """Calls that are counted per edge keep off NCCL."""
-    return bf.neighbor_allreduce_(x, self_weight=0.5, src_weights={LEFT: 0.5}, dst_weights=[RIGHT])
-
-
-def measure_tensor(size: int, device: torch.device) -> dict[str, float]:
-    start, theirs = (sample(rank, size).to(device) for rank in (WORLD.rank, LEFT))
-    own = start.clone()
-    average = batched([own])
-
-    def with_torch(_: Tensor) -> Tensor:
-        average()
-        return own
-
-    methods: dict[str, Method] = {
-        "ours": bf.neighbor_allreduce,
-        "in place": bf.neighbor_allreduce_,
-        "through the host": through_host,
-        "torch": with_torch,
-    }
-    return medians(checked(methods, start, (start + theirs) / 2))
-
-
-def measure_model(count: int, size: int, device: torch.device) -> dict[str, float]:
-    """A step in which no parameter has a gradient, so that it only exchanges."""
-    start, theirs = (sample(rank, size).to(device) for rank in (WORLD.rank, LEFT))
-    model = nn.ParameterList(start.clone() for _ in range(count))
-    inner = torch.optim.SGD(model.parameters(), 0.1)
-    optimizer = bf.GossipOptimizer(inner, model, algorithm="adapt_then_combine", broadcast=False)
-    tensors = [start.clone() for _ in range(count)]
-
-    def step() -> None:
-        optimizer.step()
-        optimizer.synchronize()
-
-    contenders = {"ours": step, "torch": batched(tensors)}
-    for action in contenders.values():
-        action()
-    for result in (*model, *tensors):
-        torch.testing.assert_close(result.detach(), (start + theirs) / 2)
-    return medians(contenders)
-
-
-def choose_gpu() -> torch.device:
-    device = torch.device("cuda", WORLD.rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    say(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
-    if torch.cuda.device_count() < WORLD.size:
-        say("The ranks take turns on one GPU, with NCCL over loopback: this is no real exchange.")
-        sockets = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
-        os.environ.update(sockets, NCCL_HOSTID=f"rank{WORLD.rank}")
-    return device
+def run(name: str, ranks: int, seconds: float, on_cpu: bool) -> str:
+    """Returns how the job has ended."""
+    script, *arguments = JOBS[name][0]
+    # MPI is for mpi4py, which times the turns.
+    command = [str(Path(sys.executable).with_name("bfrun")), "--mpi", "--grace-period", "3"]
+    command += ["-np", str(1 if name == "kernel" else ranks)]
+    command += [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    command += [f"--until={time.time() + seconds - TO_END}", *["--cpu"] * on_cpu]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as job:
+        try:
+            status = job.wait(seconds)
+        except subprocess.TimeoutExpired:
+            job.terminate()
+            try:
+                job.wait(TO_STOP)
+            except subprocess.TimeoutExpired:
+                job.kill()
+            return f"STOPPED after {seconds:.0f} s"
+    return {0: "complete", INCOMPLETE: "INCOMPLETE"}.get(status, f"FAILED with code {status}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="try this script on CPUs, with Gloo")
-    on_cpu = parser.parse_args().cpu
-    place = torch.device("cpu") if on_cpu else choose_gpu()
-    with all_libraries("gloo" if on_cpu else "nccl"):
-        # torch needs all ranks in its first NCCL call.
-        dist.all_reduce(torch.zeros(1, device=place))
-        finish(place)
-        bf.set_topology(bf.RingGraph(WORLD.size, connect_style=2))
-        bf.set_skip_negotiate_stage(True)
-        rows = ((size_name(size), measure_tensor(size, place)) for size in SIZES)
-        report(f"neighbor_allreduce at {WORLD.size} ranks", rows, [("in place", "torch")])
-        rows = ((f"{n} of {size_name(size)}", measure_model(n, size, place)) for n, size in MODELS)
-        report("An optimizer's exchange", rows, [("ours", "torch")])
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for all together")
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--cpu", action="store_true", help="rehearse with Gloo and small models")
+    options = parser.parse_args()
+    if options.ranks < 2:
+        parser.error(f"gossip needs at least 2 ranks, not {options.ranks}; they may share a GPU")
+    end, endings = time.monotonic() + options.seconds - TO_STOP, {}
+    for at, name in enumerate(options.only):
+        left, own = end - time.monotonic(), JOBS[name][1]
+        # What the earlier jobs have not used goes to the later ones.
+        share = left * own / sum(JOBS[later][1] for later in options.only[at:])
+        if left < 2 * TO_END:
+            endings[name] = "NOT RUN, for lack of time"
+        else:
+            print(f"\n== {name}, with {left:.0f} s left", flush=True)
+            endings[name] = run(name, options.ranks, min(left, max(own, share)), options.cpu)
+    print("", *(f"{name}: {ending}" for name, ending in endings.items()), sep="\n")
+    sys.exit(set(endings.values()) != {"complete"})

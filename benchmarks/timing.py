@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from mpi4py import MPI
 
@@ -17,24 +18,35 @@ TURN = 0.03
 Action = Callable[[], object]
 
 
-def _seconds(action: Action, repeats: int) -> float:
+def _seconds(action: Action, repeats: int, finish: Action) -> float:
     """The mean time of a call on the slowest rank, after one call to warm up."""
     action()
+    finish()
     WORLD.Barrier()
     start = time.perf_counter()
     for _ in range(repeats):
         action()
+    finish()
     return float(WORLD.allreduce((time.perf_counter() - start) / repeats, MPI.MAX))
+
+
+def each_round(
+    contenders: Mapping[str, Action], finish: Action = lambda: None, fewest: int = 2
+) -> Iterator[dict[str, float]]:
+    """Seconds a call, round after round. A turn is at least `fewest` calls, and then `finish`,
+    which waits for what they have left running."""
+    repeats = {
+        name: max(fewest, int(TURN / _seconds(action, 3, finish)))
+        for name, action in contenders.items()
+    }
+    while True:
+        yield {name: _seconds(action, repeats[name], finish) for name, action in contenders.items()}
 
 
 def medians(contenders: Mapping[str, Action], rounds: int = ROUNDS) -> dict[str, float]:
     """Microseconds a call."""
-    repeats = {name: max(2, int(TURN / _seconds(action, 3))) for name, action in contenders.items()}
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, action in contenders.items():
-            samples[name].append(_seconds(action, repeats[name]))
-    return {name: statistics.median(times) * 1e6 for name, times in samples.items()}
+    samples = list(islice(each_round(contenders), rounds))
+    return {name: statistics.median(it[name] for it in samples) * 1e6 for name in contenders}
 
 
 def milliseconds(contenders: Mapping[str, Action], rounds: int = ROUNDS) -> dict[str, float]:

@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from decent_dp.ddp import DecentralizedDataParallel
-from loguru import logger
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import bluefog.torch as bf
 from timing import WORLD, Action
-
-logger.disable("decent_dp")
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 #: Runs a model on a batch, and gives the loss.
@@ -56,6 +52,12 @@ def ddp(model: nn.Module, make: MakeOptimizer, megabytes: float = 25) -> Trainer
 
 
 def decent_dp(model: nn.Module, make: MakeOptimizer, megabytes: float = 25) -> Trainer:
+    # Imported here, since the kit for GPUs has neither.
+    from decent_dp.ddp import DecentralizedDataParallel
+    from loguru import logger
+
+    logger.disable("decent_dp")
+
     def make_named(named: list[tuple[str, Tensor]]) -> Optimizer:
         return make([parameter for _, parameter in named])
 
