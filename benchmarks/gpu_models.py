@@ -67,8 +67,7 @@ class _Block(nn.Module):
         )
         heads = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.after_attention(heads.transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp(x)
-        return x + change
+        return torch.add(x, self.mlp(x))
 
 
 class GPT2(nn.Module):
