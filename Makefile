@@ -142,10 +142,12 @@ gpu-kit: wheel
 	python -m pip download --quiet --dest dist --only-binary :all: --python-version $(GPU_PYTHON) \
 		"$$(echo dist/bluefog_rs-*_$(ARCH).whl)[mpi]" pip $(GPU_PACKAGES)
 
-# Run this on x86-64 after changing mix.cu.
+# Run this on x86-64 after changing a kernel.
 ptx: .venv/cuda/synced
-	python core/cuda/src/compile_ptx.py .venv/cuda/old/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
-		core/cuda/src/mix.cu core/cuda/src/mix.ptx
+	for source in core/cuda/kernels/*.cu; do \
+		python core/cuda/kernels/compile_ptx.py .venv/cuda/old/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
+			$$source $${source%.cu}.ptx || exit; \
+	done
 
 # Without the tensorflow extra, which would overwrite the files of the dev group's tensorflow-cpu.
 lock: $(UV)

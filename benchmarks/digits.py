@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import bluefog.torch as bf
 import train_digits
-from bluefog.topology import complete, one_peer_exponential
+from bluefog.topology import base_k, complete, hierarchical, one_peer_exponential
 from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
 from bluefog.torch.compression import COMPRESSIONS, Sign
 
@@ -60,6 +60,7 @@ def settings() -> dict[str, dict[str, Any]]:
         "drift_correction=False": {"drift_correction": False},
         **{name: {"compression": name} for name in COMPRESSIONS if name != "float16"},
         "sign, complete graph": {"compression": Sign(1), "topology": complete(bf.size())},
+        "hierarchical": {"topology": hierarchical(base_k(bf.machine_size()))},
     }
 
 
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--all-settings", action="store_true", help="on data split by label")
+    parser.add_argument("--hierarchical", action="store_true", help="only that, on the same data")
     options = parser.parse_args()
     bf.init()
     torch.set_num_threads(1)
@@ -109,7 +111,10 @@ def main() -> None:
     done = [json.loads(line)["run"] for line in bf.broadcast_object(lines)]
     cases = list(itertools.product(["by label", "shuffled"], MAIN_SETTINGS))
     if options.all_settings:
-        cases += [("by label", setting) for setting in settings() if setting not in MAIN_SETTINGS]
+        others = settings().keys() - {*MAIN_SETTINGS, "hierarchical"}
+        cases += [("by label", setting) for setting in settings() if setting in others]
+    elif options.hierarchical:
+        cases = [("by label", "hierarchical")]
     for (split, setting), inner, seed in itertools.product(cases, OPTIMIZERS, range(options.seeds)):
         key = [inner, split, bf.size(), setting, seed]
         if key not in done and (result := run(inner, split, setting, seed)) and bf.rank() == 0:

@@ -60,6 +60,6 @@ pub use timeline::{Span, Timeline};
 
 /// The operations: each function builds an [`Operation`] that has not been started.
 pub mod ops {
-    pub use bluefog_cuda::echo_by_nccl;
+    pub use bluefog_cuda::{add_on_gpu, echo_by_nccl, encode_on_gpu};
     pub use bluefog_engine::ops::*;
 }

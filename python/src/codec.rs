@@ -1,10 +1,13 @@
-//! Compression. The work is done without the GIL.
+//! Compression. On the host the work is done at once, without the GIL. For a GPU it is returned as
+//! an operation, which the caller must run.
 
-use bluefog_core::CodecError;
+use bluefog_core::{CodecError, ops};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::device::following;
 use crate::memory::View;
+use crate::operation::Operation;
 
 /// A way to write a tensor in fewer bytes.
 #[pyclass(frozen, module = "bluefog._native")]
@@ -12,6 +15,14 @@ pub struct Codec(bluefog_core::Codec);
 
 fn exception(error: CodecError) -> PyErr {
     PyValueError::new_err(error.to_string())
+}
+
+fn on_gpu(
+    values: &Bound<'_, View>,
+    operation: Result<bluefog_core::Operation, CodecError>,
+) -> PyResult<Option<Operation>> {
+    let operation = following(values.py(), operation.map_err(exception)?, &values.get().device)?;
+    Ok(Some(operation.into()))
 }
 
 #[pymethods]
@@ -50,10 +61,13 @@ impl Codec {
         values: &Bound<'_, View>,
         message: &Bound<'_, View>,
         seed: u64,
-    ) -> PyResult<()> {
-        let (py, values, mut message) =
-            (values.py(), View::tensor(values)?, View::tensor(message)?);
-        py.detach(|| self.0.encode(&values, &mut message, seed)).map_err(exception)
+    ) -> PyResult<Option<Operation>> {
+        let (numbers, mut message) = (View::tensor(values)?, View::tensor(message)?);
+        if numbers.device().is_some() {
+            return on_gpu(values, ops::encode_on_gpu(self.0, numbers, message, seed));
+        }
+        values.py().detach(|| self.0.encode(&numbers, &mut message, seed)).map_err(exception)?;
+        Ok(None)
     }
 
     /// Adds `weight * (message - base)` to `target` for each term.
@@ -62,10 +76,13 @@ impl Codec {
         target: &Bound<'_, View>,
         terms: Vec<(Bound<'_, View>, f64)>,
         base: Option<&Bound<'_, View>>,
-    ) -> PyResult<()> {
-        let terms = terms.iter().map(|(message, weight)| Ok((View::tensor(message)?, *weight)));
-        let terms: Vec<_> = terms.collect::<PyResult<_>>()?;
+    ) -> PyResult<Option<Operation>> {
+        let terms = View::weighted(&terms)?;
         let (mut sum, base) = (View::tensor(target)?, base.map(View::tensor).transpose()?);
-        target.py().detach(|| self.0.add(&mut sum, &terms, base.as_ref())).map_err(exception)
+        if sum.device().is_some() {
+            return on_gpu(target, ops::add_on_gpu(self.0, sum, terms, base));
+        }
+        target.py().detach(|| self.0.add(&mut sum, &terms, base.as_ref())).map_err(exception)?;
+        Ok(None)
     }
 }

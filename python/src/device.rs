@@ -7,19 +7,21 @@ use bluefog_core::{Nccl, Operation, Stream};
 use pyo3::prelude::*;
 
 /// A GPU. Whoever makes one vouches that `stream()` gives the handle of the `CUstream` on which the
-/// calling thread now puts its work there.
+/// calling thread now puts its work there. `has_other_nccl()` says whether the program may be using
+/// a NCCL communicator of its own.
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Device {
     #[pyo3(get)]
     pub index: bluefog_core::Device,
     stream: Py<PyAny>,
+    has_other_nccl: Py<PyAny>,
 }
 
 #[pymethods]
 impl Device {
     #[new]
-    fn new(index: bluefog_core::Device, stream: Py<PyAny>) -> Self {
-        Self { index, stream }
+    fn new(index: bluefog_core::Device, stream: Py<PyAny>, has_other_nccl: Py<PyAny>) -> Self {
+        Self { index, stream, has_other_nccl }
     }
 }
 
@@ -38,7 +40,9 @@ pub fn following<'a>(
     devices: impl IntoIterator<Item = &'a Py<Device>>,
 ) -> PyResult<Operation> {
     devices.into_iter().map(Py::get).try_fold(operation, |operation, device| {
-        Ok(operation.after(device.index, device.stream(py)?))
+        let operation = operation.after(device.index, device.stream(py)?);
+        let is_ordered = device.has_other_nccl.call0(py)?.is_truthy(py)?;
+        Ok(if is_ordered { operation.ordered() } else { operation })
     })
 }
 

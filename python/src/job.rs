@@ -233,7 +233,7 @@ impl Job {
         self.0.communicator().has_refused_nccl()
     }
 
-    /// Waits until no GPU has work of ours, for at most a second more than `limit` seconds.
+    /// Waits until no GPU has work of ours, for about `limit` seconds at most, and finalizes NCCL.
     fn drain_gpus(&self, py: Python<'_>, limit: u64) {
         if let Ok(communicator) = communicator(&self.0) {
             py.detach(|| communicator.drain_gpus(Duration::from_secs(limit)));
@@ -255,16 +255,26 @@ impl Job {
         Ok(self.run_now(py, operation.take(name)?)?.map(Memory::of_tensor))
     }
 
-    /// Bad arguments raise here; other errors at `wait`.
+    /// Bad arguments raise here; other errors at `wait`. `is_awaited` promises that the caller waits
+    /// for the operation, or hands it over, before it gives a GPU other communication.
+    #[pyo3(signature = (operation, name, is_awaited=false))]
     fn start(
         &self,
         py: Python<'_>,
         operation: &Operation,
         name: Option<&str>,
+        is_awaited: bool,
     ) -> PyResult<Pending> {
-        let operation = self.prepare(py, operation.take(name)?)?;
-        let handle = py.detach(|| self.0.start(operation)).map_err(exception)?;
-        Ok(Pending::new(self.0.clone(), handle))
+        let (operation, own) = (self.prepare(py, operation.take(name)?)?, self.0.communicator());
+        py.detach(|| {
+            let handle = self.0.start(operation).map_err(exception)?;
+            if !is_awaited && let Err(interruption) = own.keep_order_checking(&handle, &mut Program)
+            {
+                own.abandon(handle);
+                return Err(interruption);
+            }
+            Ok(Pending::new(self.0.clone(), handle))
+        })
     }
 
     /// Takes the place of a call whose arguments were rejected, and tells the peers why.

@@ -100,6 +100,10 @@ impl View {
         Ok(self)
     }
 
+    pub fn weighted(terms: &[(Bound<'_, Self>, f64)]) -> PyResult<Vec<(Tensor, f64)>> {
+        terms.iter().map(|(view, weight)| Ok((Self::tensor(view)?, *weight))).collect()
+    }
+
     pub fn tensor(view: &Bound<'_, Self>) -> PyResult<Tensor> {
         let Self { spans, dtype, shape, layout, device, .. } = view.get();
         let device = device.as_ref().map(|device| device.get().index);

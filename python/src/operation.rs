@@ -98,6 +98,12 @@ impl Machines {
         self.0.is_homogeneous()
     }
 
+    /// The ranks of each machine.
+    #[getter]
+    fn members(&self) -> Vec<Vec<Rank>> {
+        (0..self.0.count()).map(|machine| self.0.members(machine).to_vec()).collect()
+    }
+
     /// A rank's machine, and the ranks of that machine.
     fn locate(&self, rank: Rank) -> Option<(usize, Vec<Rank>)> {
         let machine = (rank < self.0.ranks()).then(|| self.0.machine_of(rank))?;
@@ -169,6 +175,16 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn sharded_neighbor_allreduce(
+        views: Views<'_>,
+        weights: &Weights,
+        machines: &Machines,
+    ) -> PyResult<Self> {
+        let (weights, machines) = (weights.0.clone(), machines.0.clone());
+        Self::on_operands(views, |x| ops::sharded_neighbor_allreduce(x, weights, machines))
+    }
+
+    #[staticmethod]
     fn neighbor_allgather(
         view: &Bound<'_, View>,
         sources: Vec<Rank>,
@@ -220,6 +236,12 @@ impl Operation {
     #[staticmethod]
     fn copy(views: Views<'_>) -> PyResult<Self> {
         Self::on_operands(views, ops::copy)
+    }
+
+    #[staticmethod]
+    fn mix(terms: Vec<(Bound<'_, View>, f64)>, output: &Bound<'_, View>) -> PyResult<Self> {
+        let terms = View::weighted(&terms)?;
+        Self::on_tensor(output, |output| ops::mix(terms, output))
     }
 
     #[staticmethod]

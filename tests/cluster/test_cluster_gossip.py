@@ -1,5 +1,6 @@
 """The library across hosts: shared memory within each, and TCP or MPI between them."""
 
+import gpus
 import pytest
 from bfrun_harness import python
 
@@ -65,6 +66,30 @@ ON_THE_WIRE = """
             optimizer.step()
         after = sent(), bf.bytes_sent()
         rank or print(*((b - a) / 4 / 4_004_000 for a, b in zip(before, after)))
+"""
+# The same for GPU ranks, on the stand-ins. Their NCCL is no network, so the host's links carry all.
+BETWEEN_MACHINES = """
+    import gpus, psutil, torch
+    import bluefog.torch as bf
+    from bluefog.topology import base_k
+    bf.init()
+    model = torch.nn.Linear(1000, 1000)
+
+    def sent():
+        bf.barrier()
+        links = psutil.net_io_counters(pernic=True)
+        return sum(link.bytes_sent for name, link in links.items() if name != "lo")
+
+    with gpus.in_use(seed=rank):
+        for topology in None, base_k(8):
+            inner = torch.optim.SGD(model.parameters())
+            optimizer = bf.GossipOptimizer(inner, model, topology=topology)
+            counts = [sent()]
+            for _ in range(3):
+                optimizer.step()
+                optimizer.synchronize()
+                counts.append(sent())
+            rank or print(*((b - a) / 4_004_000 for a, b in zip(counts, counts[1:])))
 """
 WINDOWS = """
     import numpy as np
@@ -164,3 +189,16 @@ def test_an_exception_on_another_host_is_named_as_the_cause(run):
     code, _, err = run(["-H", "node1:2,node2", *python(3, program)])
     assert "ValueError: bad batch" in err
     assert (code, err.splitlines()[-1]) == (1, "error: rank 2 exited with code 1 (on node2)")
+
+
+def test_by_default_one_model_leaves_a_host_of_several_gpus(run, tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "BLUEFOG_OPS_ON_CPU": "1"}
+    arguments = ["-H", "node1:4,node2:4", *python(8, BETWEEN_MACHINES)]
+    status, output, errors = run(arguments, env=env | gpus.environment())
+    assert status == 0, errors
+    print(output)
+    hierarchical, flat = ([*map(float, line.split())] for line in output.splitlines())
+    # The tracker is another 13%, and the packets have headers.
+    assert all(1.13 < models < 1.22 for models in hierarchical)
+    assert max(flat) > 4 * 1.13
+    assert sum(flat) > 1.3 * sum(hierarchical)

@@ -322,6 +322,35 @@ def test_donors_are_spread_and_near():
 
 
 @pytest.mark.stand_ins
+def test_gpu_ranks_turn_hierarchical_when_a_second_machine_is_whole(tmp_path):
+    setup = """
+        import gpus
+        gpu = gpus.in_use(seed=bf.rank())
+        gpu.__enter__()
+        model = new_model()
+        optimizer = bf.GossipOptimizer(torch.optim.Adam(model.parameters(), 0.1), model)
+        options["scheduler"] = scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99)
+    """
+    body = """
+        routing = optimizer._stepper.gossip.routing
+        note("routing", size=bf.size(), is_hierarchical=routing.is_hierarchical)
+    """
+    env = gpus.environment() | {"BLUEFOG_NODES_PER_MACHINE": "2"}
+    with OpenJob(tmp_path, training(setup, body), env) as job:
+        launchers = job.open("-np 3 --min-np 1 --max-np 4"), job.join()
+        job.wait_for_members(0, 1, 2, 3)
+        job.signal(signal.SIGKILL, 1)
+        job.wait_for_members(0, 2, 3)
+        results = job.finish(*launchers)
+    assert [status for status, _ in results] == [0, 0], results
+    assert {(it["size"], it["is_hierarchical"]) for it in job.notes("routing")} == {
+        (3, False),
+        (4, True),
+    }
+    job.assert_trained_together(0, 2, 3)
+
+
+@pytest.mark.thorough
 def test_nccl_is_built_again_with_the_newcomer(tmp_path):
     setup = """
         import gpus, stand_in

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager
 from functools import cache
 
@@ -21,9 +22,13 @@ def stream(device=None):
     return stream(bf.rank()) if device is None else stand_in.Stream(device)
 
 
+#: Set it to say that the program has a NCCL communicator of its own.
+has_other_nccl = threading.Event()
+
+
 @cache
 def native_device(index):
-    return _native.Device(index, lambda: stream(index).handle)
+    return _native.Device(index, lambda: stream(index).handle, has_other_nccl.is_set)
 
 
 class Array:

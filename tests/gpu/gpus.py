@@ -52,9 +52,16 @@ def delay():
         torch.cuda._sleep(200_000_000)
 
 
+def posed_stream(index):
+    """The stream on which torch seems to work. Its waits block, since the host runs that work."""
+    return stand_in.eager_stream(index)
+
+
 @cache
 def _posed_gpu(index):
-    return _native.Device(index, lambda: stand_in.eager_stream(index))
+    from bluefog.torch._tensors.adapter import has_process_group
+
+    return _native.Device(index, lambda: posed_stream(index), has_process_group)
 
 
 def not_posing():
@@ -87,7 +94,8 @@ def watched(seed):
     stand_in.reset(seed)
     yield
     bf.barrier()
-    assert stand_in.violations() == []
+    violations = stand_in.violations()
+    assert not violations, violations
     assert stand_in.pending_injections() == 0
 
 

@@ -9,18 +9,19 @@ import ctypes
 import importlib
 import inspect
 import os
+import struct
 import subprocess
 import sys
 import tempfile
 import time
-from ctypes import byref, c_uint64
+from ctypes import byref, c_int, c_uint64
 from pathlib import Path
 
 import numpy as np
 import stand_in
 from stand_in import Buffer, Stream, violations
 
-PTX = Path(__file__).parents[2] / "core/cuda/src/mix.ptx"
+PTX = Path(__file__).parents[2] / "core/cuda/kernels/mix.ptx"
 NOT_READY, IN_PROGRESS = 600, 7
 UINT8, INT8 = 1, 0
 UNSET = -(2**31)
@@ -125,6 +126,52 @@ def is_poison(array):
 
 class UniqueId(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char * 128),)
+
+
+def new_id():
+    unique_id = UniqueId()
+    assert nccl.ncclGetUniqueId(byref(unique_id)) == 0
+    return unique_id
+
+
+def config(size=40, magic=0xCAFEBEEF, blocking=0, unset=UNSET):
+    return struct.pack("NIIiiiiP", size, magic, 21700, blocking, unset, unset, unset, 0)
+
+
+class Communicator:
+    def __init__(self, stream, rank=0, size=1, unique_id=None):
+        if unique_id is None:
+            unique_id = new_id()
+        handle = c_uint64()
+        code = nccl.ncclCommInitRankConfig(byref(handle), size, unique_id, rank, config())
+        assert code == IN_PROGRESS
+        self.handle, self.stream = handle.value, stream
+
+    def state(self):
+        state = c_int()
+        assert nccl.ncclCommGetAsyncError(self.handle, byref(state)) == 0
+        return state.value
+
+    def leave(self, state=IN_PROGRESS):
+        while (new := self.state()) == state:
+            time.sleep(0.001)
+        return new
+
+    def post(self, sends=(), receives=(), dtype=UINT8):
+        assert nccl.ncclGroupStart() == 0
+        for call, side in [(nccl.ncclSend, sends), (nccl.ncclRecv, receives)]:
+            for peer, buffer in side:
+                call(buffer.address, buffer.nbytes, dtype, peer, self.handle, self.stream.handle)
+        return nccl.ncclGroupEnd()
+
+    def launch(self, *arguments, **options):
+        """Returns an event behind the group."""
+        assert self.post(*arguments, **options) in (0, IN_PROGRESS)
+        assert self.leave() == 0
+        return record(self.stream.handle)
+
+    def abort(self):
+        assert nccl.ncclCommAbort(self.handle) == 0
 
 
 def main(module, name, rank, unique_id):

@@ -24,7 +24,7 @@ import numpy as np
 
 _ROOT = Path(__file__).resolve().parents[2]
 _SOURCES = Path(__file__).resolve().with_name("stand_ins")
-_KERNELS = _ROOT / "core/cuda/src/mix.cu"
+_KERNELS = _ROOT / "core/cuda/kernels"
 _DRIVER, _NCCL = "libcuda.so.1", "libnccl_stand_in.so"
 _COMPILER = "c++ -std=c++17 -O1 -ffp-contract=off -shared -fPIC -pthread -Wl,-Bsymbolic"
 
@@ -41,6 +41,7 @@ _CONTROLS = {
     "clear_injections": [None],
     "end_stall": [None],
     "go_silent": [None, c_bool],
+    "block_aborts": [None, c_int],
     "reset": [None, c_uint64],
     "allocate": [c_uint64, c_int, c_uint64],
     "create_stream": [c_uint64, c_int],
@@ -74,7 +75,7 @@ def _compile(part, output, headers, *libraries):
 
 @functools.cache
 def _build():
-    headers = [header("cuda.h"), header("nccl.h"), _KERNELS]
+    headers = [header("cuda.h"), header("nccl.h"), *sorted(_KERNELS.glob("*.cu*"))]
     digest = hashlib.sha256(_COMPILER.encode())
     for path in [*headers, *sorted(_SOURCES.glob("*/*"))]:
         digest.update(path.read_bytes())
@@ -90,8 +91,7 @@ def _build():
                 draft.mkdir()
                 _compile("driver", draft / _DRIVER, headers)
                 _compile("nccl", draft / _NCCL, headers, draft / _DRIVER)
-                # cudarc tries this name first, and must not find a real driver by it.
-                (draft / "libcuda.so").symlink_to(_DRIVER)
+                _compile("stub", draft / "libcuda.so", headers)
                 draft.rename(folder)
     return folder
 
@@ -139,8 +139,9 @@ def _checked(device):
 def counts():
     """The calls of each exported function since `reset`, and some totals.
 
-    Those are kernel_bytes_read, kernel_bytes_written, nccl_bytes_sent, bytes_up, bytes_down and
-    pageable_copies. device_bytes and pinned_bytes are what the driver's callers hold now.
+    Those are kernel_bytes_read, kernel_bytes_written, nccl_bytes_sent, bytes_up, bytes_down,
+    pageable_copies, and nccl_peers: the ranks that sends and receives have connected to.
+    device_bytes and pinned_bytes are what the driver's callers hold now.
     """
     pairs = map(str.split, _control("counts")().decode().splitlines())
     return +collections.Counter({name: int(count) for name, count in pairs})
@@ -186,6 +187,11 @@ def clear_injections():
 def go_silent(on=True):
     """Stops this process's NCCL from moving data, with no error. It still joins and connects."""
     _control("go_silent")(on)
+
+
+def block_aborts(when="after freeing the stream"):
+    """Keeps ncclCommAbort from returning, until this is called with None."""
+    _control("block_aborts")([None, "after freeing the stream", "at once"].index(when))
 
 
 def reset(seed):

@@ -1,18 +1,25 @@
 """What a step costs, as the stand-ins count it."""
 
+from unittest import mock
+
+import gpus
 import pytest
 import stand_in
 import torch
-from arrays import connect, counting, on_gpu
+from arrays import connect, counting, on_gpu, restart
 from bfrun_harness import wait_until
+from torch.overrides import TorchFunctionMode
 
 import bluefog.torch as bf
-from operands import ring_weights, samples
+from bluefog.topology import base_k, hierarchical
+from operands import TWO_PER_MACHINE, ring_weights, samples
 
 ALLOCATIONS = ("cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuMemFreeHost")
 CREATIONS = ("cuStreamCreate", "cuModuleLoadData", "ncclCommInitRankConfig")
 SYNCHRONISATIONS = ("cuCtxSynchronize", "cuStreamSynchronize", "cuEventSynchronize")
 STEPS, BUCKETS, BUCKET = 6, 3, 1 << 18
+#: What the pool takes at once for small blocks, such as plans.
+SLAB = 1 << 20
 
 
 def assert_warm(counts):
@@ -24,12 +31,12 @@ def assert_warm(counts):
 @pytest.mark.stand_ins
 @pytest.mark.ranks(2, thorough=(4,), env={"BLUEFOG_FUSION_THRESHOLD": BUCKET}, fresh=True)
 @pytest.mark.parametrize("algorithm", ["adapt_then_combine", "adapt_with_combine"])
-def test_a_step_is_one_group_and_one_kernel_for_each_bucket(algorithm):
+def test_a_bucket_is_one_message_for_each_edge_and_two_kernels(algorithm):
     layers = [torch.nn.Linear(128, 128, bias=False) for _ in range(4 * BUCKETS)]
     model, degree = torch.nn.Sequential(*layers), len(bf.in_neighbor_ranks())
     bf.set_topology(bf.ExponentialGraph(bf.size()))
     optimizer = bf.GossipOptimizer(
-        torch.optim.SGD(model.parameters(), 1e-4), model, algorithm=algorithm
+        torch.optim.SGD(model.parameters(), 1e-4), model, algorithm=algorithm, broadcast=False
     )
 
     def train():
@@ -41,18 +48,109 @@ def test_a_step_is_one_group_and_one_kernel_for_each_bucket(algorithm):
     train()
     with counting() as counts:
         train()
-    exchanges, size = STEPS * BUCKETS, BUCKETS * BUCKET
-    assert counts["ncclGroupEnd"] == counts["cuLaunchKernel"] == exchanges
+    exchanges = STEPS * BUCKETS
+    assert counts["ncclGroupEnd"] == counts["cuLaunchKernel"] / 2 == exchanges
+    assert counts["ncclSend"] == counts["ncclRecv"] == exchanges * degree
     assert counts["nccl_bytes_sent"] == exchanges * BUCKET * degree
-    assert counts["kernel_bytes_read"] == exchanges * BUCKET * (degree + 1)
-    assert counts["kernel_bytes_written"] == exchanges * BUCKET
-    # Nothing is packed or staged. Only each kernel's list of addresses is copied.
+    # One kernel packs the bucket for all destinations, and the other sums.
+    assert counts["kernel_bytes_read"] == exchanges * BUCKET * (1 + degree + 1)
+    assert counts["kernel_bytes_written"] == exchanges * BUCKET * 2
+    # Nothing is staged. Only each kernel's list of addresses is copied.
     assert counts["cuMemcpyDtoDAsync_v2"] == counts["bytes_down"] == 0
-    assert counts["bytes_up"] <= 256 * exchanges
+    assert counts["bytes_up"] <= 1024 * exchanges
     assert_warm(counts)
     held = stand_in.counts()
-    assert held["device_bytes"] <= degree * size + (64 << 10)
-    assert held["pinned_bytes"] <= 64 << 10
+    assert held["device_bytes"] <= (degree + 1) * BUCKET + SLAB
+    assert held["pinned_bytes"] <= SLAB
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(2)
+def test_hundreds_of_odd_tensors_are_one_message():
+    generator = torch.Generator().manual_seed(0)
+    x = [torch.randn(2, length, generator=generator) for length in range(1, 600)]
+    model = torch.nn.ParameterList(both[bf.rank()].clone() for both in x)
+    inner = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = bf.GossipOptimizer(inner, model, algorithm="adapt_then_combine", broadcast=False)
+    with counting() as counts:
+        optimizer.step()
+        optimizer.synchronize()
+    assert (counts["ncclSend"], counts["ncclRecv"], counts["cuMemcpyDtoDAsync_v2"]) == (1, 1, 0)
+    assert all(torch.equal(own, both.mean(0)) for own, both in zip(model, x, strict=True))
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(4, env={"BLUEFOG_FUSION_THRESHOLD": 4096}, fresh=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"algorithm": "adapt_then_combine"},
+        {"algorithm": "gradient_tracking"},
+        {"compression": "bfloat16"},
+        {"topology": "hierarchical"},
+    ],
+    ids=str,
+)
+def test_a_warm_step_returns_while_the_gpu_stands_still(options):
+    if "topology" in options:
+        restart(**TWO_PER_MACHINE)
+        options = {"topology": hierarchical(base_k(2))}
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(20)))
+    optimizer = bf.GossipOptimizer(torch.optim.SGD(model.parameters(), 0), model, **options)
+    # The host's arithmetic no longer waits for the exchanges, so it sees their buffers unwritten.
+    optimizer._stepper.inner.finite = None
+    held = stand_in.Stream(bf.rank())
+
+    def step(is_held):
+        with (
+            mock.patch.object(gpus, "posed_stream", return_value=held.handle),
+            counting() as counts,
+        ):
+            if is_held:
+                held.hold()
+            model(torch.ones(16)).sum().backward()
+            optimizer.step()
+        bf.barrier()
+        held.release()
+        optimizer.synchronize()
+        return counts
+
+    step(is_held=False)
+    step(is_held=False)
+    for _ in range(3):
+        counts = step(is_held=True)
+        assert counts["ncclGroupEnd"] > 5
+        assert counts["kernel_bytes_written"] == counts["nccl_bytes_sent"] == 0
+        assert_warm(counts)
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "options", [{"algorithm": "clipped_gossip"}, {"compression": "sign"}], ids=str
+)
+def test_how_often_a_step_reads_the_gpu_does_not_grow_with_the_tensors(options):
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("tolist", "item", "__float__", "__bool__")
+            return function(*args, **kwargs or {})
+
+    counts = []
+    for layers in (2, 20):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
+        inner = torch.optim.SGD(model.to(gpus.device()).parameters(), 0.01)
+        optimizer = bf.GossipOptimizer(inner, model, **options)
+        for _ in range(3):
+            model(torch.rand(4, device=gpus.device())).sum().backward()
+            with Reads() as reads:
+                optimizer.step()
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
 
 
 @pytest.mark.stand_ins
@@ -115,4 +213,4 @@ def test_tensors_of_many_sizes_share_one_block():
             for array in arrays:
                 bf.neighbor_allreduce_(array)
     assert_warm(counts)
-    assert stand_in.counts()["device_bytes"] < 1.2 * arrays[-1].nbytes
+    assert stand_in.counts()["device_bytes"] < 1.2 * arrays[-1].nbytes + SLAB

@@ -46,6 +46,24 @@ def test_a_call_that_nobody_waits_for_ends_before_cuda_does(tmp_path):
 
 
 @pytest.mark.stand_ins
+@pytest.mark.parametrize("is_late", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_nccl_is_finalized_unless_a_rank_works_on(tmp_path, is_late):
+    code = f"""
+        import atexit, stand_in
+        calls = "ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"
+        atexit.register(lambda: print(*map(stand_in.counts().get, calls), *stand_in.violations()))
+        atexit.register(lambda: open("has_left", "w").close())
+        from arrays import *
+        bf.init()
+        connect()
+        while {is_late} and rank == 0 and not os.path.exists("has_left"):
+            time.sleep(0.01)
+    """
+    said = "None None None" if is_late else "1 1 None"
+    assert run(tmp_path, code) == (0, [said] * 2, "")
+
+
+@pytest.mark.stand_ins
 def test_a_rank_that_exits_with_an_error_does_not_wait_for_a_call_that_nobody_answers(tmp_path):
     code = """
         from arrays import *

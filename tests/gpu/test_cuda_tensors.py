@@ -39,11 +39,7 @@ def test_the_gpu_rounds_as_the_cpu_does(dtype):
     values[bf.rank() : 12 : 3] = [np.inf, -0.0, 1e-40, np.nan]
     # The second starts at an odd element, so that the kernel cannot load 16 bytes at once.
     for tensor in (CUDA.tensor(values, dtype), CUDA.tensor(values, dtype)[1:]):
-        for call in (
-            lambda x: bf.neighbor_allreduce(x, **weights),
-            bf.neighbor_allreduce,
-            bf.allreduce,
-        ):
+        for call in (lambda x: bf.neighbor_allreduce(x, **weights), bf.neighbor_allreduce):
             found, expected = call(tensor).cpu(), on_the_cpu(call, tensor)
             torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -1,5 +1,7 @@
 """Optimizers, and the helpers for models, on CUDA parameters."""
 
+from contextlib import nullcontext, suppress
+
 import gpus
 import pytest
 import stand_in
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 import bluefog.torch as bf
+from bluefog.topology import base_k
 from operands import CUDA, TWO_PER_MACHINE, raises
 from training.jobs import RealJob, simulate
 from training.probes import Probe, mixed_once
@@ -90,3 +93,70 @@ def test_a_failure_on_the_gpu_leaves_the_own_parameters_and_the_ranks_in_step(al
     assert model.is_unmixed()
     bf.barrier()
     assert mixed_once(model, optimizer) == [0.5, 0.5]
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(2, 4, env=TWO_PER_MACHINE)
+def test_after_a_failure_on_the_gpu_the_corrections_add_up_to_zero_again():
+    model = torch.nn.Linear(70, 1, bias=False)
+    optimizer = bf.GossipOptimizer(torch.optim.SGD(model.parameters(), 0.01), model)
+    errors = 0
+    for step in range(10):
+        model.weight.grad = torch.linspace(0, 1 + bf.rank(), 70)[None]
+        if (step, bf.rank()) == (3, 0):
+            stand_in.inject("async", 6)
+        for action in optimizer.step, optimizer.synchronize:
+            try:
+                action()
+            except bf.DeviceError:
+                errors += 1
+        bf.barrier()
+        assert model.weight.isfinite().all()
+    assert 0 < errors <= 2
+    correction = optimizer._stepper.inner.drift._slabs[0].correction
+    assert correction.abs().max() > 0.1
+    assert bf.allreduce(correction).abs().max() < 1e-6
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(4, env=TWO_PER_MACHINE)
+def test_the_default_is_hierarchical_where_machines_have_several_gpus():
+    def row(**options):
+        model = Probe().to(gpus.device())
+        return mixed_once(model, model.wrapped(**options))
+
+    pair = [0.5 * (rank // 2 == bf.rank() // 2) for rank in range(4)]
+    assert row() == row(algorithm="adapt_with_combine") == [0.25] * 4
+    assert row(topology=base_k(4)) == row(compression="bfloat16") == pair
+    with gpus.not_posing():
+        model = Probe()
+        assert mixed_once(model, model.wrapped()) == pair
+    with nullcontext() if bf.rank() else gpus.not_posing():
+        model = Probe().to(gpus.device() if bf.rank() else "cpu")
+        assert mixed_once(model, model.wrapped()) == pair
+    bf.set_topology(bf.RingGraph(4))
+    assert sorted(row()) == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3])
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(4, env=TWO_PER_MACHINE)
+@pytest.mark.parametrize("group", range(3))
+def test_a_failure_in_any_part_of_hierarchical_gossip_leaves_averages(group):
+    model = torch.nn.ParameterList(torch.full([100], float(bf.rank())) for _ in range(3))
+    inner = torch.optim.SGD(model.parameters(), 0)
+    optimizer = bf.GossipOptimizer(inner, model, algorithm="adapt_then_combine", broadcast=False)
+    bf.allreduce(torch.ones(1))
+    bf.barrier()
+    if bf.rank() == 0:
+        stand_in.inject("async", 6, skip=group)
+    with suppress(bf.DeviceError):
+        optimizer.step()
+        optimizer.synchronize()
+        assert bf.rank() > 1
+    assert all(0 <= p.min() <= p.max() <= 3 for p in model)
+    bf.barrier()
+    optimizer.step()
+    optimizer.synchronize()
+    torch.testing.assert_close(model[1], bf.allreduce(model[1].detach()))

@@ -53,7 +53,7 @@ def compiler_errors(checks, definitions=""):
 
 def signatures(source):
     found = re.findall(r"^    (nccl\w+): fn\((.*)\) -> (.*),$", source, re.MULTILINE)
-    assert len(found) == 11
+    assert len(found) == 16
     for name, arguments, result in found:
         declared = f"{in_c(result)}({', '.join(map(in_c, arguments.split(', ')))})"
         yield f"std::is_same_v<plain<decltype({name})>, {declared}>"
@@ -82,12 +82,21 @@ def test_our_nccl_constants_and_layouts_are_the_headers():
         for name, pattern in {
             "ncclSuccess": r"const SUCCESS: c_int = (\d+)",
             "ncclInProgress": r"const IN_PROGRESS: c_int = (\d+)",
-            "ncclUint8": r"const UINT8: c_int = (\d+)",
+            "ncclSum": r"const SUM: c_int = (\d+)",
+            "ncclAvg": r"const AVERAGE: c_int = (\d+)",
             "sizeof(ncclUniqueId)": r"UniqueId\(\[u8; (\d+)\]\)",
             "Config(NCCL_CONFIG_INITIALIZER).magic": r"magic: (0x\w+)",
         }.items()
     ]
     assert compiler_errors(checks, ours) == ""
+
+
+def test_our_numbers_for_element_types_are_the_headers():
+    source = (SOURCES / "group.rs").read_text()
+    source = source.replace("=> UINT8", "=> " + re.search(r"UINT8: c_int = (\d+)", source)[1])
+    found = re.findall(r"^ +DType::(\w+).* => (\d+),", source, re.MULTILINE)
+    assert len(found) == 10
+    assert compiler_errors(f"nccl{name.capitalize()} == {number}" for name, number in found) == ""
 
 
 def test_each_driver_function_is_the_one_that_the_header_means_by_its_name():

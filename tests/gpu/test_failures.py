@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import stand_in
-from arrays import assert_close, connect, counting, on_gpu, restart, stream
+from arrays import assert_close, connect, counting, logging, on_gpu, restart, stream
 from bfrun_harness import wait_until
 
 import bluefog.numpy as bf
@@ -25,6 +25,14 @@ NCCL_CAUSES = {
     8: "a peer has stalled",
     99: "newer than bluefog knows",
 }
+#: Each operation, and the functions of NCCL that it calls beside those that all do.
+CALLS = {
+    "neighbor_allreduce": (bf.neighbor_allreduce, "ncclSend", "ncclRecv"),
+    "allreduce": (bf.allreduce, "ncclAllReduce"),
+    "allgather": (bf.allgather, "ncclAllGather"),
+    "broadcast": (lambda x: bf.broadcast(x, 0), "ncclBroadcast"),
+}
+COMMON_FUNCTIONS = "ncclGroupStart", "ncclCommGetAsyncError", "async"
 
 
 def attempt(call):
@@ -70,11 +78,12 @@ def test_each_code_names_all_that_is_needed_to_find_its_cause(code):
 
 
 @pytest.mark.ranks(2, thorough=(4,))
-@pytest.mark.parametrize("operation", [bf.neighbor_allreduce, bf.allreduce, bf.allgather])
 @pytest.mark.parametrize(
-    "function", ["ncclGroupStart", "ncclSend", "ncclRecv", "ncclCommGetAsyncError", "async"]
+    ("name", "function"),
+    [(name, function) for name in CALLS for function in (*CALLS[name][1:], *COMMON_FUNCTIONS)],
 )
-def test_any_nccl_call_may_fail(function, operation):
+def test_any_nccl_call_may_fail(name, function):
+    operation = CALLS[name][0]
     array = on_gpu(samples(20_000)[bf.rank()])
     connect()
     expected = np.asarray(operation(array))
@@ -234,3 +243,67 @@ def test_nothing_writes_a_tensor_once_its_call_has_been_abandoned():
     assert_recovered()
     if bf.rank() == 0:
         assert_close(array, np.full(30_000, 5))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("call", [bf.allreduce_, lambda x: bf.broadcast_(x, 1)])
+def test_a_collective_that_fails_in_place_leaves_its_input(call):
+    x = samples(20_000)
+    connect()
+    array = on_gpu(x[bf.rank()])
+    if bf.rank() == 1:
+        stand_in.inject("async", 6)
+    with raises(bf.DeviceError, "the GPU work of rank 1 failed"):
+        call(array)
+    assert_close(array, x[bf.rank()])
+    assert_recovered()
+
+
+@pytest.mark.ranks(3)
+def test_a_mismatch_in_a_collective_leaves_the_communicator_alone():
+    connect()
+    with counting() as counts:
+        with raises(bf.MismatchError):
+            bf.allreduce(on_gpu(np.ones(5 + (bf.rank() == 2))))
+        assert_recovered()
+    assert counts["ncclCommInitRankConfig"] == counts["ncclCommAbort"] == 0
+
+
+def fail_once():
+    """Both ranks have a kernel on the stream, which only an abort can end."""
+    bf.neighbor_allreduce(on_gpu([1.0]))
+    bf.barrier()
+    default_group().job.set_gpu_settings(None, [], 0.5)
+    stand_in.go_silent()
+    with raises(bf.DeviceError):
+        bf.neighbor_allreduce(on_gpu([1.0]))
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_the_ranks_go_on_although_an_abort_never_returns():
+    stand_in.block_aborts()
+    with logging() as lines:
+        fail_once()
+        stand_in.go_silent(False)
+        default_group().job.set_gpu_settings(None, [], 60)
+        assert_recovered()
+    assert sum("NCCL has yet to free its communicator" in line for line in lines) == 1
+    stand_in.block_aborts(None)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_calls_fail_rather_than_hang_while_an_abort_leaves_its_kernel_running():
+    stand_in.block_aborts("at once")
+    fail_once()
+    alone = {"self_weight": 1.0, "src_weights": {}, "dst_weights": [], "name": f"own{bf.rank()}"}
+    bf.set_skip_negotiate_stage(True)
+    with raises(bf.DeviceError, "ncclCommAbort has not stopped NCCL's kernel"):
+        bf.neighbor_allreduce(on_gpu([1.0]), **alone)
+    stand_in.block_aborts(None)
+    wait_until(
+        lambda: (
+            not isinstance(
+                attempt(lambda: bf.neighbor_allreduce(on_gpu([1.0]), **alone)), Exception
+            )
+        )
+    )

@@ -181,7 +181,8 @@ def test_the_real_kernel_runs():
 
     def launch(name, output, terms):
         nbytes, addresses = terms[0].nbytes, [term.address for term in terms]
-        words = struct.pack("4Q3d5Q", 0, 0, 2, 1, 1, 0.25, 0.75, 0, nbytes, output, *addresses)
+        head = struct.pack("5Q3d", 0, 2, 1, 16384, 0, 1, 0.25, 0.75)
+        words = head + struct.pack("6Q", 0, nbytes, output, output, *addresses)
         plan = filled(stream, np.frombuffer(words, np.uint8))
         arguments = (c_uint64 * 1)(ctypes.addressof(argument := c_uint64(plan.address)))
         function, blocks = make(cu.cuModuleGetFunction, module, name), -(-nbytes // 16384)
@@ -203,6 +204,12 @@ def test_the_real_kernel_runs():
         )
     launch(b"mix_f32", output.address + 4, terms)
     violated("cuLaunchKernel, when it ran", "out of bounds")
+
+
+@on_stand_ins()
+def test_libcuda_so_is_a_stub_as_where_a_toolkit_is_installed():
+    """So every other test shows that the product does not load that name."""
+    assert ctypes.CDLL("libcuda.so").cuInit(0) == 34
 
 
 @on_stand_ins()

@@ -2,10 +2,9 @@
 
 import os
 import signal
-import struct
 import threading
 import time
-from ctypes import byref, c_int, c_uint64
+from ctypes import byref, c_uint64
 
 import numpy as np
 import pytest
@@ -15,9 +14,9 @@ from raw_calls import (
     IN_PROGRESS,
     INT8,
     UINT8,
-    UNSET,
-    UniqueId,
+    Communicator,
     completes,
+    config,
     cu,
     enter,
     filled,
@@ -25,6 +24,7 @@ from raw_calls import (
     make,
     mark,
     nccl,
+    new_id,
     on_stand_ins,
     record,
     violated,
@@ -33,52 +33,6 @@ from raw_calls import (
 from stand_in import Buffer, Stream, counts
 
 pytestmark = pytest.mark.thorough
-
-
-def new_id():
-    unique_id = UniqueId()
-    assert nccl.ncclGetUniqueId(byref(unique_id)) == 0
-    return unique_id
-
-
-def config(size=40, magic=0xCAFEBEEF, blocking=0, unset=UNSET):
-    return struct.pack("NIIiiiiP", size, magic, 21700, blocking, unset, unset, unset, 0)
-
-
-class Communicator:
-    def __init__(self, stream, rank=0, size=1, unique_id=None):
-        if unique_id is None:
-            unique_id = new_id()
-        handle = c_uint64()
-        code = nccl.ncclCommInitRankConfig(byref(handle), size, unique_id, rank, config())
-        assert code == IN_PROGRESS
-        self.handle, self.stream = handle.value, stream
-
-    def state(self):
-        state = c_int()
-        assert nccl.ncclCommGetAsyncError(self.handle, byref(state)) == 0
-        return state.value
-
-    def leave(self, state=IN_PROGRESS):
-        while (new := self.state()) == state:
-            time.sleep(0.001)
-        return new
-
-    def post(self, sends=(), receives=(), dtype=UINT8):
-        assert nccl.ncclGroupStart() == 0
-        for call, side in [(nccl.ncclSend, sends), (nccl.ncclRecv, receives)]:
-            for peer, buffer in side:
-                call(buffer.address, buffer.nbytes, dtype, peer, self.handle, self.stream.handle)
-        return nccl.ncclGroupEnd()
-
-    def launch(self, *arguments, **options):
-        """Returns an event behind the group."""
-        assert self.post(*arguments, **options) in (0, IN_PROGRESS)
-        assert self.leave() == 0
-        return record(self.stream.handle)
-
-    def abort(self):
-        assert nccl.ncclCommAbort(self.handle) == 0
 
 
 def joined(rank=0, size=1, unique_id=None):
@@ -141,6 +95,15 @@ def test_misuse_of_a_communicator_is_refused():
     comm.stream = Stream(0)
     assert comm.post([(0, source)], [(0, target)]) == 5
     violated("another stream")
+
+
+@on_stand_ins()
+def test_a_group_of_too_many_transfers_is_refused():
+    comm = joined()
+    source, target = filled(comm.stream), Buffer(0, 64)
+    assert completes(comm.launch([(0, source)] * 127, [(0, target)] * 127))
+    assert comm.post([(0, source)] * 128, [(0, target)] * 128) == 5
+    violated("256 transfers")
 
 
 @on_stand_ins()

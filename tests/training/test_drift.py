@@ -283,9 +283,8 @@ def test_a_step_sends_little_more_than_the_model(dtype, most):
 def test_four_bits_keep_small_numbers_beside_large_ones(xp):
     blocks = xp.zeros((3000, 64), dtype=xp.float32)
     blocks[-1, :6] = xp.asarray([-49, 36.2, 1.1, 0.2, np.nan, np.inf])
-    silence, message = (four_bits.new_message(xp, blocks) for _ in range(2))
-    four_bits.encode(xp, xp.zeros_like(blocks), silence)
-    four_bits.encode(xp, blocks, message)
+    silence = four_bits.encode(xp, xp.zeros_like(blocks), slice(0, 3000))
+    message = four_bits.encode(xp, blocks, slice(0, 3000))
     four_bits.weigh_differences(xp, silence, [(message, 2)], blocks)
     assert blocks[-1, :6].tolist() == [-98, 72, 2, 0, 0, 0]
     assert not blocks[:-1].any()

@@ -2,6 +2,7 @@
 //! on to the NCCL connection.
 
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::Instant;
 
 use bluefog_engine::{DeviceBackend, Fault, Operation, RankContext};
@@ -12,11 +13,11 @@ use parking_lot::Mutex;
 use crate::call::CudaCall;
 use crate::connect::connect;
 use crate::connection::{Connection, GpuSettings, Stage, VIEW_SHIFT};
-use crate::driver::Context;
+use crate::driver::{Context, Reach};
 use crate::fallback::FallbackReason;
 use crate::launch_queue::LaunchQueue;
 use crate::pool::DevicePool;
-use crate::work::{Access, Gpu};
+use crate::work::{Access, Gpu, Work};
 use crate::worker::Worker;
 
 /// The GPUs of one rank.
@@ -51,6 +52,20 @@ impl Cuda {
         self.connection.stage() == Stage::Connecting
     }
 
+    /// Whether this rank has a communicator, and other ranks are in it.
+    pub fn is_connected(&self) -> bool {
+        self.connection.stage() == Stage::Ready && self.first_access.get().is_some()
+    }
+
+    /// Begins to finalize the communicator, as all its members must. Later calls go through the
+    /// host. The function that it returns tells whether that has ended.
+    pub fn close(&self) -> impl Fn() -> bool + use<> {
+        self.connection.advance(self.attempt(), Stage::Off);
+        let closing =
+            self.first_access.get().map(|it| it.fork().submit(Work::Close, Waker::noop()));
+        move || closing.as_ref().is_none_or(|closing| closing.poll().is_ready())
+    }
+
     /// Whether the operation would try NCCL. Each of its edges may still go through the host.
     pub fn would_use_nccl(&self, operation: &Operation) -> bool {
         !operation.streams().is_empty()
@@ -75,11 +90,19 @@ impl Cuda {
     ///
     /// It may load the driver and NCCL, which takes a while, so do not hold the engine meanwhile.
     pub fn prepare(&self, operation: &mut Operation) -> Option<Operation> {
-        let access = |&(device, stream): &(Device, Stream)| (device, self.access(device, stream));
-        let accesses = operation.streams().iter().map(access).collect();
-        let (connection, launches) = (self.connection.clone(), self.launches.clone());
-        let (fallback, attempt, id) = (self.fallback(operation), self.attempt(), OnceLock::new());
-        let call = CudaCall { accesses, fallback, attempt, connection, launches, id };
+        let is_ordered = operation.is_ordered() && self.would_use_nccl(operation);
+        let access = |&(device, stream): &_| (device, self.access(device, stream, is_ordered));
+        let call = CudaCall {
+            accesses: operation.streams().iter().map(access).collect(),
+            fallback: self.fallback(operation),
+            ordered_stream: operation.streams().first().filter(|_| is_ordered).map(|it| it.1),
+            attempt: self.attempt(),
+            connection: self.connection.clone(),
+            launches: self.launches.clone(),
+            id: OnceLock::new(),
+            has_promised: false.into(),
+            ahead: Arc::default(),
+        };
         let has_peers = || self.connection.context.membership().view().members().nth(1).is_some();
         let access = call.nccl_access().filter(|_| has_peers()).cloned();
         operation.attach(Box::new(call));
@@ -101,7 +124,12 @@ impl Cuda {
     }
 
     /// For an operation that follows all that the program has put on `stream` so far.
-    fn access(&self, device: Device, stream: Stream) -> Result<Arc<Access>, Fault> {
+    fn access(
+        &self,
+        device: Device,
+        stream: Stream,
+        is_ordered: bool,
+    ) -> Result<Arc<Access>, Fault> {
         let blame = |reason| self.connection.fault(reason);
         let gpu = self.open(device).map_err(blame)?;
         let current = gpu.context.enter().map_err(blame)?;
@@ -109,8 +137,9 @@ impl Cuda {
             let reason = "a CUDA graph cannot capture this call; make it outside the graph".into();
             return Err(Fault::Rejected { rank: self.connection.context.rank, reason });
         }
-        let ready = gpu.pool.mark(&current, stream).map_err(blame)?;
-        Ok(Access::new(gpu, ready))
+        let reach = if is_ordered { Reach::Device(stream) } else { Reach::Stream(stream) };
+        let ready = gpu.pool.mark(&current, reach).map_err(blame)?;
+        Ok(Access::new(gpu, ready, is_ordered))
     }
 }
 
@@ -121,8 +150,7 @@ impl DeviceBackend for Cuda {
             && !launches.is_empty()
         {
             let now = Instant::now();
-            self.connection.check_deadlines(now);
-            launches.check_deadlines(now);
+            launches.check_deadlines(now, self.connection.check_deadlines(now));
         }
         self.connection.take_unannounced()
     }

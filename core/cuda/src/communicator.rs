@@ -1,31 +1,42 @@
 //! The NCCL communicator, as a GPU's worker thread uses it: it builds it, launches groups on it,
-//! watches it for errors, and aborts it.
+//! watches it for errors, and ends it.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::task::Poll;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bluefog_engine::{Fault, Rank};
 use bluefog_tensor::Stream;
 
 use crate::connection::Connection;
-use crate::driver::{Current, Result};
-use crate::nccl::{Communicator, Nccl, NcclGroup, UniqueId};
+use crate::driver::{Context, Current, Result};
+use crate::group::NcclGroup;
+use crate::nccl::{Communicator, Nccl, UniqueId};
 use crate::work::Work;
 
 /// An abort can let a peer's receive end with arbitrary bytes. So it waits this long, in which the
 /// peers hear of the failure and stop trusting what is unfinished.
 const NOTICE: Duration = Duration::from_millis(200);
+/// The longest wait for an abort, unless the timeout is shorter.
+const ABORT: Duration = Duration::from_secs(10);
 
 /// Pending means that the call must be made again.
 pub(crate) type Issued = Poll<std::result::Result<(), Fault>>;
 
+/// The thread that is ending the last communicator. That can block for ever.
+struct Ending {
+    thread: JoinHandle<()>,
+    since: Instant,
+    limit: Duration,
+}
+
 pub(crate) struct CommunicatorState {
     connection: Arc<Connection>,
+    context: Arc<Context>,
     /// With the attempt that it belongs to.
     comm: Option<(u64, Communicator)>,
-    /// Whether NCCL is still carrying out the last call.
     is_calling: bool,
     /// The groups on the stream.
     running: usize,
@@ -33,12 +44,26 @@ pub(crate) struct CommunicatorState {
     last_news: Instant,
     /// Set while a communicator that has failed waits for its abort.
     abort_at: Option<Instant>,
+    ending: Option<Ending>,
+    /// Set once its limit has passed with groups on the stream, and until the thread returns.
+    stuck: Option<Fault>,
 }
 
 impl CommunicatorState {
-    pub fn new(connection: Arc<Connection>) -> Self {
+    pub fn new(connection: Arc<Connection>, context: Arc<Context>) -> Self {
+        let (comm, is_calling, running, abort_at, ending, stuck) = Default::default();
         let last_news = Instant::now();
-        Self { connection, comm: None, is_calling: false, running: 0, last_news, abort_at: None }
+        Self { connection, context, comm, is_calling, running, last_news, abort_at, ending, stuck }
+    }
+
+    /// Whether NCCL is still carrying out the last call.
+    pub fn is_calling(&self) -> bool {
+        self.is_calling
+    }
+
+    /// Why nothing on the main stream can be expected to end, if that is so.
+    pub fn stuck(&self) -> Option<&Fault> {
+        self.stuck.as_ref()
     }
 
     fn is_failing(&self) -> bool {
@@ -47,7 +72,7 @@ impl CommunicatorState {
 
     /// Whether a NCCL kernel may be on the device.
     pub fn may_be_running(&self) -> bool {
-        self.running > 0 || self.has_failed()
+        self.running > 0 || self.has_failed() || self.ending.is_some()
     }
 
     /// Whether it has a communicator whose attempt has ended.
@@ -74,6 +99,7 @@ impl CommunicatorState {
 
     /// Looks for errors, and aborts when it is time. Returns the fault while an abort is due.
     pub fn watch(&mut self) -> Option<Fault> {
+        self.watch_ending();
         let (attempt, comm) = self.comm.as_ref()?;
         if (self.running > 0 || self.is_calling)
             && !self.is_failing()
@@ -85,9 +111,47 @@ impl CommunicatorState {
         match self.abort_at {
             None => self.abort_at = Some(Instant::now() + NOTICE),
             Some(time) if Instant::now() < time => {}
-            Some(_) => (self.comm, self.abort_at, self.is_calling) = (None, None, false),
+            Some(_) => self.end(drop),
         }
         Some(fault)
+    }
+
+    /// Gives the communicator to a thread of its own, since ending it may block.
+    fn end(&mut self, how: impl FnOnce(Communicator) + Send + 'static) {
+        (self.abort_at, self.is_calling) = (None, false);
+        let (Some((_, comm)), context) = (self.comm.take(), self.context.clone()) else { return };
+        let body = move || {
+            let _current = context.enter();
+            how(comm);
+        };
+        // Without a thread the closure is dropped here, and the communicator aborted with it.
+        let thread = thread::Builder::new().name("bluefog-nccl-end".into()).spawn(body).ok();
+        let limit = self.connection.settings().timeout.map_or(ABORT, |limit| limit.min(ABORT));
+        self.ending = thread.map(|thread| Ending { thread, since: Instant::now(), limit });
+    }
+
+    fn watch_ending(&mut self) {
+        let Some(Ending { thread, since, limit }) = &self.ending else { return };
+        if thread.is_finished() {
+            (self.ending, self.stuck) = (None, None);
+        } else if since.elapsed() < *limit || self.stuck.is_some() {
+        } else if self.running > 0 {
+            let reason = "ncclCommAbort has not stopped NCCL's kernel. Likely cause: the driver or \
+                          the GPU hangs; see nvidia-smi and dmesg, and start the process again";
+            self.stuck = Some(self.connection.fault(reason.into()));
+        } else {
+            let rank = self.connection.context.rank;
+            tracing::warn!("rank {rank} goes on, although NCCL has yet to free its communicator");
+            self.ending = None;
+        }
+    }
+
+    /// Finalizes the communicator once its groups have ended. One that has failed is aborted.
+    pub fn close(&mut self) -> Poll<()> {
+        if !self.may_be_running() {
+            self.end(|comm| comm.close().unwrap_or_else(|reason| tracing::warn!("{reason}")));
+        }
+        if self.may_be_running() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     fn check_deadline(&self) -> Result<()> {
@@ -104,7 +168,10 @@ impl CommunicatorState {
     fn call(&mut self, attempt: u64, make: impl FnOnce(&mut Self) -> Result<()>) -> Issued {
         // A communicator that has failed goes first, and with it any call in progress.
         let is_current = self.connection.check(attempt);
-        if self.has_failed() {
+        // Such a call may have left a kernel on the stream. If the abort drags on, the call fails
+        // sooner, so that by the limit we know whether the stream has passed that kernel.
+        let holds_up = |it: &Ending| is_current.is_ok() || it.since.elapsed() < it.limit / 2;
+        if self.has_failed() || self.ending.as_ref().is_some_and(holds_up) {
             return Poll::Pending;
         }
         is_current?;

@@ -1,7 +1,6 @@
 //! How the ranks decide on NCCL, and build its communicator. It runs in the background, from each
 //! rank's first call that could use NCCL.
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
@@ -17,7 +16,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::call::CudaCall;
 use crate::connection::{Stage, view_of};
-use crate::nccl::{NcclGroup, UniqueId, dotted};
+use crate::group::NcclGroup;
+use crate::nccl::{UniqueId, dotted};
 use crate::work::{Access, Work};
 
 /// What each rank tells all others, so that all decide alike.
@@ -124,11 +124,11 @@ pub(crate) fn connect(access: &Access) -> Option<Operation> {
 /// uses NCCL there, so this is how a single GPU can show that NCCL works.
 pub fn echo_by_nccl(operands: Operands) -> Operation {
     let (input, output) = into_tensors(operands);
-    Operation::new(Signature::new(Kind::Copy, Some(&input)), |call| async move {
-        let device = input.device().filter(|_| call.size() == 1);
+    let is_plain = !input.region().is_scattered() && !output.region().is_scattered();
+    Operation::new(Signature::new(Kind::Copy, Some(&input)), move |call| async move {
+        let device = input.device().filter(|_| call.size() == 1 && is_plain);
         let device = device.ok_or_else(|| call.reject("this needs one rank, and a CUDA tensor"))?;
-        let own = (call.device(device)? as &dyn Any).downcast_ref::<CudaCall>();
-        let access = own.expect("the backend is this crate's").access(device);
+        let access = CudaCall::access_of(&call, device)?;
         let connection = &access.gpu.connection;
         connection.library().clone().map_err(|reason| connection.fault(reason))?;
         if let Some(attempt) = connection.begin(device) {
@@ -138,8 +138,9 @@ pub fn echo_by_nccl(operands: Operands) -> Operation {
         }
         let (sends, receives) =
             (vec![(0, input.into_region())], vec![(0, output.region().share())]);
-        let (attempt, group) = (connection.attempt(), NcclGroup { sends, receives });
-        access.run(Work::Group { attempt, group }).await?;
+        for group in NcclGroup::split(0, 1, sends, receives) {
+            access.run(Work::Group { attempt: connection.attempt(), group }).await?;
+        }
         Ok(Some(output))
     })
     .one_sided()

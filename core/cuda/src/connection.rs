@@ -50,7 +50,7 @@ pub(crate) enum Stage {
     Gathering(Instant),
     Connecting,
     Ready,
-    /// The ranks have decided against NCCL, until a newcomer is admitted.
+    /// The ranks have decided against NCCL, until a newcomer is admitted. Or the process is ending.
     Off,
 }
 
@@ -182,12 +182,13 @@ impl Connection {
         Poll::Ready(Ok(false))
     }
 
-    /// Wakes the calls that have waited long enough for all ranks.
-    pub fn check_deadlines(&self, now: Instant) {
+    /// Wakes the calls that have waited long enough for all ranks. Returns whether any still waits.
+    pub fn check_deadlines(&self, now: Instant) -> bool {
         let mut state = self.state.lock();
         if matches!(state.stage, Stage::Gathering(since) if now > since + GATHERING) {
             state.waiters.drain(..).for_each(Waker::wake);
         }
+        !state.waiters.is_empty()
     }
 
     /// Ends the attempt, here and soon on all ranks.

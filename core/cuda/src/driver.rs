@@ -1,71 +1,35 @@
-//! The CUDA driver, through cudarc. Nothing here waits for the device, and nothing panics.
+//! What we ask of the CUDA driver. Nothing here waits for the device, and nothing panics.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bluefog_tensor::{Device, Region, Stream};
 use cudarc::driver::sys;
 
+use crate::libcuda::{Failure, driver, explain};
+
 /// The error names the call that failed, and a likely cause.
 pub(crate) type Result<T> = std::result::Result<T, String>;
+
+const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
+const NOT_SUPPORTED: u32 = sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as u32;
+
+/// The work that an event follows, or that waits for one.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Stream(Stream),
+    /// That of all streams. A driver older than CUDA 12.5 cannot do this, and takes only this one.
+    Device(Stream),
+}
 
 /// Where memory that a GPU can reach lies.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Space {
     Device,
     Pinned,
-}
-
-/// Calls a function of the driver. cudarc would panic if it were missing.
-macro_rules! driver {
-    ($function:ident($($argument:expr),*)) => {{
-        static IS_PRESENT: OnceLock<bool> = OnceLock::new();
-        let name = stringify!($function);
-        match IS_PRESENT.get_or_init(|| sys::culib().get::<*const c_void>(name.as_bytes()).is_ok()) {
-            true => sys::$function($($argument),*).result().map_err(|error| (name, Some(error.0))),
-            false => Err((name, None)),
-        }
-    }};
-}
-
-/// A function, and its error unless it is missing.
-type Failure = (&'static str, Option<sys::CUresult>);
-
-fn explain((function, code): Failure) -> String {
-    let Some(code) = code else {
-        return format!("the NVIDIA driver has no {function}. Likely cause: it predates CUDA 12");
-    };
-    let mut text: *const c_char = std::ptr::null();
-    // SAFETY: a function has returned, so the library is there. The text is static.
-    let text = unsafe {
-        let found = driver!(cuGetErrorString(code, &mut text)).is_ok() && !text.is_null();
-        if found { CStr::from_ptr(text) } else { c"unknown error" }
-    };
-    let (code, text) = (code as u32, text.to_string_lossy());
-    format!("{function} returned {code} ({text}). Likely cause: {}", likely_cause(code))
-}
-
-fn likely_cause(code: u32) -> &'static str {
-    match code {
-        2 => {
-            "memory is full; leave room for a copy of what is in flight from each neighbour, \
-             or call torch.cuda.empty_cache()"
-        }
-        3 | 4 => "the process is a forked child, or is exiting",
-        34 => "LD_LIBRARY_PATH leads to a CUDA toolkit's stub of libcuda",
-        100 | 101 => "CUDA_VISIBLE_DEVICES hides this device",
-        209 | 218 | 222 => "the GPU is older than Pascal, or its driver older than CUDA 12",
-        221 | 223 => "the driver's PTX compiler is missing, or off by CUDA_DISABLE_JIT",
-        214 | 700 | 710 | 714..=719 => {
-            "an earlier kernel of this process has crashed, after which CUDA needs a new process; \
-             CUDA_LAUNCH_BLOCKING=1 finds it"
-        }
-        35 | 802..=804 => "the driver's library and its kernel module do not match",
-        _ => "the driver or the GPU has failed; see nvidia-smi and dmesg",
-    }
 }
 
 /// A device's primary context, which torch uses too.
@@ -84,13 +48,8 @@ impl Context {
     pub fn retain(device: Device) -> Result<Arc<Self>> {
         let (mut handle, mut raw, mut uuid) = (0, null_mut(), sys::CUuuid { bytes: [0; 16] });
         let mut bus = [0u8; 16];
-        // SAFETY: the driver's initialisers ask nothing of us, and the pointers are to locals.
+        // SAFETY: the pointers are to locals.
         unsafe {
-            if !sys::is_culib_present() {
-                return Err("libcuda.so.1 cannot be loaded. Likely cause: this host or container \
-                            has no NVIDIA driver"
-                    .into());
-            }
             driver!(cuInit(0))
                 .and_then(|()| driver!(cuDeviceGet(&mut handle, device as i32)))
                 .and_then(|()| driver!(cuDeviceGetUuid_v2(&mut uuid, handle)))
@@ -174,6 +133,21 @@ impl Allocation {
     }
 }
 
+impl Reach {
+    fn apply(
+        self,
+        to_device: impl FnOnce() -> std::result::Result<(), Failure>,
+        to_stream: impl FnOnce(sys::CUstream) -> std::result::Result<(), Failure>,
+    ) -> Result<()> {
+        let (Self::Stream(stream) | Self::Device(stream)) = self;
+        match matches!(self, Self::Device(_)).then(to_device) {
+            None | Some(Err((_, None | Some(NOT_SUPPORTED)))) => to_stream(stream.as_ptr().cast()),
+            Some(result) => result,
+        }
+        .map_err(explain)
+    }
+}
+
 impl Current {
     fn create<T>(
         &self,
@@ -244,22 +218,33 @@ impl Current {
         Ok(Function(raw as usize))
     }
 
-    pub fn record(&self, event: &Event, stream: Stream) -> Result<()> {
-        // SAFETY: both handles are valid.
-        unsafe { driver!(cuEventRecord(event.0.raw as _, stream.as_ptr().cast())) }.map_err(explain)
+    pub fn record(&self, event: &Event, reach: Reach) -> Result<()> {
+        let (context, event) = (self.0.raw as _, event.0.raw as _);
+        // SAFETY: all handles are valid.
+        unsafe {
+            reach.apply(
+                || driver!(cuCtxRecordEvent(context, event)),
+                |stream| driver!(cuEventRecord(event, stream)),
+            )
+        }
     }
 
-    /// Later work on `stream` waits for the event's latest record.
-    pub fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
-        // SAFETY: both handles are valid.
-        unsafe { driver!(cuStreamWaitEvent(stream.as_ptr().cast(), event.0.raw as _, 0)) }
-            .map_err(explain)
+    /// Later work waits for the event's latest record.
+    pub fn wait(&self, reach: Reach, event: &Event) -> Result<()> {
+        let (context, event) = (self.0.raw as _, event.0.raw as _);
+        // SAFETY: all handles are valid.
+        unsafe {
+            reach.apply(
+                || driver!(cuCtxWaitEvent(context, event)),
+                |stream| driver!(cuStreamWaitEvent(stream, event, 0)),
+            )
+        }
     }
 
     pub fn is_complete(&self, event: &Event) -> Result<bool> {
         // SAFETY: the handle is valid.
         match unsafe { driver!(cuEventQuery(event.0.raw as _)) } {
-            Err((_, Some(sys::CUresult::CUDA_ERROR_NOT_READY))) => Ok(false),
+            Err((_, Some(NOT_READY))) => Ok(false),
             answer => answer.map(|()| true).map_err(explain),
         }
     }

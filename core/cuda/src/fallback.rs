@@ -12,7 +12,6 @@ pub(crate) enum FallbackReason {
     PeerOnHost,
     PeerStages,
     Order,
-    Layout,
     LatePeer,
 }
 
@@ -27,7 +26,6 @@ impl FallbackReason {
             Self::PeerOnHost => "a peer's tensor is on the CPU",
             Self::PeerStages => "a peer does so",
             Self::Order => "a peer has started other calls, or in another order",
-            Self::Layout => "a peer's tensor is cut into other pieces",
             Self::LatePeer => "one peer was so late that it held up the others",
         };
         let line = format!("rank {rank} sends CUDA tensors through host memory where {reason}");

@@ -4,7 +4,8 @@
 //! follow one order, and the earliest unfinished group can always finish. One deadlock remains:
 //! rank A delays a launch until C makes its call, B waits for that launch, and C waits for
 //! B. So when a launch has been put off for too long, the calls up to it become
-//! *overdue*: they take back the offers that no peer has seen, and offer no more.
+//! *overdue*: they take back the offers that no peer has seen, and offer no more. The same goes for
+//! a call whose launch the program itself waits for, since a peer may be waiting for the program.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,7 +26,9 @@ struct Entry {
     /// Whether its current step has made offers, and not launched yet.
     has_offers: bool,
     is_overdue: bool,
-    /// Since when a peer has counted on that launch.
+    /// Whether the program waits for all its launches.
+    is_urgent: bool,
+    /// Since when a peer, or the program, has counted on that launch.
     owed_since: Option<Instant>,
 }
 
@@ -47,8 +50,9 @@ impl LaunchQueue {
     }
 
     pub fn enter(&mut self, id: u64, history: u64, access: Arc<Access>, waker: Waker) {
-        let (has_offers, is_overdue, owed_since) = Default::default();
-        let entry = Entry { id, history, access, waker, has_offers, is_overdue, owed_since };
+        let (has_offers, is_overdue, is_urgent, owed_since) = Default::default();
+        let entry =
+            Entry { id, history, access, waker, has_offers, is_overdue, is_urgent, owed_since };
         self.queue.push_back(entry);
     }
 
@@ -72,7 +76,7 @@ impl LaunchQueue {
     pub fn begin_step(&mut self, id: u64) -> Option<u64> {
         let entry = self.get(id)?;
         entry.has_offers = true;
-        Some(entry.history)
+        Some(entry.history.max(1))
     }
 
     /// A peer has matched an offer of the call.
@@ -80,6 +84,11 @@ impl LaunchQueue {
         if let Some(entry) = self.get(id) {
             entry.owed_since.get_or_insert_with(Instant::now);
         }
+    }
+
+    /// The program waits for the call to leave the queue. Returns whether it has.
+    pub fn urge(&mut self, id: u64) -> bool {
+        self.get(id).map(|entry| entry.is_urgent = true).is_none()
     }
 
     /// The step has launched all that it is going to.
@@ -101,10 +110,11 @@ impl LaunchQueue {
     }
 
     /// Marks as overdue all calls up to the last one that is late. Time spent waiting for their
-    /// work on the GPU does not count, since that always ends.
-    pub fn check_deadlines(&mut self, now: Instant) {
-        let (mut is_working, mut overdue) = (false, None);
+    /// work on the GPU does not count, since that always ends. Nor does time spent connecting.
+    pub fn check_deadlines(&mut self, now: Instant, is_connecting: bool) {
+        let (mut is_working, mut overdue) = (is_connecting, None);
         for entry in &mut self.queue {
+            entry.owed_since = entry.owed_since.or(entry.is_urgent.then_some(now));
             is_working |= entry.access.is_working();
             match &mut entry.owed_since {
                 Some(since) if is_working => *since = now,

@@ -5,23 +5,26 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fmt;
 use std::mem::MaybeUninit;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::{fmt, iter};
+use std::time::Duration;
 
-use bluefog_membership::Rank;
+use bluefog_engine::{Collective, Rank};
 use bluefog_tensor::{Region, Stream};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::driver::{Current, Result};
+use crate::group::{NcclGroup, UINT8, data_type};
 
 const NAME: &str = "libnccl.so.2";
 const OLDEST: c_int = 21800;
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
-const UINT8: c_int = 1;
+const SUM: c_int = 0;
+const AVERAGE: c_int = 4;
 
 /// What the ranks of one communicator share, to find one another.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -82,10 +85,15 @@ functions! {
     ncclCommInitRankConfig: fn(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> c_int,
     ncclCommGetAsyncError: fn(Comm, *mut c_int) -> c_int,
     ncclCommAbort: fn(Comm) -> c_int,
+    ncclCommFinalize: fn(Comm) -> c_int,
+    ncclCommDestroy: fn(Comm) -> c_int,
     ncclGroupStart: fn() -> c_int,
     ncclGroupEnd: fn() -> c_int,
     ncclSend: fn(*const c_void, usize, c_int, c_int, Comm, *mut c_void) -> c_int,
     ncclRecv: fn(*mut c_void, usize, c_int, c_int, Comm, *mut c_void) -> c_int,
+    ncclAllReduce: fn(*const c_void, *mut c_void, usize, c_int, c_int, Comm, *mut c_void) -> c_int,
+    ncclBroadcast: fn(*const c_void, *mut c_void, usize, c_int, c_int, Comm, *mut c_void) -> c_int,
+    ncclAllGather: fn(*const c_void, *mut c_void, usize, c_int, Comm, *mut c_void) -> c_int,
     ncclGetErrorString: fn(c_int) -> *const c_char,
     ncclGetLastError: fn(Comm) -> *const c_char,
 }
@@ -192,14 +200,7 @@ impl Nccl {
     }
 }
 
-/// The sends and receives of one group. A peer's are matched in order, one for each run of bytes.
-#[derive(Default)]
-pub(crate) struct NcclGroup {
-    pub sends: Vec<(Rank, Region)>,
-    pub receives: Vec<(Rank, Region)>,
-}
-
-/// A nonblocking communicator, which one thread uses. Dropping it aborts it.
+/// A nonblocking communicator. Dropping it aborts it, which may block.
 pub(crate) struct Communicator {
     nccl: Arc<Nccl>,
     raw: Comm,
@@ -208,6 +209,9 @@ pub(crate) struct Communicator {
     /// The call whose errors may still come.
     last_call: &'static str,
 }
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time, and this is not `Sync`.
+unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// Begins to connect. Like `post`, it has ended only once `is_ready` says so.
@@ -232,12 +236,6 @@ impl Communicator {
         self.members.partition_point(|&member| member < rank) as c_int
     }
 
-    /// The peer and the bytes of each transfer.
-    fn runs(&self, side: &[(Rank, Region)]) -> impl Iterator<Item = (c_int, (*mut u8, usize))> {
-        side.iter()
-            .flat_map(|(peer, region)| iter::repeat(self.number_of(*peer)).zip(region.runs()))
-    }
-
     /// Whether the last call has ended, so that its work is on the stream and another may follow.
     pub fn is_ready(&self) -> Result<bool> {
         let mut state = SUCCESS;
@@ -251,23 +249,82 @@ impl Communicator {
     /// The regions must live until the stream has run the group, or the communicator is dropped.
     pub unsafe fn post(&mut self, _: &Current, group: &NcclGroup, stream: Stream) -> Result<()> {
         self.last_call = "ncclGroupEnd";
-        let (nccl, comm, stream) = (&self.nccl, self.raw, stream.as_ptr());
-        let Functions { ncclGroupStart, ncclGroupEnd, ncclSend, ncclRecv, .. } = nccl.functions;
-        // SAFETY: each run is valid for as long as the caller has promised.
+        let (nccl, functions) = (&self.nccl, &self.nccl.functions);
+        // SAFETY: the caller's promise.
         unsafe {
-            nccl.check("ncclGroupStart", ncclGroupStart())?;
-            let posted = (|| {
-                for (peer, (to, len)) in self.runs(&group.receives) {
-                    nccl.check("ncclRecv", ncclRecv(to.cast(), len, UINT8, peer, comm, stream))?;
-                }
-                for (peer, (from, len)) in self.runs(&group.sends) {
-                    nccl.check("ncclSend", ncclSend(from.cast(), len, UINT8, peer, comm, stream))?;
-                }
-                Ok(true)
-            })();
+            nccl.check("ncclGroupStart", (functions.ncclGroupStart)())?;
+            let posted = self.fill_group(group, stream.as_ptr());
             // A group is closed even after an error, or it would swallow all later calls.
-            posted.and(nccl.check(self.last_call, ncclGroupEnd())).map(drop)
+            posted.and(nccl.check(self.last_call, (functions.ncclGroupEnd)()).map(drop))
         }
+    }
+
+    /// # Safety
+    /// As for `post`.
+    unsafe fn fill_group(&self, group: &NcclGroup, stream: *mut c_void) -> Result<()> {
+        let (nccl, functions, comm) = (&self.nccl, &self.nccl.functions, self.raw);
+        let address = |region: &Region| {
+            assert!(!region.is_scattered(), "NCCL takes only adjoining bytes");
+            region.run_at(0).0.cast::<c_void>()
+        };
+        let (collective, input, output) = match group {
+            NcclGroup::Collective { collective, input, output } => (collective, input, output),
+            NcclGroup::Transfers { sends, receives } => {
+                for (peer, to) in receives {
+                    let (peer, len) = (self.number_of(*peer), to.len());
+                    // SAFETY: the region is valid for as long as the caller has promised.
+                    let code = unsafe {
+                        (functions.ncclRecv)(address(to), len, UINT8, peer, comm, stream)
+                    };
+                    nccl.check("ncclRecv", code)?;
+                }
+                for (peer, from) in sends {
+                    let (peer, len) = (self.number_of(*peer), from.len());
+                    // SAFETY: the same.
+                    let code = unsafe {
+                        (functions.ncclSend)(address(from), len, UINT8, peer, comm, stream)
+                    };
+                    nccl.check("ncclSend", code)?;
+                }
+                return Ok(());
+            }
+        };
+        let (from, to, len) = (address(input), address(output), input.len());
+        let Functions { ncclAllReduce, ncclBroadcast, ncclAllGather, .. } = functions;
+        // SAFETY: the same, and the output has room for what the collective makes of the input.
+        let (name, code) = unsafe {
+            match *collective {
+                Collective::Allreduce { dtype, average } => {
+                    let kind = data_type(dtype).expect("only such sums are offered");
+                    let (count, op) =
+                        (len / dtype.alignment(), if average { AVERAGE } else { SUM });
+                    ("ncclAllReduce", ncclAllReduce(from, to, count, kind, op, comm, stream))
+                }
+                Collective::Broadcast { root } => {
+                    let root = self.number_of(root);
+                    ("ncclBroadcast", ncclBroadcast(from, to, len, UINT8, root, comm, stream))
+                }
+                Collective::Allgather => {
+                    ("ncclAllGather", ncclAllGather(from, to, len, UINT8, comm, stream))
+                }
+            }
+        };
+        nccl.check(name, code).map(drop)
+    }
+
+    /// The orderly end, once nothing is left on the stream. It waits for the other members.
+    pub fn close(mut self) -> Result<()> {
+        self.last_call = "ncclCommFinalize";
+        // SAFETY: the communicator lives.
+        let code = unsafe { (self.nccl.functions.ncclCommFinalize)(self.raw) };
+        self.nccl.check(self.last_call, code)?;
+        while !self.is_ready()? {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let raw = std::mem::replace(&mut self.raw, null_mut());
+        // SAFETY: this is its last use.
+        let code = unsafe { (self.nccl.functions.ncclCommDestroy)(raw) };
+        self.nccl.check("ncclCommDestroy", code).map(drop)
     }
 }
 

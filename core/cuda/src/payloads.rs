@@ -1,12 +1,12 @@
 //! The payloads of one exchange whose regions are on a GPU.
 //!
-//! The headers settle each edge's [`Route`]. The edges on NCCL form one group, the others are
+//! The headers settle each edge's [`Route`]. The edges on NCCL are launched together, the others are
 //! staged through the host, and one kernel then sums all that has come.
 
 use std::sync::Arc;
 
 use bluefog_engine::wire::Via;
-use bluefog_engine::{DevicePayloads, Edge, Fault, Peers, Sink, Sum};
+use bluefog_engine::{DevicePayloads, DeviceWork, Edge, Fault, Next, Peers, Rank, Sink, Sum};
 use bluefog_tensor::{Alias, Region};
 use parking_lot::Mutex;
 
@@ -14,17 +14,19 @@ use crate::driver::Space;
 use crate::fallback::FallbackReason;
 use crate::kernel::Plan;
 use crate::launch_queue::LaunchQueue;
-use crate::nccl::NcclGroup;
-use crate::route::{NcclOffer, Route, digest_of_runs};
+use crate::route::{NcclOffer, Route};
 use crate::staging::Staging;
-use crate::work::{Completion, GpuContext, Work};
+use crate::transfers::{Inbox, Transfers};
+use crate::work::{Completion, GpuContext, Sequence, Work};
 
 /// One edge's route, and its memory on the GPU.
 #[derive(Default)]
 struct EdgeBuffers {
     route: Route,
-    /// Where the received bytes go. For a term of the sum, `None` until there is room.
-    target: Option<Region>,
+    /// Where its term of the sum arrives, once there is room.
+    term: Option<Region>,
+    /// That room, if the term is staged.
+    allocation: Option<Completion>,
     /// An index of `CudaPayloads::downloads`.
     download: Option<usize>,
     upload: Option<Staging>,
@@ -39,51 +41,58 @@ pub(crate) struct CudaPayloads {
     launches: Arc<Mutex<LaunchQueue>>,
     /// Until its kernel is submitted, or the result given up.
     sum: Option<Sum>,
-    is_last: bool,
-    /// Room for all terms, until it has been shared out among the edges.
-    scratch: Option<Completion>,
+    substitutes: Vec<(Rank, Region)>,
+    next: Next,
     /// One for each edge.
     buffers: Vec<EdgeBuffers>,
     /// Edges that send the same bytes share one.
     downloads: Vec<Staging>,
-    /// Whether it has made offers, and has yet to launch.
-    has_offers: bool,
-    group: Option<Completion>,
-    kernel: Option<Completion>,
-    has_withdrawn: bool,
+    /// For the edges on NCCL, and whether it is the workspace.
+    scratch: Option<(Completion, bool)>,
+    /// The first `inherited` pieces are those of the call's earlier exchanges.
+    work: Sequence,
+    inherited: usize,
+    /// Where it leaves `work` if it ends before that has.
+    ahead: Arc<Mutex<Sequence>>,
+    stage: Stage,
+    /// Whether the operation will write the target of an edge that has dropped out.
+    has_gap: bool,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    /// It has made offers, and has yet to launch.
+    Offering,
+    /// Staged edges may still be moving.
+    Launched,
+    /// All its work has been submitted. The flag says whether that includes a sum.
+    Submitted(bool),
+    /// The next exchange has taken over that work.
+    Ahead,
+    Withdrawn,
 }
 
 impl DevicePayloads for CudaPayloads {
-    fn open(&mut self, edges: &mut [Edge], sum: Option<Sum>, is_last: bool) {
-        let terms = edges.iter().filter_map(Edge::weight).count();
-        let room = sum.as_ref().filter(|_| terms > 0).map(|sum| terms * sum.own.padded_len());
-        self.scratch = room.map(|len| self.gpu.submit(Work::Allocate(Space::Device, len)));
+    fn open(&mut self, edges: &mut [Edge], work: DeviceWork) {
+        DeviceWork { sum: self.sum, substitutes: self.substitutes, next: self.next } = work;
         let launches = &mut *self.launches.lock();
-        let offer = self.attempt.and_then(|it| Some((it, launches.begin_step(self.id)?)));
-        if offer.is_none() {
-            launches.end_step(self.id, is_last);
+        let offer = |attempt| Some(NcclOffer { attempt, history: launches.begin_step(self.id)? });
+        let route = self.attempt.and_then(offer).map_or(Route::Staged, Route::Offered);
+        match route {
+            Route::Staged => launches.end_step(self.id, self.next == Next::Nothing),
+            _ => self.stage = Stage::Offering,
         }
         for edge in edges {
-            let target = match edge.incoming.as_ref().map(|incoming| &incoming.sink) {
-                Some(Sink::Copy(target)) => Some(target.share()),
-                _ => None,
-            };
-            let route = offer.map_or(Route::Staged, |(attempt, history)| {
-                let sends = digest_of_runs(edge.outgoing.as_ref().map(|out| &out.data));
-                let receives = digest_of_runs(target.as_ref().or(sum.as_ref().map(|it| &it.own)));
-                Route::Offered(NcclOffer { attempt, history, sends, receives })
-            });
             edge.via = route.via();
-            self.buffers.push(EdgeBuffers { route, target, ..EdgeBuffers::default() });
+            self.buffers.push(EdgeBuffers { route, ..EdgeBuffers::default() });
         }
-        (self.sum, self.is_last, self.has_offers) = (sum, is_last, offer.is_some());
     }
 
     fn on_header(&mut self, index: usize, edge: &mut Edge, theirs: &Via) {
         let (route, connection) = (&mut self.buffers[index].route, &self.gpu.access.gpu.connection);
         match std::mem::take(route) {
             _ if edge.is_done() => {}
-            Route::Offered(ours) | Route::Revoking(ours) => match ours.obstacle(edge, theirs) {
+            Route::Offered(ours) | Route::Revoking(ours) => match ours.obstacle(theirs) {
                 Some(reason) => connection.log_fallback(reason),
                 None => {
                     // The host's link has nothing more to do.
@@ -94,7 +103,7 @@ impl DevicePayloads for CudaPayloads {
                 }
             },
             Route::Revoked(ours) => {
-                let obstacle = ours.obstacle(edge, theirs);
+                let obstacle = ours.obstacle(theirs);
                 self.launches.lock().adapt_patience(obstacle.is_none());
                 connection.log_fallback(obstacle.unwrap_or(FallbackReason::LatePeer));
             }
@@ -111,7 +120,10 @@ impl DevicePayloads for CudaPayloads {
     fn drop_edge(&mut self, index: usize, weight: f64) {
         let route = self.buffers[index].route;
         self.buffers[index] = EdgeBuffers { route, ..EdgeBuffers::default() };
-        self.sum.iter_mut().for_each(|sum| sum.own_weight += weight);
+        match &mut self.sum {
+            Some(sum) => sum.own_weight += weight,
+            None => self.has_gap = true,
+        }
     }
 
     fn advance(
@@ -120,58 +132,71 @@ impl DevicePayloads for CudaPayloads {
         has_failed: bool,
         peers: &mut Peers<'_>,
     ) -> Result<(), Fault> {
-        if self.has_withdrawn {
+        if self.stage == Stage::Withdrawn {
             self.launches.lock().leave(self.id);
             return Ok(());
         }
-        self.group.iter().chain(&self.kernel).try_for_each(|work| work.is_done().map(drop))?;
-        self.share_out_scratch(edges)?;
-        if self.has_offers {
-            self.launch(edges, peers);
-        }
-        for (index, edge) in edges.iter_mut().enumerate() {
-            if self.buffers[index].route.is_staged() {
-                self.stage(index, edge, has_failed)?;
+        self.work.is_done()?;
+        // The copies to and from the host have streams of their own.
+        if self.work.all[..self.inherited].iter().all(|work| work.poll().is_ready()) {
+            for (index, edge) in edges.iter_mut().enumerate() {
+                if self.buffers[index].route.is_staged() {
+                    self.move_staged(index, edge, has_failed)?;
+                }
             }
         }
         if has_failed {
             self.buffers.iter_mut().for_each(|buffers| buffers.upload = None);
-            self.sum.take_if(|_| self.scratch.is_none());
-            return Ok(());
+            self.sum = None;
         }
-        if self.has_moved(edges) {
+        let has_staged = has_failed || self.has_staged(edges);
+        if self.stage == Stage::Offering {
+            self.launch(edges, has_failed, has_staged, peers)?;
+        }
+        if self.stage == Stage::Launched && has_staged {
+            self.stage = Stage::Submitted(self.sum.is_some());
             self.submit_sum(edges);
         }
-        if let Some(kernel) = self.kernel.as_ref().filter(|_| self.is_last) {
-            self.gpu.access.set_fence(kernel);
+        let is_whole = matches!(self.stage, Stage::Submitted(_)) && !has_failed && !self.has_gap;
+        // Work that was refused has ended, so a failure shows here or in the next exchange.
+        match (self.next, self.work.all.last().filter(|last| is_whole && last.is_queued())) {
+            (Next::Nothing, Some(last)) => {
+                self.work.is_done().map(|_| self.gpu.access.set_fence(last))?
+            }
+            (Next::Exchange, Some(_)) => {
+                self.work.is_done()?;
+                *self.ahead.lock() = std::mem::take(&mut self.work);
+                (self.stage, self.inherited) = (Stage::Ahead, 0);
+            }
+            _ => {}
         }
         Ok(())
     }
 
     fn is_summing(&self) -> bool {
-        self.kernel.is_some()
+        matches!(self.stage, Stage::Submitted(true) | Stage::Ahead)
     }
 
     fn has_ended(&self) -> bool {
-        let is_done = |work: &Completion| work.is_done() == Ok(true);
-        !self.gpu.access.is_working()
-            && (self.has_withdrawn
-                || !self.has_offers
-                    && self.scratch.is_none()
-                    && self.sum.is_none()
-                    && self.uploads().all(Staging::is_done)
-                    && self.group.iter().chain(&self.kernel).all(is_done))
+        match self.stage {
+            Stage::Offering | Stage::Launched => false,
+            Stage::Submitted(_) => !self.gpu.access.is_working() && self.work.is_done() == Ok(true),
+            Stage::Ahead => true,
+            Stage::Withdrawn => !self.gpu.access.is_working(),
+        }
     }
 
     /// If a peer may count on us, its transfer would wait for ever, or be matched with our next one.
     /// So the communicator must then end too.
     fn withdraw(&mut self, edges: &[Edge], fault: &Fault) {
-        let is_owed = self.is_promised(edges) || self.buffers.iter().any(|it| it.route.is_nccl());
-        let has_paid = self.group.as_ref().is_some_and(|group| group.is_done() == Ok(true));
-        if let Some(attempt) = self.attempt.filter(|_| is_owed && !has_paid) {
+        let is_owed =
+            self.stage == Stage::Offering && (self.is_promised(edges) || self.uses_nccl());
+        let is_running = self.work.group.as_ref().is_some_and(|it| it.is_done() != Ok(true));
+        if let Some(attempt) = self.attempt.or(self.work.attempt).filter(|_| is_owed || is_running)
+        {
             self.gpu.access.gpu.connection.fail(attempt, fault);
         }
-        self.has_withdrawn = true;
+        self.stage = Stage::Withdrawn;
     }
 }
 
@@ -181,21 +206,25 @@ impl CudaPayloads {
         attempt: Option<u64>,
         id: u64,
         launches: Arc<Mutex<LaunchQueue>>,
+        ahead: Arc<Mutex<Sequence>>,
     ) -> Self {
+        let work = std::mem::take(&mut *ahead.lock());
         Self {
             gpu,
             attempt,
             id,
             launches,
             sum: None,
-            is_last: false,
-            scratch: None,
+            substitutes: Vec::new(),
+            next: Next::Anything,
             buffers: Vec::new(),
             downloads: Vec::new(),
-            has_offers: false,
-            group: None,
-            kernel: None,
-            has_withdrawn: false,
+            scratch: None,
+            inherited: work.all.len(),
+            work,
+            ahead,
+            stage: Stage::Launched,
+            has_gap: false,
         }
     }
 
@@ -203,25 +232,19 @@ impl CudaPayloads {
         self.buffers.iter().zip(edges).any(|(buffers, edge)| buffers.route.is_promised(edge))
     }
 
-    fn uploads(&self) -> impl Iterator<Item = &Staging> {
-        self.buffers.iter().filter_map(|buffers| buffers.upload.as_ref())
+    fn uses_nccl(&self) -> bool {
+        self.buffers.iter().any(|buffers| buffers.route.is_nccl())
     }
 
-    fn share_out_scratch(&mut self, edges: &[Edge]) -> Result<(), Fault> {
-        let (Some(allocation), Some(sum)) = (&self.scratch, &self.sum) else { return Ok(()) };
-        let Some(scratch) = allocation.region()? else { return Ok(()) };
-        let room = sum.own.padded_len();
-        let terms = self.buffers.iter_mut().zip(edges).filter(|(_, e)| e.weight().is_some());
-        for (index, (buffers, _)) in terms.enumerate() {
-            buffers.target =
-                Some(scratch.slice(index * room..(index + 1) * room).cut_like(&sum.own));
-        }
-        self.scratch = None;
-        Ok(())
-    }
-
-    /// Launches the group, once no further edge can become part of it and it is first in the queue.
-    fn launch(&mut self, edges: &[Edge], peers: &mut Peers<'_>) {
+    /// Launches the edges on NCCL, once no further edge can be one and the call is first in the
+    /// queue. If the sum can follow at once, they need no memory but the workspace.
+    fn launch(
+        &mut self,
+        edges: &[Edge],
+        has_failed: bool,
+        sums_at_once: bool,
+        peers: &mut Peers<'_>,
+    ) -> Result<(), Fault> {
         let launches = &mut *self.launches.lock();
         if launches.is_overdue(self.id) {
             for (buffers, edge) in self.buffers.iter_mut().zip(edges) {
@@ -231,31 +254,63 @@ impl CudaPayloads {
                 }
             }
         }
-        let has_group = self.buffers.iter().any(|buffers| buffers.route.is_nccl());
-        let must_wait = has_group && (self.scratch.is_some() || !launches.is_first(self.id));
-        if must_wait || self.is_promised(edges) {
-            return;
+        if self.is_promised(edges) || self.uses_nccl() && !launches.is_first(self.id) {
+            return Ok(());
         }
-        if let Some(attempt) = self.attempt.filter(|_| has_group) {
-            let mut group = NcclGroup::default();
-            for (buffers, edge) in self.buffers.iter().zip(edges).filter(|it| it.0.route.is_nccl())
-            {
-                if let Some(out) = &edge.outgoing {
-                    peers.stats(edge.peer).sent += out.data.len() as u64;
-                    group.sends.push((edge.peer, out.data.share()));
-                }
-                if let Some(target) = &buffers.target {
-                    peers.stats(edge.peer).received += target.len() as u64;
-                    group.receives.push((edge.peer, target.share()));
-                }
+        if let Some(attempt) = self.attempt.filter(|_| self.uses_nccl()) {
+            let (transfers, gpu) = (self.transfers(edges), &self.gpu);
+            let len = transfers.scratch_len();
+            let (allocation, is_workspace) =
+                self.scratch.get_or_insert_with(|| match sums_at_once {
+                    true => (gpu.workspace(len), true),
+                    false => (gpu.submit(Work::Allocate(Space::Device, len)), false),
+                });
+            let Some(scratch) = allocation.region()? else { return Ok(()) };
+            if *is_workspace {
+                gpu.access.gpu.pool.set_workspace(&scratch);
             }
-            self.group = Some(self.gpu.submit(Work::Group { attempt, group }));
+            let mut terms =
+                transfers.launch(gpu, attempt, &scratch, !has_failed, &mut self.work).into_iter();
+            for (buffers, edge) in
+                self.buffers.iter_mut().zip(edges).filter(|it| it.0.route.is_nccl())
+            {
+                let stats = peers.stats(edge.peer);
+                stats.sent += edge.outgoing.as_ref().map_or(0, |out| out.sent as u64);
+                stats.received += edge.incoming.as_ref().map_or(0, |it| it.len as u64);
+                buffers.term = edge.weight().and_then(|_| terms.next());
+            }
         }
-        self.has_offers = false;
-        launches.end_step(self.id, self.is_last);
+        (self.stage, self.scratch) = (Stage::Launched, None);
+        launches.end_step(self.id, self.next == Next::Nothing);
+        Ok(())
     }
 
-    fn stage(&mut self, index: usize, edge: &mut Edge, has_failed: bool) -> Result<(), Fault> {
+    fn transfers(&self, edges: &[Edge]) -> Transfers {
+        let mut transfers = Transfers::default();
+        for (_, edge) in self.buffers.iter().zip(edges).filter(|it| it.0.route.is_nccl()) {
+            transfers.sends.extend(edge.outgoing.iter().map(|out| (edge.peer, out.data.share())));
+            let Some(incoming) = &edge.incoming else { continue };
+            let inbox = match &incoming.sink {
+                Sink::Term(_) => Inbox::Term(incoming.len),
+                Sink::Copy(target) => {
+                    let substitute = self.substitutes.iter().find(|it| it.0 == edge.peer);
+                    Inbox::Copy {
+                        target: target.share(),
+                        substitute: substitute.map(|it| it.1.share()),
+                    }
+                }
+            };
+            transfers.receives.push((edge.peer, inbox));
+        }
+        transfers
+    }
+
+    fn move_staged(
+        &mut self,
+        index: usize,
+        edge: &mut Edge,
+        has_failed: bool,
+    ) -> Result<(), Fault> {
         let (gpu, buffers, downloads) = (&self.gpu, &mut self.buffers[index], &mut self.downloads);
         if let Some(out) = edge.outgoing.as_mut().filter(|out| out.readable < out.data.len()) {
             let download = *buffers.download.get_or_insert_with(|| {
@@ -267,37 +322,45 @@ impl CudaPayloads {
             });
             downloads[download].download(gpu, out)?;
         }
-        match (&mut edge.incoming, &buffers.target) {
-            (Some(incoming), _) if has_failed => incoming.chunks.clear(),
-            (Some(incoming), Some(target)) => {
-                let upload = || Staging::new(gpu, target.share());
-                buffers.upload.get_or_insert_with(upload).upload(gpu, incoming)?;
+        let Some(incoming) = &mut edge.incoming else { return Ok(()) };
+        let target = match &incoming.sink {
+            _ if has_failed => {
+                incoming.chunks.clear();
+                None
             }
-            _ => {}
-        }
-        Ok(())
+            Sink::Copy(target) => Some(target.share()),
+            Sink::Term(_) => {
+                let allocate = || gpu.submit(Work::Allocate(Space::Device, incoming.len));
+                let block = buffers.allocation.get_or_insert_with(allocate).region()?;
+                buffers.term = block.map(|block| block.slice(0..incoming.len));
+                buffers.term.as_ref().map(Region::share)
+            }
+        };
+        let Some(target) = target else { return Ok(()) };
+        buffers.upload.get_or_insert_with(|| Staging::new(gpu, target)).upload(gpu, incoming)
     }
 
-    /// Whether the group has been submitted, and all other payloads are where they belong.
-    fn has_moved(&self, edges: &[Edge]) -> bool {
-        let downloads = self.buffers.iter().filter_map(|it| self.downloads.get(it.download?));
-        !self.has_offers
-            && self.scratch.is_none()
-            && edges.iter().all(Edge::is_done)
-            && self.uploads().chain(downloads).all(Staging::is_done)
+    /// Whether all payloads that are not on NCCL are where they belong.
+    fn has_staged(&self, edges: &[Edge]) -> bool {
+        self.buffers.iter().zip(edges).all(|(buffers, edge)| {
+            let must_upload = buffers.route.is_staged() && edge.incoming.is_some();
+            edge.is_done()
+                && buffers.download.is_none_or(|index| self.downloads[index].is_done())
+                && (!must_upload || buffers.upload.as_ref().is_some_and(Staging::is_done))
+        })
     }
 
     fn submit_sum(&mut self, edges: &[Edge]) {
         let Some(Sum { dtype, own, own_weight, output }) = self.sum.take() else { return };
-        let term = |(edge, buffers): (&Edge, &EdgeBuffers)| {
-            Some((buffers.target.as_ref()?.share(), edge.weight()?))
+        // The kernel takes the regions, so that their memory is free as soon as it has run.
+        let term = |(edge, buffers): (&Edge, &mut EdgeBuffers)| {
+            Some((buffers.term.take()?, edge.weight()?))
         };
-        let mut terms: Vec<_> = edges.iter().zip(&self.buffers).filter_map(term).collect();
+        let mut terms: Vec<_> = edges.iter().zip(&mut self.buffers).filter_map(term).collect();
         let rank = self.gpu.access.gpu.connection.context.rank;
         let position =
             edges.iter().filter(|edge| edge.peer < rank).filter_map(Edge::weight).count();
-        terms.insert(position, (own, own_weight));
-        let (plan, after) = (Plan::new(dtype, terms, position, output), self.group.clone());
-        self.kernel = Some(self.gpu.submit(Work::Mix { plan, after }));
+        terms.insert(position, (own.share(), own_weight));
+        self.work.run(&self.gpu, Plan::mix(dtype, terms, own, output));
     }
 }

@@ -3,9 +3,7 @@
 
 use bluefog_engine::Edge;
 use bluefog_engine::wire::Via;
-use bluefog_tensor::Region;
 use bytemuck::{Pod, Zeroable};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fallback::FallbackReason;
 
@@ -15,29 +13,22 @@ use crate::fallback::FallbackReason;
 pub(crate) struct NcclOffer {
     /// Which communicator.
     pub attempt: u64,
-    /// A hash of the set of calls that the rank had started, this one included.
+    /// A hash of the set of calls that the rank had started, this one included. It is not 0.
     pub history: u64,
-    /// Hashes of the lengths of the runs that it sends, and of those that it receives.
-    pub sends: u64,
-    pub receives: u64,
 }
 
 impl NcclOffer {
-    /// Why this offer and the peer's header do not allow NCCL on `edge`, if they do not.
-    pub fn obstacle(&self, edge: &Edge, theirs: &Via) -> Option<FallbackReason> {
+    /// Why this offer and the peer's header do not allow NCCL on their edge, if they do not.
+    pub fn obstacle(&self, theirs: &Via) -> Option<FallbackReason> {
         let theirs: Self = match theirs {
             Via::Host => return Some(FallbackReason::PeerOnHost),
             Via::Staging => return Some(FallbackReason::PeerStages),
             Via::Direct(words) => bytemuck::cast(**words),
         };
-        let runs_agree = (edge.outgoing.is_none() || self.sends == theirs.receives)
-            && (edge.incoming.is_none() || self.receives == theirs.sends);
         if self.attempt != theirs.attempt {
             Some(FallbackReason::PeerStages)
-        } else if self.history != theirs.history {
-            Some(FallbackReason::Order)
         } else {
-            (!runs_agree).then_some(FallbackReason::Layout)
+            (self.history != theirs.history).then_some(FallbackReason::Order)
         }
     }
 }
@@ -77,10 +68,4 @@ impl Route {
     pub fn is_promised(self, edge: &Edge) -> bool {
         edge.is_unanswered() && matches!(self, Self::Offered(_) | Self::Revoking(_))
     }
-}
-
-/// NCCL matches one send with one receive of the same length, so both ends must cut alike.
-pub(crate) fn digest_of_runs(region: Option<&Region>) -> u64 {
-    let runs = region.into_iter().flat_map(Region::runs);
-    runs.fold(0, |digest, run| xxh3_64_with_seed(&(run.1 as u64).to_le_bytes(), digest))
 }

@@ -33,6 +33,10 @@ impl Staging {
         self.copied == self.device.len()
     }
 
+    fn twin(&self) -> Result<Option<Region>, Fault> {
+        Ok(self.pinned.region()?.map(|block| block.slice(0..self.device.len())))
+    }
+
     /// Orders copies for the whole pieces within the first `available` bytes.
     fn copy(
         &mut self,
@@ -61,7 +65,7 @@ impl Staging {
 
     /// Lets the edge send what has reached the host. Several edges may share one download.
     pub fn download(&mut self, gpu: &GpuContext, out: &mut Outgoing) -> Result<(), Fault> {
-        if let Some(pinned) = self.pinned.region()? {
+        if let Some(pinned) = self.twin()? {
             self.copy(gpu, [&pinned, &self.device.share()], pinned.len())?;
             (out.data, out.readable) = (pinned, self.copied);
         }
@@ -70,7 +74,7 @@ impl Staging {
 
     /// Takes what the edge has received.
     pub fn upload(&mut self, gpu: &GpuContext, incoming: &mut Incoming) -> Result<(), Fault> {
-        let Some(pinned) = self.pinned.region()? else { return Ok(()) };
+        let Some(pinned) = self.twin()? else { return Ok(()) };
         for chunk in incoming.chunks.drain(..) {
             pinned.slice(self.arrived..self.arrived + chunk.len()).write(&chunk);
             self.arrived += chunk.len();

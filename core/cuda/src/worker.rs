@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,14 +17,12 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use crate::communicator::{CommunicatorState, Issued};
 use crate::connection::Connection;
-use crate::driver::{Context, Current, OwnStream, Result, Space};
+use crate::driver::{Context, Current, OwnStream, Reach, Result, Space};
 use crate::kernel::{Kernels, Plan};
+use crate::pacing::pause;
 use crate::pool::{DevicePool, Marker};
 use crate::work::{Completion, Progress, Submission, Work};
 
-/// How long the thread yields after the last news, and its longest sleep while work is running.
-const EAGER: Duration = Duration::from_micros(100);
-const MAX_BACKOFF: Duration = Duration::from_micros(500);
 /// Even an idle rank must abort in time, since its peers' aborts may wait for that.
 const IDLE_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -50,6 +49,8 @@ struct StreamQueue {
 pub(crate) struct Worker {
     nccl: CommunicatorState,
     queues: Vec<StreamQueue>,
+    /// Whether the main queue's first waiting work has had to wait for memory.
+    has_missed: bool,
     kernels: Kernels,
     pool: Arc<DevicePool>,
     connection: Arc<Connection>,
@@ -86,8 +87,9 @@ impl Worker {
             Ok(StreamQueue { stream: current.new_stream()?, waiting, running })
         };
         Ok(Self {
-            nccl: CommunicatorState::new(connection.clone()),
+            nccl: CommunicatorState::new(connection.clone(), context.clone()),
             queues: [MAIN, DOWN, UP].into_iter().map(queue).collect::<Result<_>>()?,
+            has_missed: false,
             kernels: Kernels::load(&current)?,
             pool,
             connection,
@@ -99,8 +101,8 @@ impl Worker {
         let mut last_news = Instant::now();
         loop {
             let is_idle = self.queues.iter().all(|q| q.waiting.is_empty() && q.running.is_empty());
-            let next = match last_news.elapsed() {
-                quiet if quiet < EAGER => {
+            let next = match pause(last_news.elapsed(), self.is_urgent()) {
+                Duration::ZERO => {
                     thread::yield_now();
                     submissions.recv_timeout(Duration::ZERO)
                 }
@@ -108,7 +110,7 @@ impl Worker {
                     self.pool.trim();
                     submissions.recv_timeout(IDLE_BACKOFF)
                 }
-                quiet => submissions.recv_timeout((quiet / 8).min(MAX_BACKOFF)),
+                pause => submissions.recv_timeout(pause),
             };
             // Every submission holds the sender, through its GPU, so none is left here.
             if let Err(RecvTimeoutError::Disconnected) = next {
@@ -116,6 +118,7 @@ impl Worker {
             }
             for submission in next.into_iter().chain(submissions.try_iter()) {
                 self.queues[queue_of(&submission.work)].waiting.push_back(submission);
+                last_news = Instant::now();
             }
             self.watch_nccl();
             let mut has_news = false;
@@ -129,11 +132,28 @@ impl Worker {
         }
     }
 
+    /// Whether the program, or the work behind a call of NCCL, is waiting for this thread's next look.
+    fn is_urgent(&self) -> bool {
+        let oldest = self.queues.iter().filter_map(|queue| queue.running.front());
+        let newest = self.queues.iter().filter_map(|queue| queue.running.back());
+        let is_awaited = |it: &Running| it.submission.access.is_awaited.load(Ordering::Relaxed);
+        self.nccl.is_calling() || oldest.chain(newest).any(is_awaited)
+    }
+
+    fn stuck(&self, queue: usize) -> Option<Fault> {
+        self.nccl.stuck().filter(|_| queue == MAIN).cloned()
+    }
+
     /// Ends the work that its stream has passed.
     fn reap(&mut self, queue: usize) -> bool {
         let mut has_news = false;
         while let Some(running) = self.queues[queue].running.pop_front() {
-            let is_complete = self.current.is_complete(&running.end);
+            let is_complete = match self.stuck(queue) {
+                Some(fault) => Err(fault),
+                None => {
+                    self.current.is_complete(&running.end).map_err(|it| self.connection.fault(it))
+                }
+            };
             if is_complete == Ok(false) {
                 self.queues[queue].running.push_front(running);
                 break;
@@ -142,7 +162,7 @@ impl Worker {
             self.nccl.note_end(&submission.work);
             match is_complete {
                 Ok(_) => submission.end(fault.map_or(Ok(None), Err)),
-                Err(reason) => self.lose(submission, tables, self.connection.fault(reason)),
+                Err(fault) => self.lose(submission, tables, fault),
             }
             has_news = true;
         }
@@ -163,7 +183,7 @@ impl Worker {
         for running in &mut self.queues[MAIN].running {
             match &running.submission.work {
                 Work::Group { .. } => {}
-                Work::Mix { after: Some(group), .. } if group.is_done() != Ok(true) => {
+                Work::Kernel { after: Some(group), .. } if group.is_done() != Ok(true) => {
                     // The plan is uploaded behind the group, so this is in time for the kernel.
                     let void = |table: &Region| table.slice(0..Plan::VOID.len()).write(&Plan::VOID);
                     running.tables.iter().take(1).for_each(void);
@@ -179,20 +199,28 @@ impl Worker {
         let (stream, mut has_news) = (self.queues[queue].stream.get(), false);
         while let Some(submission) = self.queues[queue].waiting.pop_front() {
             let mut regions = Vec::new();
-            let Poll::Ready(result) = self.begin(&submission, stream, &mut regions) else {
+            let stuck = self.stuck(queue);
+            let issued = match stuck.clone() {
+                Some(fault) => Poll::Ready(Err(fault)),
+                None => self.begin(&submission, stream, &mut regions),
+            };
+            let Poll::Ready(result) = issued else {
                 self.queues[queue].waiting.push_front(submission);
                 break;
             };
             has_news = true;
+            self.has_missed &= queue != MAIN;
             if let Err(fault) = &result {
                 self.nccl.note_failure(&submission.work, fault);
             }
-            if matches!(submission.work, Work::Allocate(..) | Work::Init { .. }) {
+            let is_on_stream =
+                !matches!(submission.work, Work::Allocate(..) | Work::Init { .. } | Work::Close);
+            if !is_on_stream || stuck.is_some() {
                 submission.end(result.map(|()| regions.pop()));
                 continue;
             }
             // Even work that failed may have left a part of itself on the stream.
-            match self.pool.mark(&self.current, stream) {
+            match self.pool.mark(&self.current, Reach::Stream(stream)) {
                 Ok(end) => {
                     if result.is_ok() {
                         *submission.completion.0.lock() = Progress::Queued(end.clone());
@@ -220,7 +248,8 @@ impl Worker {
     ) -> Issued {
         let connection = self.connection.clone();
         let blame = |reason| connection.fault(reason);
-        let wait_for_input = |current: &Current| current.wait(stream, &submission.access.ready);
+        let wait_for_input =
+            |current: &Current| current.wait(Reach::Stream(stream), &submission.access.ready);
         match &submission.work {
             &Work::Allocate(space, len) => self.allocate(space, len, regions).map_err(blame),
             Work::Copy { target, source } => {
@@ -235,15 +264,17 @@ impl Worker {
                 // SAFETY: the submission holds the regions until the stream has passed it.
                 unsafe { self.nccl.launch(*attempt, &self.current, group, stream, wait_for_input) }
             }
-            Work::Mix { plan, after } => {
+            Work::Close => self.nccl.close().map(Ok),
+            Work::Kernel { plan, after } => {
                 after.iter().try_for_each(|group| self.check_group(group))?;
                 let Some(grid) = plan.grid() else { return Poll::Ready(Ok(())) };
                 let words: &[u8] = bytemuck::cast_slice(&plan.words);
                 for space in [Space::Pinned, Space::Device] {
                     std::task::ready!(self.allocate(space, words.len(), regions)).map_err(blame)?;
                 }
+                regions.iter_mut().for_each(|table| *table = table.slice(0..words.len()));
                 regions[0].write(words);
-                let (current, kernel) = (&self.current, self.kernels.get(plan.dtype));
+                let (current, kernel) = (&self.current, self.kernels.of(plan));
                 // SAFETY: the submission holds the operands, and its `Running` the tables.
                 let launched = unsafe {
                     wait_for_input(current)
@@ -264,10 +295,19 @@ impl Worker {
     }
 
     /// An allocation may wait for a NCCL kernel, and so for a peer. It is put off until none runs.
-    fn allocate(&self, space: Space, len: usize, regions: &mut Vec<Region>) -> Poll<Result<()>> {
-        regions.push(match self.pool.reuse(space, len) {
+    /// The pool then grows even if a block has come free, so that the next step need not wait.
+    fn allocate(
+        &mut self,
+        space: Space,
+        len: usize,
+        regions: &mut Vec<Region>,
+    ) -> Poll<Result<()>> {
+        regions.push(match (!self.has_missed).then(|| self.pool.reuse(space, len)).flatten() {
             Some(region) => region,
-            None if self.nccl.may_be_running() => return Poll::Pending,
+            None if self.nccl.may_be_running() => {
+                self.has_missed = true;
+                return Poll::Pending;
+            }
             None => self.pool.grow(&self.current, space, len)?,
         });
         Poll::Ready(Ok(()))

@@ -4,7 +4,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake};
 use std::time::Instant;
@@ -115,12 +115,22 @@ pub(crate) struct Start {
     pub subgroup: Option<Arc<Subgroup>>,
 }
 
+/// How the counters record a collective that the GPUs have run by themselves: as a ring, in which
+/// this rank has received `len` bytes from one rank, and sent as many to another.
+pub(crate) struct Ring {
+    pub previous: Rank,
+    pub next: Rank,
+    pub len: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Shared {
     pub start: OnceLock<Start>,
     pub state: Mutex<CallState>,
     pub participants: Mutex<Participants>,
     pub device: OnceLock<Box<dyn DeviceCall>>,
+    has_met_device: AtomicBool,
+    pub ring: OnceLock<Ring>,
     /// For a drain, once this rank's other calls have ended: how many calls it has made, and how
     /// many ranks were draining before it. The rank with the highest pair counts as the last.
     pub drain_order: OnceLock<[u64; 2]>,
@@ -233,6 +243,21 @@ impl Call {
     pub fn device(&self, device: Device) -> Result<&dyn DeviceCall, Fault> {
         let gpu = self.0.device.get().filter(|gpu| gpu.uses(device)).map(Box::as_ref);
         gpu.ok_or_else(|| self.reject(format!("no stream was given for cuda:{device}")))
+    }
+
+    /// Whether the call's last work is on a GPU's stream. The program may then be using the output,
+    /// which that work leaves valid even if it fails. So nothing else may write it.
+    pub(crate) fn is_queued(&self) -> bool {
+        self.0.device.get().is_some_and(|gpu| gpu.is_queued())
+    }
+
+    /// Whether a peer's header has said that a GPU is involved, since this was last set to false.
+    pub(crate) fn has_met_device(&self) -> bool {
+        self.0.has_met_device.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_has_met_device(&self, has_met: bool) {
+        self.0.has_met_device.store(has_met, Ordering::Relaxed);
     }
 
     /// Which ranks it is for, if it is a collective.

@@ -10,8 +10,8 @@ use std::task::{Poll, Waker};
 use bluefog_tensor::{DType, Device, Region, Stream};
 
 use crate::outbox::Outbox;
-use crate::wire::{Body, Message, Step, Via};
-use crate::{Edge, Fault, PeerStats, Rank, Sum};
+use crate::wire::{Body, DirectOffer, Message, Step, Via};
+use crate::{DeviceWork, Edge, Fault, PeerStats, Rank};
 
 /// Moves and sums the payloads of one exchange whose regions are on a GPU.
 ///
@@ -23,8 +23,7 @@ use crate::{Edge, Fault, PeerStats, Rank, Sum};
 /// Every method gets the same edges in the same order, and `index` is a position among them.
 pub trait DevicePayloads: Send {
     /// Called first, before the headers are sent. It sets each edge's [`via`](Edge::via).
-    /// `is_last` says that the operation does nothing after this exchange.
-    fn open(&mut self, edges: &mut [Edge], sum: Option<Sum>, is_last: bool);
+    fn open(&mut self, edges: &mut [Edge], work: DeviceWork);
 
     /// The peer's header has come, and fits ours.
     fn on_header(&mut self, index: usize, edge: &mut Edge, theirs: &Via);
@@ -47,7 +46,7 @@ pub trait DevicePayloads: Send {
     /// Whether the output may have been written already.
     fn is_summing(&self) -> bool;
 
-    /// Once all edges are done: whether the GPU has finished with the regions.
+    /// Once all edges are done: whether the operation may go on; see [`Next`](crate::Next).
     fn has_ended(&self) -> bool;
 
     /// Gives up the exchange.
@@ -73,6 +72,22 @@ impl Peers<'_> {
     }
 }
 
+/// A collective that the GPUs of all ranks may run by themselves.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Collective {
+    Allreduce {
+        dtype: DType,
+        average: bool,
+    },
+    /// `root` is a rank in the job.
+    Broadcast {
+        root: Rank,
+    },
+    /// Of inputs that are equally long.
+    Allgather,
+}
+
 /// Work that a GPU has been given.
 pub type DeviceFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, Fault>> + Send + 'a>>;
 
@@ -90,7 +105,7 @@ pub trait DeviceCall: Any + Send + Sync {
     fn start(&self, id: u64, history: u64, waker: Waker);
 
     /// The call has ended, well or badly.
-    fn end(&self);
+    fn end(&self, fault: Option<&Fault>);
 
     /// Prepares an exchange. It is pending while the ranks connect their GPUs.
     fn poll_payloads(
@@ -99,6 +114,29 @@ pub trait DeviceCall: Any + Send + Sync {
         has_edges: bool,
         waker: &Waker,
     ) -> Poll<Result<Box<dyn DevicePayloads>, Fault>>;
+
+    /// Offers to run `collective` among `members`, unless that is impossible. The offer binds until
+    /// it is revoked. It is pending while the ranks connect their GPUs.
+    fn poll_offer(
+        &self,
+        device: Device,
+        collective: Collective,
+        members: &[Rank],
+        waker: &Waker,
+    ) -> Poll<Result<Option<DirectOffer>, Fault>>;
+
+    /// No member is going to run the collective that was offered.
+    fn revoke_offer(&self);
+
+    /// Runs the collective, which all members have offered alike. After a failure, an output that
+    /// is also the input is unchanged. `is_last` says that the call needs no GPU's link afterwards.
+    fn run_collective(
+        &self,
+        collective: Collective,
+        input: Region,
+        output: Region,
+        is_last: bool,
+    ) -> DeviceFuture<'_, ()>;
 
     /// Memory with arbitrary contents: on the GPU, or with `on_host` where it can copy to and from.
     fn allocate(&self, device: Device, len: usize, on_host: bool) -> DeviceFuture<'_, Region>;
@@ -123,6 +161,17 @@ pub trait DeviceCall: Any + Send + Sync {
 
     /// Makes later work on `stream` wait for the result. Returns false if that cannot be done.
     fn make_wait(&self, stream: Stream) -> bool;
+
+    /// The program is about to wait for the call's end, so the GPU should be watched closely.
+    fn note_wait(&self);
+
+    /// For an [ordered](crate::Operation::ordered) call that the program leaves running: whether it
+    /// has launched all the transfers that it is going to. From the first question on it waits only
+    /// so long for late peers, and then goes through the host.
+    fn has_launched(&self) -> bool;
+
+    /// Makes later work on the call's GPU wait for those transfers. Returns false if that cannot be done.
+    fn keep_order(&self) -> bool;
 
     /// For error messages: the devices, and the libraries in use.
     fn describe(&self) -> String;

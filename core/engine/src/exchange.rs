@@ -40,6 +40,28 @@ pub struct Sum {
     pub output: Region,
 }
 
+/// What an operation does after an exchange. On a GPU, that decides how long the exchange lasts.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Next {
+    /// The exchange ends when the GPU has done its work.
+    #[default]
+    Anything,
+    /// Only further exchanges touch the regions, so this one may end once its work is on a stream.
+    Exchange,
+    /// Later operations and the program's stream can queue up behind the exchange.
+    Nothing,
+}
+
+/// What an exchange leaves to a GPU, beside its edges.
+pub struct DeviceWork {
+    /// The sum of the edges' terms, if there is one.
+    pub sum: Option<Sum>,
+    /// For some of the peers whose bytes are copied: what the target gets if the GPU's transfer fails.
+    pub substitutes: Vec<(Rank, Region)>,
+    /// What follows the exchange.
+    pub next: Next,
+}
+
 /// Sends and receives that advance together. A peer has at most one of each. All regions are
 /// in host memory, or all on one GPU.
 #[derive(Default)]
@@ -50,10 +72,14 @@ pub(crate) struct Exchange {
     /// another number of steps.
     pub(crate) phase: u32,
     pub(crate) requests: Vec<(Rank, Request)>,
-    /// Whether the operation does nothing after this step's sum. On a GPU, later operations and the
-    /// program's stream can then queue up behind it.
-    pub(crate) is_last: bool,
+    pub(crate) next: Next,
+    /// See [`DeviceWork`]. Unless `next` is the default, every copy needs one.
+    pub(crate) substitutes: Vec<(Rank, Region)>,
+    /// Has the headers say that a GPU is involved, although the regions are on the host.
+    pub(crate) mentions_device: bool,
     pub(crate) tolerates_absence: bool,
+    /// Whether an edge drops out if its ends have different stamps, even if both list it.
+    pub(crate) needs_same_stamp: bool,
     /// Replaces the operation's.
     pub(crate) stamp: Option<u64>,
 }
@@ -85,7 +111,8 @@ impl Exchange {
 
     pub(crate) fn peers_mut(&mut self) -> impl Iterator<Item = &mut Rank> {
         let of_requests = self.requests.iter_mut().map(|it| &mut it.0);
-        self.actions.iter_mut().map(|it| &mut it.0).chain(of_requests)
+        let of_substitutes = self.substitutes.iter_mut().map(|it| &mut it.0);
+        self.actions.iter_mut().map(|it| &mut it.0).chain(of_requests).chain(of_substitutes)
     }
 
     /// Has `peer` start serving. An exchange with requests takes a new key, and is its first step.

@@ -48,6 +48,7 @@ pub struct Operation {
     held: Option<Box<dyn Send>>,
     /// The program's stream on each GPU that has one of its tensors.
     streams: Vec<(Device, Stream)>,
+    is_ordered: bool,
     pub(crate) call: Call,
     body: Coroutine,
 }
@@ -99,6 +100,7 @@ impl Operation {
             thread: stamp::ANY_THREAD,
             held: None,
             streams: Vec::new(),
+            is_ordered: false,
             call,
             body,
         }
@@ -178,6 +180,17 @@ impl Operation {
             self.streams.push((device, stream));
         }
         self
+    }
+
+    /// Says that the program has a NCCL communicator of its own, which must never run beside ours.
+    /// The call's transfers then follow all that the GPU has been given, on whatever stream.
+    pub fn ordered(self) -> Self {
+        Self { is_ordered: true, ..self }
+    }
+
+    /// Whether it has been [`ordered`](Self::ordered).
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
     }
 
     /// What [`after`](Self::after) has been given. It is empty if the operation uses no GPU.

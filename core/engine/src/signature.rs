@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 #[allow(missing_docs)]
 pub enum Kind {
     NeighborAllreduce,
-    HierarchicalNeighborAllreduce,
+    HierarchicalNeighborAllreduce {
+        sharded: bool,
+    },
     NeighborAllgather,
     NeighborSwap,
     PairGossip,
@@ -56,6 +58,7 @@ impl fmt::Display for Kind {
                 let scope = if *local { " over the machine" } else { "" };
                 write!(f, " ({}{scope})", if *average { "mean" } else { "sum" })
             }
+            Self::HierarchicalNeighborAllreduce { sharded: true } => f.write_str(" (in shards)"),
             Self::Broadcast { root } => write!(f, " from rank {root}"),
             _ => Ok(()),
         }

@@ -8,6 +8,7 @@ use bluefog_membership::{Rank, Snapshot};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::call::Ring;
 use crate::call_log::{DRAIN_TAG, Record, edge_tag, tag};
 use crate::diagnosis::Findings;
 use crate::exchange::Exchange;
@@ -134,6 +135,9 @@ impl Task {
     pub fn advance(&mut self, state: &mut EngineState) -> Status {
         loop {
             let answer = self.with_transfer(state, Transfer::advance)?;
+            if std::mem::take(&mut self.transfer.has_met_device) {
+                self.operation.call.set_has_met_device(true);
+            }
             match self.operation.resume(answer) {
                 Resumed::Asked(exchange, device) => self.open(state, exchange, device),
                 Resumed::Parked => return None,
@@ -270,7 +274,13 @@ impl Task {
 
     /// Publishes the result.
     pub fn retire(mut self, state: &mut EngineState, result: Result<Outcome, Fault>) {
-        self.device().into_iter().for_each(DeviceCall::end);
+        if let Some(device) = self.device() {
+            device.end(result.as_ref().err());
+        }
+        if let Some(&Ring { previous, next, len }) = self.operation.call.0.ring.get() {
+            state.outbox.meter.peer(previous).received += len;
+            state.outbox.meter.peer(next).sent += len;
+        }
         self.give_up_keys(state, result.as_ref().err());
         self.operation.finish(result);
     }

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::credit::Inflows;
-use crate::exchange::{Action, Dropped, Exchange, Sink, Sum};
+use crate::exchange::{Action, DeviceWork, Dropped, Exchange, Sink, Sum};
 use crate::outbox::Outbox;
+use crate::stamp::have_same_view;
 use crate::validate::validate;
-use crate::wire::{Body, Header, Key, Message, Step, Want};
+use crate::wire::{Body, Header, Key, Message, Step, Via, Want};
 use crate::{DevicePayloads, Edge, Fault, Meter, Peers, Rank, Signature};
 
 /// With its input and the peers', a result of this size is too large for the last cache.
@@ -45,6 +46,9 @@ pub(crate) struct Transfer {
     first_open: usize,
     /// If the regions are on a GPU. It then has the sum.
     device: Option<Box<dyn DevicePayloads>>,
+    /// Whether a peer's header has said that a GPU is involved.
+    pub has_met_device: bool,
+    needs_same_stamp: bool,
     /// When the headers were sent, if a timeline wants to know.
     opened: Option<Instant>,
 }
@@ -58,7 +62,7 @@ impl Transfer {
         device: Option<Box<dyn DevicePayloads>>,
         mut key_for: impl FnMut(Rank, Rank) -> Key,
     ) -> Self {
-        let Exchange { mut actions, sum, is_last, tolerates_absence, .. } = exchange;
+        let Exchange { mut actions, sum, next, substitutes, needs_same_stamp, .. } = exchange;
         let is_send = |action: &Action| matches!(action, Action::Send { .. });
         actions.sort_unstable_by_key(|(peer, action)| (*peer, is_send(action)));
         let scales = actions.iter().filter_map(|(_, action)| match action {
@@ -67,8 +71,9 @@ impl Transfer {
         });
         let (count, total) = scales.fold((0, 0.0), |(count, total), it| (count + 1, total + it));
         let likely_scale = if count == 0 { 1.0 } else { total / f64::from(count) };
-        let dropped = tolerates_absence.then(Vec::new);
-        let mut transfer = Self { step, sum, dropped, likely_scale, ..Self::default() };
+        let dropped = exchange.tolerates_absence.then(Vec::new);
+        let mut transfer =
+            Self { step, sum, dropped, likely_scale, needs_same_stamp, ..Self::default() };
         let output = transfer.sum.as_ref().map(|sum| &sum.output);
         for (peer, action) in actions {
             let key = if is_send(&action) { key_for(rank, peer) } else { key_for(peer, rank) };
@@ -83,8 +88,11 @@ impl Transfer {
         }
         transfer.edges.sort_unstable_by_key(|edge| (edge.peer, edge.key));
         if let Some(mut device) = device {
-            device.open(&mut transfer.edges, transfer.sum.take(), is_last);
+            let sum = transfer.sum.take();
+            device.open(&mut transfer.edges, DeviceWork { sum, substitutes, next });
             transfer.device = Some(device);
+        } else if exchange.mentions_device {
+            transfer.edges.iter_mut().for_each(|edge| edge.via = Via::Staging);
         }
         transfer
     }
@@ -166,7 +174,13 @@ impl Transfer {
     ) {
         let edge = &mut self.edges[index];
         let result = match body {
+            Body::Header(header)
+                if self.needs_same_stamp && !have_same_view(header.stamp, cx.stamp) =>
+            {
+                Err(Fault::OtherView)
+            }
             Body::Header(header) => Self::accept(edge, cx, &header).map(|()| {
+                self.has_met_device |= header.via != Via::Host;
                 self.device.iter_mut().for_each(|it| it.on_header(index, edge, &header.via));
                 let Meter { clock, clock_samples, .. } = &mut cx.outbox.meter;
                 if let Some((opened, all)) = self.opened.zip(clock_samples.as_mut()) {

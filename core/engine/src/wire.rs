@@ -116,16 +116,20 @@ pub enum Want {
     Bytes { len: usize, credit: usize },
 }
 
+/// A rank's promise to move bytes straight between GPUs, if its peers promise the same. Only the
+/// device's code knows what the words mean. They are never all zero.
+pub type DirectOffer = [u64; 2];
+
 /// How a rank can move an edge's payload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Via {
     /// It is in host memory.
     Host,
-    /// It is on a GPU, but must pass through host memory.
+    /// It is on a GPU, but must pass through host memory. At the start of a collective this means
+    /// that some member's tensor is on a GPU.
     Staging,
-    /// It can go straight from GPU to GPU, if the peer makes a matching offer. Only the device's
-    /// code knows what the words of the offer mean.
-    Direct(Box<[u64; 4]>),
+    /// It can go straight from GPU to GPU, if the peer makes the same offer.
+    Direct(Box<DirectOffer>),
 }
 
 /// One rank's notice that its program has failed.

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bluefog_engine::{DeviceCall, Engine, Handle, Operation, RankContext, Stats};
+use bluefog_engine::{DeviceCall, Engine, Handle, Operation, RankContext, Stats, ops};
 use bluefog_links::{Links, ShmLink};
 use crossbeam_utils::atomic::AtomicCell;
 
@@ -26,6 +26,10 @@ use crate::{Abort, GpuSettings, Pool, Rank, SetupError, View};
 const LINGER: Duration = Duration::from_secs(1);
 /// How long an aborting rank waits for its peers to confirm. Only a frozen one takes that long.
 const CONFIRMATION: Duration = Duration::from_secs(5);
+
+/// How long an exiting rank waits for the others to exit too, and then for NCCL to finalize.
+const MEETING: Duration = Duration::from_secs(2);
+const FINALIZING: Duration = Duration::from_secs(5);
 
 /// One rank's connection to its job. Any thread may use it, but not a forked child.
 pub struct Communicator {
@@ -175,14 +179,28 @@ impl Communicator {
         self.driver.wait_for_gpu(&handle);
     }
 
-    /// Gives the calls on GPUs a second to end, and then their queued work at most `limit`. Call it
-    /// before CUDA shuts down.
+    /// Gives the calls on GPUs a second to end, and then their queued work at most `limit`. Then
+    /// finalizes NCCL's communicator. Call it before CUDA shuts down.
     pub fn drain_gpus(&self, limit: Duration) {
         self.driver.drive_at_most(LINGER, |engine| {
             !self.driver.cuda.is_connecting() && engine.device_calls().next().is_none()
         });
         self.driver
             .drive_at_most(limit, |engine| !engine.device_calls().any(DeviceCall::is_working));
+        // Finalizing takes all members. If some still have work, the process's end must do instead.
+        // A late rank may pass the first barrier on the headers of those that have since given up.
+        if self.driver.cuda.is_connected() && self.meets_all_soon() && self.meets_all_soon() {
+            let has_closed = self.driver.cuda.close();
+            self.driver.drive_at_most(FINALIZING, |_| has_closed());
+        }
+    }
+
+    fn meets_all_soon(&self) -> bool {
+        let meeting = self.start(ops::barrier().named(Some("bluefog.finalize")));
+        self.driver.drive_at_most(MEETING, |_| meeting.is_done());
+        let has_met = meeting.is_done() && meeting.error().is_none();
+        self.abandon(meeting);
+        has_met
     }
 
     /// Leaves the current epoch, without waiting. Peers that wait for a further call of that epoch

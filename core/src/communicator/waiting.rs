@@ -51,6 +51,7 @@ impl Communicator {
         let mut guard = self.driver.lock_for_caller();
         guard.engine().meter().hold_for(&operation.signature);
         let handle = guard.engine().start(operation);
+        handle.device().into_iter().for_each(DeviceCall::note_wait);
         let waited = self.watch(&mut guard, &handle, Handle::is_done, waiter);
         if waited.is_err() {
             guard.engine().abandon(&handle);
@@ -69,6 +70,7 @@ impl Communicator {
         if self.is_simulated() && !handle.is_done() {
             self.wait_in_turns(handle, waiter)?;
         } else if !handle.is_done() {
+            handle.device().into_iter().for_each(DeviceCall::note_wait);
             self.watch(&mut self.driver.lock_for_caller(), handle, Handle::is_done, waiter)?;
         }
         self.driver.wait_for_gpu(handle);
@@ -92,6 +94,22 @@ impl Communicator {
             return Ok(());
         }
         self.wait_checking(handle, waiter)
+    }
+
+    /// Call this before leaving an [ordered](Operation::ordered) operation to run in the background.
+    /// It waits until the operation's NCCL work is queued, and has all later work on the GPU follow
+    /// that. A peer that is late makes the operation go through the host instead.
+    pub fn keep_order_checking<W: Waiter>(
+        &self,
+        handle: &Handle,
+        waiter: &mut W,
+    ) -> Result<(), W::Interruption> {
+        let Some(gpu) = handle.device() else { return Ok(()) };
+        let is_ready = |handle: &Handle| handle.is_done() || gpu.has_launched();
+        if !is_ready(handle) {
+            self.watch(&mut self.driver.lock_for_caller(), handle, is_ready, waiter)?;
+        }
+        if gpu.keep_order() { Ok(()) } else { self.wait_checking(handle, waiter) }
     }
 
     /// The wait of a simulated rank. It passes its turn even if the call has ended, so that time goes on.

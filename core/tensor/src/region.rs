@@ -9,9 +9,6 @@ use smallvec::SmallVec;
 
 use crate::{Device, Stores};
 
-/// What lets a GPU load the most bytes at once.
-const ALIGNMENT: usize = 16;
-
 /// One allocation, and the offset of the byte after it in the whole.
 struct Span {
     address: *mut u8,
@@ -96,22 +93,18 @@ impl Region {
         self.memory.device
     }
 
-    /// The room that [`cut_like`](Self::cut_like) needs for this region.
-    pub fn padded_len(&self) -> usize {
-        self.runs().map(|run| run.1.next_multiple_of(ALIGNMENT)).sum()
+    /// The bytes of `parts`, one after another. They must all be in the same place.
+    pub fn concat(parts: Vec<Self>) -> Self {
+        let device = parts.first().and_then(Self::device);
+        assert!(parts.iter().all(|part| part.device() == device), "the parts are in two places");
+        let spans: Vec<_> = parts.iter().flat_map(Self::runs).collect();
+        // SAFETY: the spans lie within the parts, which become their owner.
+        unsafe { Self::from_raw_on(device, spans, parts) }
     }
 
-    /// These adjoining bytes, as runs of the same lengths as those of `model`, each aligned.
-    pub fn cut_like(self, model: &Self) -> Self {
-        let mut offset = 0;
-        let spans = model.runs().map(|(_, len)| {
-            let (address, room) = self.run_at(offset);
-            assert!(len <= room, "no room for the runs");
-            offset += len.next_multiple_of(ALIGNMENT);
-            (address, len)
-        });
-        // SAFETY: the spans lie within this region, which becomes their owner.
-        unsafe { Self::from_raw_on(self.device(), spans.collect::<Vec<_>>(), self) }
+    /// Whether its bytes lie in more than one run.
+    pub fn is_scattered(&self) -> bool {
+        self.runs().nth(1).is_some()
     }
 
     /// Whether both are views of one region, so that writing one may change the other.
@@ -268,6 +261,13 @@ mod tests {
         region.slice(1..4).write(&[11, 12, 13]);
         region.slice(6..10).copy_from(&scattered().slice(0..4));
         assert_eq!(region.to_vec::<u8>(), [0, 11, 12, 13, 4, 5, 0, 1, 2, 3]);
+    }
+
+    #[test]
+    fn parts_can_be_joined() {
+        let (first, second) = (scattered().slice(7..9), scattered().slice(1..4));
+        assert!(!first.is_scattered() && second.is_scattered());
+        assert_eq!(Region::concat(vec![first, second]).to_vec::<u8>(), [7, 8, 1, 2, 3]);
     }
 
     #[test]

@@ -13,6 +13,7 @@ pub enum Kind {
     Gossip,
     NeighborGather,
     Hierarchical,
+    Sharded,
     Allreduce,
     Allgather,
     Broadcast,
@@ -26,12 +27,13 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 13] = {
+    pub const ALL: [Self; 14] = {
         use Kind::*;
         [
             Gossip,
             NeighborGather,
             Hierarchical,
+            Sharded,
             Allreduce,
             Allgather,
             Broadcast,
@@ -119,10 +121,14 @@ impl Call {
             Kind::NeighborGather => {
                 ops::neighbor_allgather(tensor(), from, to).in_view(at.view.number())
             }
-            Kind::Hierarchical => {
+            Kind::Hierarchical | Kind::Sharded => {
                 let all: Vec<_> = (0..at.machines.count()).collect();
                 let weights = ring(&all, at.machines.machine_of(at.rank), self.number);
-                ops::hierarchical_neighbor_allreduce(operands(), weights, at.machines.clone())
+                let gossip = match self.kind {
+                    Kind::Sharded => ops::sharded_neighbor_allreduce,
+                    _ => ops::hierarchical_neighbor_allreduce,
+                };
+                gossip(operands(), weights, at.machines.clone())
             }
             Kind::Allreduce => ops::allreduce(operands(), true),
             Kind::Allgather => ops::allgather(tensor()),

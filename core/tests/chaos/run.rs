@@ -62,7 +62,7 @@ struct Run {
 fn draw_epoch(rng: &mut SmallRng, size: usize, epoch: usize, is_long: bool) -> Vec<Call> {
     let mut calls = Vec::new();
     for index in 0..rng.random_range(0..if size > 32 { 3 } else { 7 }) {
-        let kind = *Kind::ALL[..11].choose(rng).unwrap();
+        let kind = *Kind::ALL[..12].choose(rng).unwrap();
         let name = rng.random_bool(0.3).then(|| format!("{epoch}.{}", index % 2));
         // A long collective takes its path for large tensors.
         let repeats =
@@ -255,6 +255,8 @@ impl Run {
                 assert!(call.kind != Kind::Allgather || ranks.is_sorted());
                 [ranks.iter().copied().collect(), ranks.into_iter().collect()]
             }
+            // While machines differ about who drains, some shards may cross and others not.
+            Kind::Sharded => contributors(&values, size, false),
             _ => contributors(&values, size, self.killed.is_empty() || call.kind.is_collective()),
         };
         let due: Ranks = match call.kind {

@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use bluefog_core::ops::{hierarchical_neighbor_allreduce, machine_allreduce};
+use bluefog_core::ops::{
+    hierarchical_neighbor_allreduce, machine_allreduce, sharded_neighbor_allreduce,
+};
 use bluefog_core::{Cause, Machines};
 use proptest::collection::vec;
 use proptest::option;
@@ -95,6 +97,27 @@ proptest! {
             let machine = machines.machine_of(rank);
             assert_close(result, &dense_product(&machines, &links, machine, len));
             prop_assert_eq!(result, &results[machines.members(machine)[0]]);
+        }
+        assert_nothing_is_left(&mut sim);
+    }
+
+    #[test]
+    fn in_shards_it_is_the_same_but_that_larger_machines_take_less(machines in machines(), links in links(), len in len(), seed: u64) {
+        let (mut sim, count) = (Simulation::with_chunk(machines.ranks(), seed, 1024), machines.count());
+        let start = |rank| {
+            let (operands, weights) = (operands(sample(rank, len, 0), rank % 2 == 0), weights(&links, count, machines.machine_of(rank)));
+            sim.start(rank, sharded_neighbor_allreduce(operands, weights, machines.clone()))
+        };
+        let handles: Vec<_> = (0..machines.ranks()).map(start).collect();
+        let least = (0..count).map(|machine| machines.members(machine).len()).min().unwrap();
+        for (rank, handle) in handles.into_iter().enumerate() {
+            let machine = machines.machine_of(rank);
+            let (members, product) = (machines.members(machine), dense_product(&machines, &links, machine, len));
+            let factor = |peer: usize| links[machine][peer].map_or(0.0, |(scale, weight)| if peer == machine { scale * weight } else { weight });
+            let (kept, share) = (OWN_WEIGHT + (0..count).map(factor).sum::<f64>(), least as f64 / members.len() as f64);
+            let blend = |(mixed, mean): (f64, f64)| share * mixed + (1.0 - share) * kept * mean;
+            let expected: Vec<_> = product.into_iter().zip(total(members, len, true)).map(blend).collect();
+            assert_close(&values(&mut sim, handle), &expected);
         }
         assert_nothing_is_left(&mut sim);
     }

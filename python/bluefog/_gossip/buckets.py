@@ -80,21 +80,20 @@ class Bucket:
         tensors: list[Tensor],
         dense: list[Tensor],
         layout: int,
-        on_host: bool,
         adapter: Adapter[Tensor],
         job: _native.Job,
     ) -> None:
         self.name, self.tensors, self.dense, self.layout = name, tensors, dense, layout
-        self.adapter, self._job, self._on_host = adapter, job, on_host
-        self.view = adapter.bucket_view(dense, layout, on_host)
+        self.adapter, self._job = adapter, job
+        self.view = adapter.bucket_view(dense, layout)
         self._spares: dict[int, tuple[list[Tensor], _native.View]] = {}
         staged = [pair for pair in zip(tensors, dense, strict=True) if pair[0] is not pair[1]]
         self._staged, self._buffers = [t for t, _ in staged], [d for _, d in staged]
 
     def new_buffers(self) -> tuple[list[Tensor], _native.View]:
         """Room for a result that must not overwrite the tensors."""
-        buffers = [self.adapter.buffer_like(tensor, False, self._job) for tensor in self.dense]
-        return buffers, self.adapter.bucket_view(buffers, self.layout, self._on_host)
+        buffers = [self.adapter.buffer_like(tensor, self._job) for tensor in self.dense]
+        return buffers, self.adapter.bucket_view(buffers, self.layout)
 
     def spare(self, number: int = 0) -> tuple[list[Tensor], _native.View]:
         """As `new_buffers`, but a later call with the same number gets the same buffers."""
@@ -132,8 +131,8 @@ class Buckets:
         name: The prefix of the operations' names.
         tensors: The same list on every rank.
         staged: Whether every tensor gets a staging buffer. If not, only those that need one do.
-        on_host: Whether a tensor must be in host memory, to be encoded or decoded. It may depend
-            only on the dtype. Such buckets are smaller, so that coding overlaps their transfer.
+        is_coded: Whether a tensor will be encoded or decoded. It may depend only on the dtype.
+            Such buckets are smaller, so that coding overlaps their transfer.
         limit: The most bytes in a bucket, if not BLUEFOG_FUSION_THRESHOLD.
         tag: Goes into the digest, so its `repr` must be the same on the peers.
     """
@@ -146,7 +145,7 @@ class Buckets:
         tensors: Sequence[Tensor],
         *,
         staged: bool = False,
-        on_host: Callable[[Tensor], bool] = lambda _: False,
+        is_coded: Callable[[Tensor], bool] = lambda _: False,
         limit: float | None = None,
         tag: object = None,
     ) -> None:
@@ -159,9 +158,8 @@ class Buckets:
         staged = staged or not _are_disjoint(adapter, tensors)
 
         def dense_of(tensor: Tensor) -> Tensor:
-            must_move = on_host(tensor) and adapter.is_on_gpu(tensor)
-            if staged or must_move or adapter.memory_order(tensor) is None:
-                return adapter.buffer_like(tensor, on_host(tensor), group.job)
+            if staged or adapter.memory_order(tensor) is None:
+                return adapter.buffer_like(tensor, group.job)
             return tensor
 
         dense = list(map(dense_of, tensors))
@@ -171,7 +169,7 @@ class Buckets:
         partition = _partition(
             tensors,
             lambda it: (it.dtype, getattr(it, "device", None)),
-            lambda it: most // 4 if on_host(it) else most,
+            lambda it: most // 4 if is_coded(it) else most,
         )
         self._buckets = [
             Bucket(
@@ -179,7 +177,6 @@ class Buckets:
                 [tensors[i] for i in positions],
                 [dense[i] for i in positions],
                 layout,
-                on_host(tensors[positions[0]]),
                 adapter,
                 group.job,
             )

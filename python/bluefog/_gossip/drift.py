@@ -3,6 +3,9 @@
 Each rank has a tracker t, the running mean of its corrected gradient g + c. An exchange mixes the
 trackers, and adds the change d = W t - t to the correction c too. What one rank adds to c its peer
 takes away, so c adds up to zero over the ranks, and their mean gradient is kept.
+
+Under a hierarchical topology each rank exchanges only its shard with the other machines. The ranks
+of a machine then take the mean of their trackers, which gives all of them each shard's change.
 """
 
 from collections.abc import Sequence
@@ -10,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bluefog import _native
 from bluefog._gossip import four_bits
-from bluefog._gossip.exchanges import wait_for_all
 from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.shards import Carrier
 from bluefog._group import Group
+from bluefog._native import Operation, View, Weights
 from bluefog._tensors.adapter import adapter_for
 
 #: The weight of the newest gradient in the tracker's running mean.
@@ -66,8 +69,10 @@ class DriftExchange:
     def run(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any) -> None:
         """Exchange the trackers, and update `blocks` and `idle`. `idle` has a byte for each
         parameter: the exchanges since any rank had a gradient for it, as far as this rank knows."""
-        if self._view != (view := gossip.group.view.number):
-            self._view = view
+        exchanges, view = gossip.exchanges, gossip.group.view.number
+        exchanges.settle()
+        if self._view != view or exchanges.has_failed:
+            self._view, exchanges.has_failed = view, False
             self.restart(blocks, self.epoch + 1)
         try:
             self._exchange(gossip, blocks, idle)
@@ -77,36 +82,27 @@ class DriftExchange:
             raise
 
     def _exchange(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any) -> None:
-        xp = gossip.adapter.library
         calls = [self._name, *(f"{self._name}{index}" for index in range(len(blocks)))]
         with gossip.routing.rejecting(calls, both_ways=True):
-            peers = gossip.routing.peers(gossip.round)
-        own = _Header(gossip.group.rank, self.epoch, gossip.round, len(peers))
-        messages = [four_bits.new_message(xp, each.tracker) for each in blocks]
-        for each, message in zip(blocks, messages, strict=True):
-            four_bits.encode(xp, each.tracker, message)
-        note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle])
-        notes = [np.empty_like(note) for _ in peers]
-        inboxes = [[xp.empty_like(message) for _ in peers] for message in messages]
-        _swap(gossip, calls, [note, *messages], [notes, *inboxes], peers)
-
-        headers = [_Header(*theirs[:_HEADER_BYTES].view(np.uint32).tolist()) for theirs in notes]
-        # An absent peer's note is a copy of this rank's. The weights are Metropolis's.
-        weights = {
-            place: 1 / (1 + max(header.degree, own.degree))
-            for place, header in enumerate(headers)
-            if header.rank != own.rank and header.epoch == own.epoch
-        }
-        for (tracker, correction, change), message, inbox in zip(
-            blocks, messages, inboxes, strict=True
-        ):
-            others = [(inbox[place], weight) for place, weight in weights.items()]
-            four_bits.weigh_differences(xp, message, others, change)
+            carrier = gossip.routing.carrier(gossip.round)
+        own = _Header(gossip.group.rank, self.epoch, gossip.round, len(carrier.peers))
+        try:
+            headers = _swap_trackers(gossip, calls, carrier, own, blocks, idle)
+        except Exception:
+            # The machine's other ranks may not have failed, and then wait for this one.
+            if carrier.local_ranks:
+                _machine_means(gossip, self._name, [it.tracker + 0 for it in blocks])
+            raise
+        if carrier.local_ranks:
+            # Even if they are not used: after a loss, another rank may judge the epochs otherwise.
+            means = _machine_means(gossip, self._name, [it.tracker + it.change for it in blocks])
+            if all(headers[rank].epoch == own.epoch for rank in carrier.local_ranks):
+                for (tracker, _, change), mean in zip(blocks, means, strict=True):
+                    gossip.adapter.library.subtract(mean, tracker, out=change)
+        for tracker, correction, change in blocks:
             tracker += change
             correction += change
-        idle[:] = np.min([each[_HEADER_BYTES:] for each in (note, *notes)], axis=0)
-        idle += idle < UNUSED
-        self._follow_epoch(blocks, own, dict(zip(peers, headers, strict=True)))
+        self._follow_epoch(blocks, own, headers)
 
     def _follow_epoch(
         self, blocks: Sequence[Blocks], own: _Header, headers: dict[int, _Header]
@@ -122,19 +118,64 @@ class DriftExchange:
             self.restart(blocks, epoch)
 
 
-def _swap(
+def _swap_trackers(
     gossip: Gossip,
-    names: Sequence[str],
-    messages: Sequence[Any],
-    inboxes: Sequence[Sequence[Any]],
-    peers: Sequence[int],
-) -> None:
-    """Send each message to all the peers, and fill its inbox with theirs."""
+    calls: Sequence[str],
+    carrier: Carrier,
+    own: _Header,
+    blocks: Sequence[Blocks],
+    idle: Any,
+) -> dict[int, _Header]:
+    """Work out each change from the peers' trackers, and update `idle`. Returns each peer's header,
+    and that of each other rank of the machine. An absent one's is a copy of this rank's."""
+    xp, peers = gossip.adapter.library, carrier.peers
+    readers = [*peers, *carrier.local_ranks]
+    note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle])
+    notes = [np.empty_like(note) for _ in readers]
+    messages = [four_bits.encode(xp, it.tracker, carrier.rows(len(it.tracker))) for it in blocks]
+    inboxes = [[xp.empty_like(message) for _ in peers] for message in messages]
+    swaps = zip(calls, [note, *messages], [notes, *inboxes], strict=True)
+    gossip.exchanges.run_calls(
+        [_swap(gossip, *it, peers if at else readers) for at, it in enumerate(swaps)]
+    )
+
+    headers = [_Header(*theirs[:_HEADER_BYTES].view(np.uint32).tolist()) for theirs in notes]
+    # The weights are Metropolis's. A shard's change is meant for all ranks that carry one.
+    weights = {
+        place: carrier.shards / (1 + max(header.degree, own.degree))
+        for place, header in enumerate(headers[: len(peers)])
+        if header.rank != own.rank and header.epoch == own.epoch
+        if carrier.shards == 1 or header.round == own.round
+    }
+    for (_, _, change), message, inbox in zip(blocks, messages, inboxes, strict=True):
+        others = [(inbox[place], weight) for place, weight in weights.items()]
+        if carrier.shards > 1:
+            change[...] = 0
+        four_bits.weigh_differences(xp, message, others, change[carrier.rows(len(change))])
+    idle[:] = np.min([each[_HEADER_BYTES:] for each in (note, *notes)], axis=0)
+    idle += idle < UNUSED
+    return dict(zip(readers, headers, strict=True))
+
+
+def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:
+    """Overwrite each array with its mean over the machine's ranks, and return them."""
+    group, alone = gossip.group, Weights(1.0, [], [], [])
+    calls: list[tuple[View, Operation, str]] = []
+    for array in arrays:
+        rows = max(group.settings.fusion_threshold, 1 << 20) // (four_bits.BLOCK * array.itemsize)
+        for start in range(0, len(array), rows):
+            view = gossip.adapter.view(array[start : start + rows], True)
+            operation = Operation.sharded_neighbor_allreduce((view, None), alone, group.machines)
+            calls.append((view, operation, f"{name}.machine{len(calls)}"))
+    gossip.exchanges.run_calls(calls)
+    return arrays
+
+
+def _swap(
+    gossip: Gossip, name: str, message: Any, inbox: Sequence[Any], peers: Sequence[int]
+) -> tuple[View, Operation, str]:
+    """The call that sends the message to all the peers, and fills the inbox with theirs."""
     ends = [(peer, 1.0) for peer in peers]
-    edges, per_edge = _native.Weights(1.0, ends, ends, []), gossip.routing.counts_per_edge
-    started = []
-    for name, message, inbox in zip(names, messages, inboxes, strict=True):
-        own, *theirs = (adapter_for(each).view(each, True) for each in (message, *inbox))
-        operation = _native.Operation.neighbor_swap(own, theirs, edges, per_edge)
-        started.append(gossip.group.job.start(operation, name))
-    wait_for_all(started)
+    own, *theirs = (adapter_for(each).view(each, True) for each in (message, *inbox))
+    edges, per_edge = Weights(1.0, ends, ends, []), gossip.routing.counts_per_edge
+    return own, Operation.neighbor_swap(own, theirs, edges, per_edge), name

@@ -32,33 +32,40 @@ class Exchanges:
     """The exchanges of one `Gossip`, one after another.
 
     On a GPU the framework's stream waits for an exchange, while the program goes on. The program
-    waits for it only before it starts the next exchange, which bounds scratch memory. A failure is
-    raised after that next exchange, so that all ranks make the same calls.
+    waits for it only before the next step's first exchange, so it is at most a step ahead. A
+    failure is raised after that next step, so that all ranks make the same calls.
     """
 
     def __init__(self, job: _native.Job) -> None:
         self._job = job
+        #: The operations that a GPU has yet to finish, of this step and of earlier ones.
         self._running: list[_native.Pending] = []
+        self._earlier: list[_native.Pending] = []
         self._failure: Exception | None = None
+        #: Set when such an operation fails. Its result was this rank's own tensor, but its peer may
+        #: have got the true one. Whoever must start afresh because of that clears this.
+        self.has_failed = False
 
-    def _settle(self) -> None:
-        running, self._running = self._running, []
+    def settle(self) -> None:
+        """Wait for the operations of earlier steps."""
+        earlier, self._earlier = self._earlier, []
         try:
-            wait_for_all(running)
+            wait_for_all(earlier)
         except (RuntimeError, TimeoutError, ValueError) as error:
             error.args = (f"in an earlier step, {error}",)
-            self._failure = self._failure or error
+            self._failure, self.has_failed = self._failure or error, True
 
     def start(
-        self, buckets: Buckets, operation: Callable[[Bucket], _native.Operation]
+        self, buckets: Buckets, operation: Callable[[Bucket], _native.Operation], is_awaited: bool
     ) -> list[_native.Pending]:
-        """Every bucket makes its call even if one is refused, so that the next exchange matches."""
-        self._settle()
+        """Every bucket makes its call even if one is refused, so that the next exchange matches.
+        `is_awaited` promises that `wait_for` follows before the program goes on."""
+        self.settle()
         started, refusals = [], []
         for bucket in buckets:
             bucket.load()
             try:
-                started.append(self._job.start(operation(bucket), bucket.name))
+                started.append(self._job.start(operation(bucket), bucket.name, is_awaited))
             except ValueError as refusal:
                 refusals.append(refusal)
         if refusals:
@@ -74,25 +81,37 @@ class Exchanges:
         """Wait for the operations, and call `use` on each bucket as soon as its result is ready."""
         with interruptible(operations):
             for bucket, operation in zip(buckets, operations, strict=True):
-                self.wait_for(bucket, operation)
+                self.wait_for(bucket.view, operation)
                 use(bucket)
 
-    def wait_for(self, bucket: Bucket, operation: _native.Pending) -> None:
-        if (device := bucket.view.device) and operation.hand_over(device):
+    def wait_for(self, view: _native.View, operation: _native.Pending) -> None:
+        """Afterwards the framework's work sees the result. `view` is one of the operation's."""
+        if view.device and operation.hand_over(view.device):
             self._running.append(operation)
         else:
             operation.wait()
 
+    def run_calls(
+        self, calls: Sequence[tuple[_native.View, _native.Operation, str | None]]
+    ) -> None:
+        """Start operations, each with one of its views and its name, and wait for them."""
+        operations = [self._job.start(operation, name, True) for _, operation, name in calls]
+        with interruptible(operations):
+            for (view, *_), operation in zip(calls, operations, strict=True):
+                self.wait_for(view, operation)
+
     def run(self, buckets: Buckets, route: Route) -> None:
         """Overwrite the tensors with the result of `route`."""
-        operations = self.start(buckets, lambda bucket: route((bucket.view, None)))
+        operations = self.start(buckets, lambda bucket: route((bucket.view, None)), True)
         with storing() as written:
             self.finish(buckets, operations, written.append)
 
     def start_early(self, buckets: Buckets, route: Route) -> Finish:
         """As `run`, in the background. The buckets must be staged, so the program may go on using
         the tensors. If it changes one from x0 to x meanwhile, the result is W x0 + (x - x0)."""
-        operations = self.start(buckets, lambda bucket: route((bucket.view, bucket.spare()[1])))
+        operations = self.start(
+            buckets, lambda bucket: route((bucket.view, bucket.spare()[1])), False
+        )
         mixed: list[Bucket] = []
 
         def add_changes(bucket: Bucket) -> None:
@@ -111,9 +130,10 @@ class Exchanges:
         return finish
 
     def raise_failure(self, wait: bool = False) -> None:
-        """Raise the error of an earlier GPU exchange. With `wait`, wait for the latest first."""
+        """End the step, and raise the error of an earlier one. With `wait`, also of this one."""
+        self._earlier, self._running = self._earlier + self._running, []
         if wait:
-            self._settle()
+            self.settle()
         failure, self._failure = self._failure, None
         if failure:
             raise failure

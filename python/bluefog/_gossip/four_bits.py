@@ -15,16 +15,12 @@ _TOP = 7
 _PACKED = BLOCK // 2
 
 
-def new_message(xp: Any, blocks: Any) -> Any:
-    """Room for the message of an array with `BLOCK` columns."""
-    return xp.empty_like(blocks[:, : _PACKED + 2], dtype=xp.uint8)
-
-
 def _parts(*arrays: Any) -> Iterator[list[Any]]:
-    """Split the arrays by rows, so that temporaries fit a CPU's cache, or stay small on a GPU."""
+    """Split the arrays by rows, so that temporaries fit a CPU's cache, or stay small on a GPU.
+    The first array may be shorter than the others."""
     rows = 1 << 18 if getattr(arrays[0], "is_cuda", False) else 1 << 11
     for start in range(0, len(arrays[0]), rows):
-        yield [array[start : start + rows] for array in arrays]
+        yield [array[start : min(start + rows, len(arrays[0]))] for array in arrays]
 
 
 def _last_two_bytes(xp: Any, rows: Any) -> Any:
@@ -32,10 +28,13 @@ def _last_two_bytes(xp: Any, rows: Any) -> Any:
     return rows.view(xp.int16)[:, -1:]
 
 
-def encode(xp: Any, blocks: Any, message: Any) -> None:
-    """Encode `blocks` into `message`. NaNs and infinities in `blocks` are first set to zero."""
-    for values, rows in _parts(blocks, message):
+def encode(xp: Any, blocks: Any, part: slice) -> Any:
+    """The message of some rows of an array with `BLOCK` columns. `part` may end beyond the array.
+    All NaNs and infinities in the array are first set to zero."""
+    for (values,) in _parts(blocks):
         values[...] = xp.nan_to_num(values, nan=0, posinf=0, neginf=0)
+    message = xp.zeros_like(blocks[: part.stop - part.start, : _PACKED + 2], dtype=xp.uint8)
+    for values, rows in _parts(blocks[part], message):
         levels = xp.abs(values)
         largest = xp.amax(levels, axis=1, keepdims=True)
         scales = xp.clip(largest, 1e-36, None)
@@ -44,6 +43,7 @@ def encode(xp: Any, blocks: Any, message: Any) -> None:
         xp.copysign(xp.round(xp.sqrt(levels, out=levels), out=levels), values, out=levels)
         levels += _TOP
         rows[:, :_PACKED] = levels[:, :_PACKED] + 16 * levels[:, _PACKED:]
+    return message
 
 
 def _decoded(xp: Any, rows: Any, like: Any) -> Any:

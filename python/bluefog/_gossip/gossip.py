@@ -68,12 +68,12 @@ class Gossip:
         tensors: Sequence[Tensor] | None = None,
         *,
         staged: bool = False,
-        on_host: bool = False,
+        is_coded: bool = False,
     ) -> Buckets:
         """The buckets for these tensors. They are reused until a tensor is replaced or moves."""
         tensors = self.tensors() if tensors is None else tensors
         if not ((buckets := self._buckets.get((name, staged))) and buckets.hold(tensors)):
-            buckets = self._new_buckets(name, tensors, staged=staged, on_host=lambda _: on_host)
+            buckets = self._new_buckets(name, tensors, staged=staged, is_coded=lambda _: is_coded)
             self._buckets[name, staged] = buckets
         return buckets
 
@@ -81,29 +81,36 @@ class Gossip:
         self, name: str, tensors: Sequence[Tensor], codec: Codec | None, staged: bool = False
     ) -> Swap:
         if not ((swap := self._swaps.get((name, staged))) and swap.buckets.hold(tensors)):
-            on_host = is_encoded if codec else lambda _: False
-            buckets = self._new_buckets(name, tensors, staged=staged, on_host=on_host)
-            swap = self._swaps[name, staged] = Swap(buckets, codec)
+            is_coded = is_encoded if codec else lambda _: False
+            buckets = self._new_buckets(name, tensors, staged=staged, is_coded=is_coded)
+            swap = self._swaps[name, staged] = Swap(buckets, codec, self.exchanges)
         return swap
 
-    def _prepare_swap(self, swap: Swap) -> Callable[[], None]:
+    def _prepare_swap(self, swap: Swap) -> Callable[[bool], None]:
         edges = self.routing.averaging_weights(self.round), self.routing.counts_per_edge
-        return partial(swap.start, self.exchanges, *edges, (self.round, self.group.rank))
+        return partial(swap.start, *edges, (self.round, self.group.rank))
 
     def start_swap(
-        self, name: str, tensors: Sequence[Tensor], codec: Codec | None, keep: bool = True
+        self,
+        name: str,
+        tensors: Sequence[Tensor],
+        codec: Codec | None,
+        keep: bool = True,
+        is_awaited: bool = True,
     ) -> Swap:
-        """Send the tensors along this round's edges. With `keep`, the buffers are reused."""
+        """Send the tensors along this round's edges. With `keep`, the buffers are reused. Unless
+        it `is_awaited`, the program may go on before the swap's result is asked for."""
         swap = self._swap(name, tensors, codec)
         if not keep:
             del self._swaps[name, False]
         with self.routing.rejecting(bucket.name for bucket in swap.buckets):
             start = self._prepare_swap(swap)
-        start()
+        start(is_awaited)
         return swap
 
-    def start_differences(self, name: str, tensors: Sequence[Tensor]) -> Swap:
-        return self.start_swap(f"{name}.each".removeprefix("."), tensors, self._cast)
+    def start_differences(self, name: str, tensors: Sequence[Tensor], is_awaited: bool) -> Swap:
+        name = f"{name}.each".removeprefix(".")
+        return self.start_swap(name, tensors, self._cast, is_awaited=is_awaited)
 
     def mix(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
         """x <- W x, with this round's weights."""
@@ -127,7 +134,7 @@ class Gossip:
         start_swap = self._prepare_swap(swap)
 
         def start() -> Finish:
-            start_swap()
+            start_swap(False)
             return lambda: swap.add_pull(self._swap("", tensors, self._cast).buckets)
 
         return start
@@ -135,6 +142,14 @@ class Gossip:
     def average(self, name: str = "", tensors: Sequence[Tensor] | None = None) -> None:
         """Overwrite the tensors with their mean over all ranks, by allreduce."""
         self.exchanges.run(self.buckets(f"{name}.mean".removeprefix("."), tensors), mean)
+
+    def raise_failure(self, wait: bool = False) -> None:
+        """As `Exchanges.raise_failure`. State that the ranks must agree on then starts again."""
+        try:
+            self.exchanges.raise_failure(wait)
+        except Exception:
+            self.membership.asks_restart = True
+            raise
 
     def open_windows(self, prefix: str = "") -> BucketWindows:
         """Have a window on each bucket. Collective, unless they are open on the same tensors."""

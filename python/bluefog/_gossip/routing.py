@@ -9,13 +9,15 @@ from enum import Enum
 from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
 
 from bluefog import _native
+from bluefog._gossip.shards import Carrier, carrier, has_machines_of_several
 from bluefog._group import Group
 from bluefog._group.base import CountedEdges
 from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, WeightMap, describe_fixed
 from bluefog._native import Operation
 from bluefog._tensors.adapter import Views
-from bluefog.topology import Schedule
+from bluefog.topology import Schedule, base_k, hierarchical
 from bluefog.topology._family import family_of
+from bluefog.topology._hierarchical import MachineSchedule
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -75,40 +77,68 @@ class Routing:
     ) -> None:
         if topology is not None and not isinstance(topology, Schedule):
             topology = Schedule.from_graph(topology)
-        if topology is not None and topology.size != group.size:
-            whole = "group" if group.parent else "job"
+        whole = "group" if group.parent else "job"
+        if isinstance(topology, MachineSchedule):
+            if topology.size != (count := group.machines.count):
+                raise ValueError(
+                    f"the hierarchical topology has {topology.size} nodes, but the {whole} has "
+                    f"{count} machine{'s' * (count > 1)}; build it for that number"
+                )
+        elif topology is not None and topology.size != group.size:
             raise ValueError(
                 f"the topology has {topology.size} nodes, but the {whole} has {group.size} ranks; "
                 f"build it for {'the size of the group' if group.parent else 'bf.size()'}"
             )
         self.options = RoutingOptions() if options is None else options
         self._group, self._schedule, self._default = group, topology, default
-        self._size = group.size
+        self._size, self._machines = group.size, group.machines
+        #: Whether the default is hierarchical where the machines suit that, and then that schedule.
+        self._prefers_machines = False
+        self._between_machines: Schedule | None = None
         #: A schedule that an algorithm counts on, and the static graph when that was checked.
         self._fixed: tuple[Schedule, Neighbourhood] | None = None
-        #: The schedule last used after a loss, the view's number, and its rounds in that view.
-        self._rebuilt: tuple[Schedule, int, _native.Schedule] | None = None
+        #: The schedule last used after a loss, its lost nodes, and its rounds without them.
+        self._rebuilt: tuple[Schedule, list[int], _native.Schedule] | None = None
 
     def _follow_size(self) -> None:
         """Make the schedules again if the job has grown. It admits no rank that they cannot fit."""
-        if self._size == (size := self._group.size):
+        group = self._group
+        if self._machines is group.machines:
             return
-        self._size = size
-        self._schedule, self._default = (
-            family.build(size) if (family := family_of(schedule)) else schedule
-            for schedule in (self._schedule, self._default)
-        )
-        if self._fixed and self._fixed[1] is self._group.topology:
+        earlier, self._machines = self._machines, group.machines
+        if (self._size, earlier.members) == (group.size, group.machines.members):
+            return
+        self._size = group.size
+        self._schedule, self._default = map(self._resized, (self._schedule, self._default))
+        if self._prefers_machines:
+            self.prefer_machines()
+        if self._fixed and self._fixed[1] is group.topology:
             self.fix_topology()
+
+    def _resized(self, schedule: Schedule | None) -> Schedule | None:
+        size = self._machines.count if isinstance(schedule, MachineSchedule) else self._size
+        return family.build(size) if (family := family_of(schedule)) else schedule
+
+    def prefer_machines(self) -> None:
+        """Make the default hierarchical whenever there are several machines with several ranks."""
+        self._prefers_machines, count = True, self._group.machines.count
+        is_fit = has_machines_of_several(self._group)
+        self._between_machines = hierarchical(base_k(count)) if is_fit else None
 
     def _own_schedule(self) -> Schedule | None:
         """None if the static graph applies."""
         self._follow_size()
-        return self._schedule or (None if self._group.chose_topology else self._default)
+        return self._schedule or (
+            None if self._group.chose_topology else self._between_machines or self._default
+        )
 
     def topology(self) -> Schedule:
         """The schedule that applies while the program has assigned no weights."""
         return self._own_schedule() or Schedule(_native.Schedule([self._group.topology.native]))
+
+    def digest(self) -> str:
+        """A short text that is the same on two ranks if their topologies are."""
+        return self.topology().digest()[:12] + " between machines" * self.is_hierarchical
 
     def describe_topology(self) -> str:
         schedule = self._own_schedule()
@@ -118,7 +148,24 @@ class Routing:
         """A text that is the same on two ranks if their topologies will be, at any size."""
         if (schedule := self._own_schedule()) is None:
             return "the graph of set_topology"
-        return family.name if (family := family_of(schedule)) else describe_fixed(schedule)
+        if self._prefers_machines and not self._schedule:
+            return "the default for GPUs"
+        if family := family_of(schedule):
+            return family.name
+        return describe_fixed(schedule) + " between machines" * self.is_hierarchical
+
+    @property
+    def is_hierarchical(self) -> bool:
+        """Whether the nodes of `topology` are machines."""
+        return isinstance(self._own_schedule(), MachineSchedule)
+
+    def refuse_hierarchy(self, who: str) -> None:
+        """Raise if the program has chosen a hierarchical topology."""
+        if isinstance(self._schedule, MachineSchedule):
+            raise ValueError(
+                f"{who} needs edges between ranks, which a hierarchical topology does not have; "
+                "use a topology such as base_k(size()), or the default algorithm uncompressed"
+            )
 
     def fix_topology(self) -> None:
         """From now on, refuse assigned weights and any other topology."""
@@ -156,6 +203,7 @@ class Routing:
         """For algorithms whose neighbours cannot change."""
         group = self._group
         self._follow_size()
+        self.refuse_hierarchy("this algorithm")
         if self._schedule is None:
             return group.topology
         if not self._schedule.is_static:
@@ -166,25 +214,48 @@ class Routing:
 
     def _edges_in(self, schedule: Schedule, round: int) -> tuple[float, Edges, Edges]:
         """This rank's weight and edges in a round, with the lost ranks left out."""
-        view, rounds = self._group.view, schedule.native
-        if lost := view.lost:
-            if not self._rebuilt or self._rebuilt[:2] != (schedule, view.number):
-                self._rebuilt = schedule, view.number, rounds.without(lost)
-            rounds = self._rebuilt[2]
-        return rounds.weights(self._group.rank, round)
+        if isinstance(schedule, MachineSchedule):
+            self.refuse_hierarchy("this algorithm")
+            assert self._default
+            schedule = self._default
+        return self._without(schedule, self._group.view.lost).weights(self._group.rank, round)
+
+    def _without(self, schedule: Schedule, lost: list[int]) -> _native.Schedule:
+        if not lost:
+            return schedule.native
+        if not self._rebuilt or self._rebuilt[:2] != (schedule, lost):
+            self._rebuilt = schedule, lost, schedule.native.without(lost)
+        return self._rebuilt[2]
+
+    def _machine_weights(self, round: int) -> _native.Weights | None:
+        """This machine's edges in a round, if the topology is hierarchical and applies."""
+        schedule, group = self._own_schedule(), self._group
+        if not isinstance(schedule, MachineSchedule) or self.has_weights:
+            return None
+        if schedule.size != group.machines.count:
+            raise RuntimeError(
+                f"the job has {group.machines.count} machines by now, but the topology has "
+                f"{schedule.size}; use one that can be resized, such as base_k"
+            )
+        rounds = self._without(schedule, group.lost_machines())
+        return _unscaled(*rounds.weights(group.machine, round))
 
     def _weights(self, round: int) -> _native.Weights:
         schedule, it = self._own_schedule(), self.options
         if self._fixed:
-            own, sources, destinations = self.fixed_edges(round)
-        elif schedule is None or self.has_weights:
+            return _unscaled(*self.fixed_edges(round))
+        if schedule is None or self.has_weights:
             return self._group.topology.weights(it.self_weight, it.src_weights, it.dst_weights)
-        else:
-            own, sources, destinations = self._edges_in(schedule, round)
-        return _native.Weights(own, sources, [(rank, 1.0) for rank, _ in destinations], [])
+        return _unscaled(*self._edges_in(schedule, round))
 
-    def peers(self, round: int) -> list[int]:
-        """The ranks at the other end of this round's edges, in either direction."""
+    def carrier(self, round: int) -> Carrier:
+        """This rank's part in an exchange that uses this round's edges in both directions."""
+        if (weights := self._machine_weights(round)) is None:
+            return Carrier(self._peers(round))
+        neighbours = {machine for machine, _ in weights.sources + weights.destinations}
+        return carrier(self._group, neighbours - {self._group.machine}, round)
+
+    def _peers(self, round: int) -> list[int]:
         if not self.is_between_neighbours:
             _, sources, destinations = self._edges_in(self.topology(), round)
         else:
@@ -223,6 +294,9 @@ class Routing:
         """The operation that mixes a bucket in this round."""
         it, group = self.options, self._group
         match it.communication_type:
+            case CommunicationType.neighbor_allreduce if across := self._machine_weights(round):
+                machines = group.machines
+                return lambda views: Operation.sharded_neighbor_allreduce(views, across, machines)
             case CommunicationType.neighbor_allreduce:
                 weights, per_edge = self._weights(round), self.counts_per_edge
                 _check_sum(weights, it.dst_weights)
@@ -243,7 +317,7 @@ class Routing:
     def rejecting(self, calls: Iterable[str], both_ways: bool = False) -> Iterator[None]:
         """If the block raises, send the error to the peers in place of the calls named `calls`.
 
-        `both_ways` is for calls that send and receive on every edge, as those with `peers` do.
+        `both_ways` is for calls that send and receive on every edge, as those with `carrier` do.
         """
         try:
             yield
@@ -256,6 +330,11 @@ class Routing:
             for name in calls:
                 self._group.reject(str(error), name, edges if self.counts_per_edge else None)
             raise
+
+
+def _unscaled(own: float, sources: Edges, destinations: Edges) -> _native.Weights:
+    """A schedule's weights are all applied by the receivers."""
+    return _native.Weights(own, sources, [(node, 1.0) for node, _ in destinations], [])
 
 
 def _check_sum(weights: _native.Weights, destinations: Side | None) -> None:

@@ -9,14 +9,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from bluefog import _native
 from bluefog._gossip.buckets import Bucket, Buckets, Tensor, storing
-from bluefog._gossip.exchanges import Exchanges, interruptible, wait_for_all
+from bluefog._gossip.exchanges import Exchanges
 from bluefog._native import Codec, Operation, View
 from bluefog._tensors.adapter import adapter_for
-from bluefog._tensors.numpy import NUMPY
 
 
 class Difference(NamedTuple):
@@ -52,19 +49,25 @@ class _Plain:
 
 
 class _Encoded:
-    """A bucket in host memory, which travels as a shorter message."""
+    """A bucket that travels as a shorter message, which is made on the bucket's own device."""
 
-    def __init__(self, bucket: Bucket, codec: Codec) -> None:
-        self._bucket, self._codec = bucket, codec
+    def __init__(self, bucket: Bucket, codec: Codec, exchanges: Exchanges) -> None:
+        self._bucket, self._codec, self._exchanges = bucket, codec, exchanges
         self._own = self._new_message()
         self._theirs: list[View] = []
 
     def _new_message(self) -> View:
-        memory = np.empty(self._codec.message_len(self._bucket.view), np.uint8)
-        return NUMPY.bucket_view([memory], self._bucket.layout, True)
+        bucket = self._bucket
+        memory = bucket.adapter.bytes_beside(bucket.dense[0], self._codec.message_len(bucket.view))
+        return bucket.adapter.bucket_view([memory], bucket.layout)
+
+    def _complete(self, coding: Operation | None) -> None:
+        """A codec does the host's work at once, and returns a GPU's."""
+        if coding:
+            self._exchanges.run_calls([(self._own, coding, None)])
 
     def pack(self, sources: int, seed: int) -> tuple[View, list[View]]:
-        self._codec.encode(self._bucket.view, self._own, seed)
+        self._complete(self._codec.encode(self._bucket.view, self._own, seed))
         self._theirs += [self._new_message() for _ in range(len(self._theirs), sources)]
         return self._own, self._theirs[:sources]
 
@@ -72,14 +75,15 @@ class _Encoded:
         tensors, view = self._bucket.spare(source)
         for tensor in tensors:
             tensor[...] = 0
-        self._codec.add(view, [(self._theirs[source], 1.0)], self._own)
+        self._complete(self._codec.add(view, [(self._theirs[source], 1.0)], self._own))
         return tensors
 
     def add_pull(self, target: Bucket, weights: Sequence[float]) -> None:
-        self._codec.add(target.view, list(zip(self._theirs, weights, strict=False)), self._own)
+        terms = list(zip(self._theirs, weights, strict=False))
+        self._complete(self._codec.add(target.view, terms, self._own))
 
     def subtract_own(self) -> None:
-        self._codec.add(self._bucket.view, [(self._own, -1.0)], None)
+        self._complete(self._codec.add(self._bucket.view, [(self._own, -1.0)], None))
 
 
 def is_encoded(tensor: Tensor) -> bool:
@@ -88,24 +92,21 @@ def is_encoded(tensor: Tensor) -> bool:
 
 
 class Swap:
-    """The buffers for one list of tensors. After `start`, call `differences` or `add_pull`.
+    """The buffers for one list of tensors. After `start`, call `differences` or `add_pull`."""
 
-    With a `codec`, the buckets must have on the host all tensors for which `is_encoded` holds.
-    """
-
-    def __init__(self, buckets: Buckets, codec: Codec | None) -> None:
-        self.buckets = buckets
+    def __init__(self, buckets: Buckets, codec: Codec | None, exchanges: Exchanges) -> None:
+        self.buckets, self._exchanges = buckets, exchanges
         self._parts = {
-            b: _Encoded(b, codec) if codec and is_encoded(b.dense[0]) else _Plain(b)
+            b: _Encoded(b, codec, exchanges) if codec and is_encoded(b.dense[0]) else _Plain(b)
             for b in self.buckets
         }
         self._sources: list[tuple[int, float]] = []
         self._operations: list[_native.Pending] = []
 
     def start(
-        self, exchanges: Exchanges, edges: _native.Weights, per_edge: bool, seed: tuple[int, int]
+        self, edges: _native.Weights, per_edge: bool, seed: tuple[int, int], is_awaited: bool
     ) -> None:
-        """`seed` is for a codec that rounds at random."""
+        """`seed` is for a codec that rounds at random. For `is_awaited` see `Exchanges.start`."""
         self._sources, numbers = edges.sources, itertools.count()
 
         def operation(bucket: Bucket) -> Operation:
@@ -113,29 +114,29 @@ class Swap:
             own, theirs = self._parts[bucket].pack(len(self._sources), own_seed)
             return Operation.neighbor_swap(own, theirs, edges, per_edge)
 
-        self._operations = exchanges.start(self.buckets, operation)
+        self._operations = self._exchanges.start(self.buckets, operation, is_awaited)
 
     def differences(self) -> list[Difference]:
-        wait_for_all(self._operations)
-        result = []
-        for source, (rank, weight) in enumerate(self._sources):
-            found = self.buckets.in_order(part.difference(source) for part in self._parts.values())
-            pairs = zip(found, self.buckets.tensors, strict=True)
-            tensors = [adapter_for(own).converted(it, own, False) for it, own in pairs]
-            result.append(Difference(rank, weight, tensors))
-        return result
+        self._exchanges.finish(self.buckets, self._operations)
+        parts = self._parts.values()
+        return [
+            Difference(rank, weight, self.buckets.in_order(it.difference(source) for it in parts))
+            for source, (rank, weight) in enumerate(self._sources)
+        ]
 
     def add_pull(self, targets: Buckets) -> None:
         """Add the pull to `targets`, which are this swap's buckets or have the same layout."""
         weights = [weight for _, weight in self._sources]
-        with storing() as written, interruptible(self._operations):
-            for operation, part, target in zip(
-                self._operations, self._parts.values(), targets, strict=True
-            ):
-                operation.wait()
-                target.load()
-                part.add_pull(target, weights)
-                written.append(target)
+        target_of = dict(zip(self.buckets, targets, strict=True))
+
+        def add(bucket: Bucket) -> None:
+            target = target_of[bucket]
+            target.load()
+            self._parts[bucket].add_pull(target, weights)
+            written.append(target)
+
+        with storing() as written:
+            self._exchanges.finish(self.buckets, self._operations, add)
 
     def keep_remainder(self) -> None:
         """Subtract the sent messages from the tensors, which leaves the compression error."""

@@ -169,17 +169,19 @@ class GroupState:
     def over_survivors(self, topology: Neighbourhood) -> Neighbourhood:
         """Rebuild a graph for the present size, without the lost ranks, or without the machines
         that have lost all theirs."""
-        lost = self.view.lost
         if topology.noun == "rank":
             topology.resize(self.size, self.rank)
         else:
             topology.resize(self.machines.count, self.machine)
-            places = filter(None, map(self.machines.locate, lost))
-            lost = sorted(
-                {machine for machine, ranks in places if set(ranks) <= set(self.view.lost)}
-            )
+        lost = self.view.lost if topology.noun == "rank" else self.lost_machines()
         topology.leave_out([node for node in lost if node < topology.count])
         return topology
+
+    def lost_machines(self) -> list[int]:
+        """Those that have lost all their ranks."""
+        lost = set(self.view.lost)
+        places = filter(None, map(self.machines.locate, lost))
+        return sorted({machine for machine, ranks in places if lost.issuperset(ranks)})
 
     def machine_weights(
         self, self_weight: SupportsFloat | None, src: WeightMap | None, dst: Side | None

@@ -83,10 +83,13 @@ class Adapter(Protocol[T]):
     def placeholder(self) -> T:
         """A float32 tensor on the host, with no elements."""
 
-    def buffer_like(self, tensor: T, on_host: bool, job: _native.Job) -> T:
+    def buffer_like(self, tensor: T, job: _native.Job) -> T:
         """Uninitialized memory for a copy, with the same `memory_order` if that is not None."""
 
-    def bucket_view(self, tensors: Sequence[T], layout: int, on_host: bool) -> _native.View:
+    def bytes_beside(self, tensor: T, length: int) -> T:
+        """Uninitialized bytes on the tensor's device."""
+
+    def bucket_view(self, tensors: Sequence[T], layout: int) -> _native.View:
         """Tensors of one dtype and device, without gaps, pinned, as one flat tensor."""
 
     def copy(self, targets: Sequence[T], sources: Sequence[T]) -> None:

@@ -100,10 +100,13 @@ class NumpyAdapter:
     def placeholder(self) -> Array:
         return np.empty(0, np.float32)
 
-    def buffer_like(self, tensor: Array, on_host: bool, job: _native.Job) -> Array:
+    def buffer_like(self, tensor: Array, job: _native.Job) -> Array:
         return self.empty_like(self.dense(tensor, False), job)
 
-    def bucket_view(self, tensors: Sequence[Array], layout: int, on_host: bool) -> _native.View:
+    def bytes_beside(self, tensor: Array, length: int) -> Array:
+        return np.empty(length, np.uint8)
+
+    def bucket_view(self, tensors: Sequence[Array], layout: int) -> _native.View:
         spans = [(array.ctypes.data, array.size) for array in tensors]
         return _native.View.bucket(tensors, spans, _dtype(tensors[0].dtype), layout, None)
 

@@ -177,7 +177,7 @@ def _meet(
     Also returns the lowest rank's `name`, and whether the states come from different steps.
     """
     facts = [
-        f"the topology has digest {settings.routing.topology().digest()[:12]}",
+        f"the topology has digest {settings.routing.digest()}",
         f"drift_correction is {settings.corrects_drift} and check_start {settings.checks_start}",
         *(f"params{path} is {form_of(array)}" for path, array in params.items()),
     ]

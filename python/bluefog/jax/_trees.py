@@ -69,7 +69,7 @@ class _LeavesAdapter(NumpyAdapter):
         return tensor
 
     def view(self, dense: Any, pin: bool) -> _native.View:
-        return self.bucket_view(dense.arrays, dense.layout, False)
+        return self.bucket_view(dense.arrays, dense.layout)
 
     def empty_like(self, dense: Any, job: _native.Job) -> Any:
         return _Leaves([NUMPY.empty_like(array, job) for array in dense.arrays], dense.layout)

@@ -119,9 +119,9 @@ class GossipCallback(_Draining):
         self._gossip.round = round
 
     def on_train_begin(self, logs: Any = None) -> None:
-        digest = self._gossip.routing.topology().digest()
+        digest = self._gossip.routing.digest()
         settings = f"drift_correction is {self._corrects_drift} and broadcast {self._broadcasts}"
-        self._group.agree("GossipCallback", [f"the topology has digest {digest[:12]}", settings])
+        self._group.agree("GossipCallback", [f"the topology has digest {digest}", settings])
         is_new = not any(int(optimizer.iterations) for optimizer in self._optimizers())
         ranks = self._group.gather_by_rank((is_new, self.model.built))
         self._starts_apart = self._broadcasts and all(new for new, _ in ranks.values())

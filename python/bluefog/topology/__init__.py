@@ -4,6 +4,7 @@ A `Schedule` gives the graph of each round. It is a pure value, so it needs no r
 The functions that return networkx graphs under Bluefog's names are in `bluefog.topology.classic`.
 """
 
+from bluefog.topology._hierarchical import hierarchical
 from bluefog.topology._schedule import Schedule, Weights
 from bluefog.topology._schedules import (
     base_k,
@@ -31,6 +32,7 @@ __all__ = [
     "complete",
     "d_equi_static",
     "exponential",
+    "hierarchical",
     "hyper_cuboid",
     "hypercube",
     "od_equi_dyn",

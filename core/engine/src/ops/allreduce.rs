@@ -1,4 +1,5 @@
-//! The sum or mean over all ranks, added in order of rank, so that all get the same bits.
+//! The sum or mean over all ranks, with the same bits on all. Unless the GPUs do it by themselves,
+//! the terms are added in order of rank.
 //!
 //! A small tensor rides with the header allgather. For a large one each rank serves a shard: it sums
 //! everyone's copy of that shard and sends the result back, 2 (n - 1) / n of the bytes in all.
@@ -9,10 +10,11 @@ use bluefog_membership::{Machines, Scope};
 use bluefog_tensor::{Alias, Region};
 
 use super::collective::collective;
-use super::header_allgather::{SMALL, header_allgather, synchronize};
+use super::direct::{Opened, open};
+use super::header_allgather::SMALL;
 use super::operands::{Operands, check_float};
 use crate::exchange::{Exchange, Sum};
-use crate::{Call, Fault, Group, Kind, Operation};
+use crate::{Call, Collective, Fault, Group, Kind, Operation};
 
 /// The mean over all ranks that are not absent, or with `average` false the sum. Integers can only
 /// be summed.
@@ -30,17 +32,20 @@ fn reduction(operands: Operands, average: bool, scope: Scope) -> Operation {
     Operation::new(operands.signature(Kind::Allreduce { average, local }), |call| async move {
         let copy = operands.for_attempts(&call).await?;
         let (call, kept) = (&call, copy.as_deref().unwrap_or(&operands));
-        collective(call, |group| async move { reduce(call, &group, kept, average).await }).await?;
+        let attempt = |group| async move { reduce(call, &group, kept, average, true).await };
+        collective(call, attempt).await?;
         Ok(Some(operands.output))
     })
     .collective(scope)
 }
 
+/// `is_last` says that the operation exchanges nothing afterwards.
 pub(super) async fn reduce(
     call: &Call,
     group: &Group,
     operands: &Operands,
     average: bool,
+    is_last: bool,
 ) -> Result<(), Fault> {
     if !operands.input.dtype().is_number() {
         return Err(call.reject(format!("cannot add tensors of {}", operands.input.dtype())));
@@ -50,12 +55,16 @@ pub(super) async fn reduce(
     let weight = if average { 1.0 / group.len as f64 } else { 1.0 };
     let (dtype, input, output) = operands.parts();
     let len = input.len();
-    if len.saturating_mul(group.len) <= SMALL {
-        let entries = header_allgather(call, group, input, |_| len).await?;
-        let terms = (0..group.len).map(|index| (entries.entry(index), weight));
-        return call.mix(dtype, terms, output).await;
+    let entry_len = (len.saturating_mul(group.len) <= SMALL).then_some(|_| len);
+    let collective = Collective::Allreduce { dtype, average };
+    match open(call, group, [input, output], entry_len, collective, is_last).await? {
+        Opened::Done => Ok(()),
+        Opened::Gathered(entries) => {
+            let terms = (0..group.len).map(|index| (entries.entry(index), weight));
+            call.mix(dtype, terms, output).await
+        }
+        Opened::Checked => Box::pin(reduce_by_shards(call, group, operands, weight)).await,
     }
-    Box::pin(reduce_by_shards(call, group, operands, weight)).await
 }
 
 async fn reduce_by_shards(
@@ -66,7 +75,6 @@ async fn reduce_by_shards(
 ) -> Result<(), Fault> {
     let (dtype, input, output) = operands.parts();
     let len = input.len();
-    synchronize(call, group).await?;
     let ours = group.shard(group.index, len);
     let (own, shard) = (input.slice(ours.clone()), output.slice(ours));
     let mut exchange = Exchange::summing(Sum { dtype, own, own_weight: weight, output: shard });

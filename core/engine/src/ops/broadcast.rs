@@ -8,10 +8,11 @@ use bluefog_tensor::{Alias, Region};
 
 use super::allreduce::share_shards;
 use super::collective::collective;
-use super::header_allgather::{SMALL, header_allgather, synchronize};
+use super::direct::{Opened, open};
+use super::header_allgather::{SMALL, synchronize};
 use super::operands::Operands;
 use crate::exchange::Exchange;
-use crate::{Call, Fault, Group, Kind, Operation};
+use crate::{Call, Collective, Fault, Group, Kind, Operation};
 
 /// The tensor of rank `root`, in any dtype.
 pub fn broadcast(operands: Operands, root: Rank) -> Operation {
@@ -35,7 +36,7 @@ pub fn broadcast(operands: Operands, root: Rank) -> Operation {
     .collective(Scope::Working)
 }
 
-/// `root` is a member's number.
+/// `root` is a member's number. The operation must exchange nothing afterwards.
 pub(super) async fn spread(
     call: &Call,
     group: &Group,
@@ -44,12 +45,13 @@ pub(super) async fn spread(
     output: &Region,
 ) -> Result<(), Fault> {
     let len = input.len();
-    if len <= SMALL {
-        let entry_len = |index| if index == root { len } else { 0 };
-        let entries = header_allgather(call, group, input, entry_len).await?;
-        return call.copy(output, &entries.entry(root)).await;
+    let entry_len = (len <= SMALL).then_some(|index| if index == root { len } else { 0 });
+    let collective = Collective::Broadcast { root: call.in_job(group.rank(root)) };
+    match open(call, group, [input, output], entry_len, collective, true).await? {
+        Opened::Done => return Ok(()),
+        Opened::Gathered(entries) => return call.copy(output, &entries.entry(root)).await,
+        Opened::Checked => {}
     }
-    synchronize(call, group).await?;
     let (mut scatter, is_root) = (Exchange::default(), group.index == root);
     if is_root {
         group.others().for_each(|(at, peer)| scatter.send(peer, input.slice(group.shard(at, len))));

@@ -15,7 +15,7 @@ use super::header_allgather::synchronize;
 use super::operands::Operands;
 use crate::{Call, Fault, Group, Kind, Operation, Signature};
 
-fn survives(call: &Call) -> bool {
+pub(super) fn survives(call: &Call) -> bool {
     call.context().membership().survives
 }
 

@@ -6,10 +6,11 @@ use bluefog_membership::{Rank, Scope};
 use bluefog_tensor::{Alias, Region, Tensor};
 
 use super::collective::collective;
-use super::header_allgather::{SMALL, header_allgather};
+use super::direct::agree;
+use super::header_allgather::{SMALL, header_allgather, opening_allgather};
 use super::neighbor::{Nodes, Weights};
-use crate::exchange::Exchange;
-use crate::{Call, Fault, Form, Group, Kind, Operation, Signature};
+use crate::exchange::{Exchange, Next};
+use crate::{Call, Collective, Fault, Form, Group, Kind, Operation, Signature};
 
 const COUNT: usize = size_of::<u64>();
 
@@ -49,11 +50,18 @@ pub fn allgather(tensor: Tensor) -> Operation {
 }
 
 async fn gather(call: &Call, group: Group, tensor: &Tensor) -> Result<Tensor, Fault> {
-    let entries = header_allgather(call, &group, &row_count(tensor), |_| COUNT).await?;
+    let (count, on_device) = (row_count(tensor), tensor.device().is_some());
+    let entries = opening_allgather(call, &group, &count, |_| COUNT, on_device).await?;
     let counts: Vec<u64> = (0..group.len).flat_map(|index| entries.entry(index).to_vec()).collect();
+    let agreed = match call.has_met_device() && counts.iter().all(|&count| count == counts[0]) {
+        true => Box::pin(agree(call, &group, tensor.region(), Collective::Allgather)).await?,
+        false => None,
+    };
     let (output, parts) = lay_out(call, tensor, &counts).await?;
     let part = |index: usize| output.region().slice(parts[index].clone());
-    if output.region().len() <= SMALL {
+    if let Some(agreed) = agreed {
+        Box::pin(agreed.run(tensor.region(), output.region(), true)).await?;
+    } else if output.region().len() <= SMALL {
         let entries =
             header_allgather(call, &group, tensor.region(), |index| parts[index].len()).await?;
         // The table starts with this rank's entry, and wraps round.
@@ -104,7 +112,8 @@ pub fn neighbor_allgather(
         let count_of = |index| counts.slice(index * COUNT..(index + 1) * COUNT);
         counts.zero();
         own.into_iter().for_each(|index| count_of(index).copy_from(&count));
-        let layout = match edges.copy_round(&call, &count, |index| Some(count_of(index))).await {
+        let counting = edges.copy_round(&call, &count, |at| Some(count_of(at)), Next::Anything);
+        let layout = match counting.await {
             Ok(_) => lay_out(&call, &tensor, &counts.to_vec()).await,
             Err(fault) => Err(fault),
         };
@@ -112,7 +121,7 @@ pub fn neighbor_allgather(
         let target = |index: usize| {
             layout.as_ref().ok().map(|(output, parts)| output.region().slice(parts[index].clone()))
         };
-        let dropped = edges.copy_round(&call, tensor.region(), target).await;
+        let dropped = edges.copy_round(&call, tensor.region(), target, Next::Anything).await;
         let ((output, parts), dropped) = (layout?, dropped?);
         if let Some(index) = own {
             call.copy(&output.region().slice(parts[index].clone()), tensor.region()).await?;

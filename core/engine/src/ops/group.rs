@@ -60,9 +60,14 @@ impl Group {
         (0..self.len).filter(|&index| index != self.index).map(|index| (index, self.rank(index)))
     }
 
-    /// The bytes of a tensor that member `index` serves. Shards start on cache lines.
+    /// The bytes of a tensor that member `index` serves.
     pub fn shard(&self, index: usize, len: usize) -> Range<usize> {
-        let step = len.div_ceil(self.len).next_multiple_of(64);
-        len.min(index * step)..len.min((index + 1) * step)
+        shard(index, self.len, len)
     }
+}
+
+/// One of `count` parts of `len` bytes. They start on cache lines.
+pub(super) fn shard(index: usize, count: usize, len: usize) -> Range<usize> {
+    let step = len.div_ceil(count).next_multiple_of(64);
+    len.min(index * step)..len.min((index + 1) * step)
 }

@@ -41,6 +41,29 @@ pub async fn header_allgather(
     own: &Region,
     entry_len: impl Fn(usize) -> usize,
 ) -> Result<Entries, Fault> {
+    allgather(call, group, own, entry_len, false).await
+}
+
+/// The same at the start of a collective, whose tensor is `on_device` or not. Afterwards
+/// [`Call::has_met_device`] says on all members whether the tensor of any is.
+pub(super) fn opening_allgather(
+    call: &Call,
+    group: &Group,
+    own: &Region,
+    entry_len: impl Fn(usize) -> usize,
+    on_device: bool,
+) -> impl Future<Output = Result<Entries, Fault>> {
+    call.set_has_met_device(on_device);
+    allgather(call, group, own, entry_len, true)
+}
+
+async fn allgather(
+    call: &Call,
+    group: &Group,
+    own: &Region,
+    entry_len: impl Fn(usize) -> usize,
+    is_opening: bool,
+) -> Result<Entries, Fault> {
     let mut offsets = vec![0; group.len + 1];
     for position in 0..group.len {
         offsets[position + 1] = offsets[position] + entry_len((group.index + position) % group.len);
@@ -53,6 +76,7 @@ pub async fn header_allgather(
         let (to, from) = (group.index + group.len - known, group.index + known);
         // The member `known` places back lacks our first `news` entries.
         call.exchange(Exchange::of(|step| {
+            step.mentions_device = is_opening && call.has_met_device();
             step.send(group.rank(to), table.slice(0..offsets[news]));
             step.receive(group.rank(from), table.slice(offsets[known]..offsets[known + news]));
         }))

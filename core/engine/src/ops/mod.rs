@@ -3,6 +3,7 @@
 mod allreduce;
 mod broadcast;
 mod collective;
+mod direct;
 mod drain;
 mod gather;
 pub(crate) mod group;
@@ -18,11 +19,13 @@ pub use broadcast::broadcast;
 pub use collective::barrier;
 pub use drain::drain;
 pub use gather::{allgather, neighbor_allgather};
-pub use hierarchical::hierarchical_neighbor_allreduce;
+pub use hierarchical::{hierarchical_neighbor_allreduce, sharded_neighbor_allreduce};
 pub use neighbor::{Weights, neighbor_allreduce, pair_gossip};
 pub use operands::Operands;
 pub use swap::neighbor_swap;
 pub use window::{PushSum, SlotFacts, Update, Window, Write};
+
+use bluefog_tensor::{Alias, Tensor};
 
 use crate::{Kind, Operation, Rank, Signature};
 
@@ -31,6 +34,20 @@ pub fn copy(operands: Operands) -> Operation {
     Operation::new(operands.signature(Kind::Copy), |call| async move {
         call.copy(operands.output.region(), operands.input.region()).await?;
         Ok(Some(operands.output))
+    })
+    .one_sided()
+}
+
+/// Overwrites `output` with the weighted sum of `terms`, on this rank alone.
+pub fn mix(terms: Vec<(Tensor, f64)>, output: Tensor) -> Operation {
+    Operation::new(Signature::new(Kind::Copy, Some(&output)), |call| async move {
+        operands::check_float(&call, &output, operands::FLOAT_HINT)?;
+        if terms.is_empty() || !terms.iter().all(|term| term.0.is_like(&output)) {
+            return Err(call.reject("a sum needs terms, each like the output"));
+        }
+        let terms: Vec<_> = terms.iter().map(|term| (term.0.region().share(), term.1)).collect();
+        call.mix(output.dtype(), terms.into_iter(), output.region()).await?;
+        Ok(Some(output))
     })
     .one_sided()
 }

@@ -6,7 +6,7 @@ use bluefog_tensor::{Alias, Region};
 use smallvec::{SmallVec, smallvec};
 
 use super::operands::{FLOAT_HINT, Operands, check_float};
-use crate::exchange::{Dropped, Exchange, Sum};
+use crate::exchange::{Dropped, Exchange, Next, Sum};
 use crate::{Call, Fault, Kind, Operation, Rank};
 
 /// One rank's edges in one round. Its result is
@@ -108,14 +108,17 @@ impl Weights {
 
     /// Runs the round without summing: it sends `data`, and copies the source with each index to its
     /// `target`, or declines it if there is none. Gives the sources that have dropped out.
+    ///
+    /// Unless `next` is the default, a GPU's transfer that fails leaves `data` in the target.
     pub(super) async fn copy_round(
         &self,
         call: &Call,
         data: &Region,
         target: impl Fn(usize) -> Option<Region>,
+        next: Next,
     ) -> Result<Dropped, Fault> {
         let ([sources, destinations], is_peer) = (self.ends(), |rank: &Rank| *rank != call.rank());
-        let mut exchange = Exchange::default().tolerating_absence();
+        let mut exchange = Exchange { next, ..Exchange::default() }.tolerating_absence();
         destinations.into_iter().filter(is_peer).for_each(|peer| exchange.send(peer, data.share()));
         self.declined.iter().copied().filter(is_peer).for_each(|peer| exchange.decline(peer));
         for (index, &peer) in sources.iter().enumerate().filter(|it| is_peer(it.1)) {
@@ -123,8 +126,12 @@ impl Weights {
                 Some(target) => exchange.receive(peer, target),
                 None => exchange.decline(peer),
             }
+            if next != Next::Anything && data.device().is_some() {
+                exchange.substitutes.push((peer, data.share()));
+            }
         }
         match call.exchange(exchange).await {
+            Err(Fault::Absent { .. }) if call.is_queued() => Ok(Dropped::new()),
             // The loss has ended the GPUs' connection, and with it all edges.
             Err(Fault::Absent { .. }) => Ok(sources.into_iter().filter(is_peer).collect()),
             dropped => dropped,
@@ -154,7 +161,8 @@ fn gossip(kind: Kind, operands: Operands, weights: Weights) -> Operation {
         let (dtype, own) = (input.dtype(), input.region().share());
         let sum = Sum { dtype, own, own_weight, output: output.region().share() };
         let exchange = weights.exchange(sum, |peer| (peer != rank).then_some(peer));
-        match call.exchange(Exchange { is_last: true, ..exchange }).await {
+        match call.exchange(Exchange { next: Next::Nothing, ..exchange }).await {
+            Err(Fault::Absent { .. }) if call.is_queued() => {}
             // The loss has ended the GPUs' connection, and with it all edges.
             Err(Fault::Absent { .. }) => call.copy(output.region(), input.region()).await?,
             result => drop(result?),

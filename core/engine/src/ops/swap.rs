@@ -5,7 +5,7 @@
 use bluefog_tensor::{Alias, Tensor};
 
 use super::neighbor::{Nodes, Weights};
-use crate::{Kind, Operation, Signature};
+use crate::{Kind, Next, Operation, Signature};
 
 /// Sends `tensor` along `edges`, whose weights play no part, and overwrites each of `outputs` with
 /// the tensor of that source. An absent source, even one that dies midway, gives this rank's own.
@@ -16,12 +16,17 @@ pub fn neighbor_swap(tensor: Tensor, outputs: Vec<Tensor>, edges: Weights) -> Op
         if outputs.len() != edges.sources.len() || !outputs.iter().all(|it| it.is_like(&tensor)) {
             return Err(call.reject("each source needs an output like the input"));
         }
+        let outputs_of = |ranks: &[usize]| -> Vec<_> {
+            let pairs = edges.sources.iter().zip(&outputs);
+            pairs.filter(|it| ranks.contains(&it.0.0)).map(|it| it.1.region()).collect()
+        };
+        for output in outputs_of(&[call.rank()]) {
+            call.copy(output, tensor.region()).await?;
+        }
         let target = |index: usize| Some(outputs[index].region().share());
-        let dropped = edges.copy_round(&call, tensor.region(), target).await?;
-        for (&(peer, _), output) in edges.sources.iter().zip(&outputs) {
-            if peer == call.rank() || dropped.contains(&peer) {
-                call.copy(output.region(), tensor.region()).await?;
-            }
+        let dropped = edges.copy_round(&call, tensor.region(), target, Next::Nothing).await?;
+        for output in outputs_of(&dropped) {
+            call.copy(output, tensor.region()).await?;
         }
         Ok(None)
     })

@@ -1,4 +1,6 @@
 //! The bytes of one piece. Scales and kept values have the tensor's own precision.
+//!
+//! `core/cuda/kernels/codecs.cu` writes and reads the same bytes on a GPU.
 
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
@@ -60,7 +62,8 @@ fn kept(fraction: f64, count: usize) -> usize {
 }
 
 impl Codec {
-    pub(super) fn longest_piece(self) -> usize {
+    /// How many numbers are encoded together.
+    pub fn longest_piece(self) -> usize {
         match self {
             Self::TopK { .. } => FIELD,
             Self::Sign => SIGNS,

@@ -14,7 +14,7 @@ use rand::rngs::SmallRng;
 
 pub use self::formats::Codec;
 use self::formats::Real;
-use crate::{Alias, DType, Region, Tensor};
+use crate::{Alias, DType, Device, Region, Tensor};
 
 /// Why a tensor cannot be encoded or decoded.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -26,8 +26,10 @@ pub enum CodecError {
     Fraction(f64),
     #[error("cannot compress a tensor of {0}")]
     DType(DType),
-    #[error("compression needs its tensors in the host's memory")]
+    #[error("a tensor or its message is on another device than the one that does the coding")]
     Device,
+    #[error("on a GPU, a message must be one run of bytes that is aligned to four")]
+    Misaligned,
     #[error("the message has {found} bytes, but this tensor's has {expected}")]
     Length { found: usize, expected: usize },
 }
@@ -41,8 +43,15 @@ struct Piece {
 impl Codec {
     /// The bytes in the message of a tensor like this.
     pub fn message_len(self, like: &Tensor) -> Result<usize, CodecError> {
-        let pieces = self.pieces(&like.region, self.width(like)?);
-        Ok(pieces.last().map_or(0, |piece| piece.message.end))
+        let width = self.width(like)?;
+        Ok(like.region.runs().map(|(_, len)| self.run_len(len / width, width)).sum())
+    }
+
+    /// The same for one run of `count` adjoining numbers, each of `width` bytes.
+    pub fn run_len(self, count: usize, width: usize) -> usize {
+        let (longest, rest) = (self.longest_piece(), count % self.longest_piece());
+        let last = if rest > 0 { self.piece_len(rest, width) } else { 0 };
+        count / longest * self.piece_len(longest, width) + last
     }
 
     /// Overwrites `message` with that of `values`. `seed` decides any rounding at random.
@@ -52,7 +61,7 @@ impl Codec {
         message: &mut Tensor,
         seed: u64,
     ) -> Result<(), CodecError> {
-        match self.check(values, [&*message])? {
+        match self.check(None, values, [&*message])? {
             4 => self.encode_as::<f32>(&values.region, &message.region, seed),
             _ => self.encode_as::<f64>(&values.region, &message.region, seed),
         }
@@ -68,7 +77,7 @@ impl Codec {
         terms: &[(Tensor, f64)],
         base: Option<&Tensor>,
     ) -> Result<(), CodecError> {
-        match self.check(target, terms.iter().map(|term| &term.0).chain(base))? {
+        match self.check(None, target, terms.iter().map(|term| &term.0).chain(base))? {
             4 => self.add_as::<f32>(&target.region, terms, base),
             _ => self.add_as::<f64>(&target.region, terms, base),
         }
@@ -90,17 +99,20 @@ impl Codec {
         }
     }
 
-    /// Gives the width.
-    fn check<'a>(
+    /// Checks that all are on `device`, and that the messages fit the values. Gives the bytes in
+    /// each of their real numbers.
+    pub fn check<'a>(
         self,
+        device: Option<Device>,
         values: &'a Tensor,
         messages: impl IntoIterator<Item = &'a Tensor>,
     ) -> Result<usize, CodecError> {
-        let on_host = |it: &Tensor| it.device().map_or(Ok(()), |_| Err(CodecError::Device));
-        on_host(values)?;
+        let in_place =
+            |it: &Tensor| (it.device() == device).then_some(()).ok_or(CodecError::Device);
+        in_place(values)?;
         let expected = self.message_len(values)?;
         for message in messages {
-            on_host(message)?;
+            in_place(message)?;
             if message.region.len() != expected {
                 return Err(CodecError::Length { found: message.region.len(), expected });
             }

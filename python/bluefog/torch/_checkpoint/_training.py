@@ -155,7 +155,7 @@ class Training:
     def settle(self) -> None:
         """Complete the exchanges in flight. All ranks have stopped stepping."""
         for stepper in self.steppers:
-            stepper.gossip.exchanges.raise_failure(wait=True)
+            stepper.gossip.raise_failure(wait=True)
             stepper.algorithm.settle(stepper.current)
 
     def state(self) -> State:

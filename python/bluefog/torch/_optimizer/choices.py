@@ -117,6 +117,12 @@ class Choices:
         set_family(schedule, Family("the default", partial(self.default_topology, given=None)))
         return schedule
 
+    def suits_hierarchy(self) -> bool:
+        """Whether the default topology may be a hierarchical one."""
+        algorithm = self.algorithm
+        has_own_default = algorithm.overrides("default_topology")
+        return algorithm.only_mixes and not (has_own_default or self.compression)
+
     def facts(self) -> list[str]:
         return [
             f"the algorithm is {_described(self.algorithm)}",
@@ -138,10 +144,12 @@ class Choices:
                 f"compression={' or '.join(map(repr, fitting)) or None}, or "
                 "the default algorithm"
             )
+        if compression or not algorithm.only_mixes:
+            routing.refuse_hierarchy(type(compression or algorithm).__name__)
         facts = self.facts()
         if self._needs:
             check_needs(self.method, self._needs, routing, self.corrects_drift)
-            facts.append(f"the topology has digest {routing.topology().digest()[:12]}")
+            facts.append(f"the topology has digest {routing.digest()}")
         if self._needs & STRICT:
             routing.fix_topology()
         facts.append(f"the rank holds {describe_shards(map(place_of, parameters))}")

@@ -14,6 +14,7 @@ from bluefog._gossip.membership import MembershipCheck
 from bluefog._gossip.models import broadcast_parameters
 from bluefog._gossip.needs import Drift
 from bluefog._gossip.routing import Routing
+from bluefog._gossip.shards import has_machines_of_several
 from bluefog._group import Group
 from bluefog.torch._optimizer.choices import Choices, taken
 from bluefog.torch._optimizer.thaws import Thaws
@@ -62,6 +63,7 @@ class Stepper:
         if self._facts:
             self.group.agree(SETUP, self._facts, SETUP)
             self.gossip.free_unused_windows()
+            self._choose_default_topology()
         if not (is_from_torch(inner.plain) or algorithm.keeps_replicas):
             inner.state = InnerState(self.gossip, inner.plain, mixes_all=choices.is_checked)
         if algorithm.drift is Drift.IMPOSSIBLE:
@@ -75,6 +77,17 @@ class Stepper:
             inner.finite = FiniteCheck(inner.parameters, self.group.rank, may_be_late)
         self.attach_hooks()
         algorithm.begin(self.current)
+
+    def _choose_default_topology(self) -> None:
+        """GPUs of one host have a fast link to one another, and share a slow one to the rest."""
+        if has_machines_of_several(self.group) or self.group.may_grow:
+            is_wanted = self.choices.suits_hierarchy() and self._is_on_gpu()
+            if all(self.group.allgather_object(is_wanted, SETUP)):
+                self.gossip.routing.prefer_machines()
+
+    def _is_on_gpu(self) -> bool:
+        parameters = self.inner.parameters.candidates()
+        return any(TORCH.is_on_gpu(it) for it in parameters if not (is_lazy(it) or it.is_meta))
 
     def _broadcast(self) -> None:
         """Give all ranks the model of the lowest one that takes part."""
@@ -132,6 +145,10 @@ class Stepper:
         parameters = self.inner.parameters
         heard = parameters.candidates() if self.choices.counts_backward else []
         backward = [p for p in heard if p.is_floating_point() or p.is_complex()]
+        # torch would run a GPU's backward pass on a thread of its own. The program's thread, which
+        # alone handles signals, would then not see Ctrl-C while a hook waits for the peers.
+        if self.algorithm.overrides("after_backward") and self._is_on_gpu():
+            torch.autograd.set_multithreading_enabled(False)
         self.hooks.attach(parameters.own(), self.algorithm.overrides("before_forward"), backward)
 
     def step(self, closure: Callable[[], Any] | None, arguments: dict[str, Any]) -> Any:
@@ -161,7 +178,7 @@ class Stepper:
         if self.group.survives:
             self.group.job.count_step()
             self.group.update_view()
-        self.gossip.exchanges.raise_failure()
+        self.gossip.raise_failure()
         if failure:
             raise failure
         return step.loss
@@ -193,7 +210,7 @@ class Stepper:
     def synchronize(self) -> None:
         with torch.no_grad(), self.following():
             self.current.finish_combining()
-        self.gossip.exchanges.raise_failure(wait=True)
+        self.gossip.raise_failure(wait=True)
 
     def state_dict(self) -> dict[str, Any]:
         gossip, parameters = self.gossip, self.inner.parameters.everything()

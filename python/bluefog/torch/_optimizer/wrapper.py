@@ -85,7 +85,8 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         model: The module or modules being trained. Buffers are not mixed.
         algorithm: A name from `bluefog.torch.algorithms.ALGORITHMS`, or an `Algorithm`.
         topology: A `Schedule` or a networkx graph. By default the graph given to `set_topology`,
-            or else `base_k(size())`, unless the algorithm or compression needs another.
+            or else `base_k(size())`, unless the algorithm or compression needs another. Where
+            several machines each have several GPU ranks, `hierarchical(base_k(machine_size()))`.
         compression: A name from `bluefog.torch.compression.COMPRESSIONS`, or a `Compression`.
         num_steps_per_communication: Exchange once in this many passes. A pass is one backward
             run, or a `step()` after none.

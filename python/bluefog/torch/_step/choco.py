@@ -49,7 +49,7 @@ class ChocoMix(Combiner):
             with _as_remainders(publics, xs):
                 swap = gossip.start_swap("choco", publics, self._codec)
                 swap.keep_remainder()
-            swap.add_pull(gossip.buckets(PULL, pulls, on_host=True))
+            swap.add_pull(gossip.buckets(PULL, pulls, is_coded=True))
         for x, pull in zip(xs, pulls, strict=True):
             x.add_(pull, alpha=self._step_size)
 

@@ -12,6 +12,7 @@ from bluefog._gossip.drift import BOOST, RATE, UNUSED, Blocks, DriftExchange
 from bluefog._gossip.four_bits import BLOCK
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
+from bluefog.errors import DeviceError
 from bluefog.torch._step.slopes import Slopes
 from bluefog.torch._tensors.norms import length
 from bluefog.torch._tensors.private_api import foreach_add, is_view
@@ -130,7 +131,7 @@ class DriftCorrection:
         epoch = self._exchange.epoch
         try:
             self._exchange.run(self._gossip, blocks, idle)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, DeviceError) as error:
             self.failure = error
             return False
         finally:

@@ -11,6 +11,7 @@ from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.routing import mean
 from bluefog._group.calls import Handle
 from bluefog.torch._step.finite import not_finite
+from bluefog.torch._tensors.adapter import cannot_overlap
 from bluefog.torch._tensors.private_api import not_compiled, sparse_values, version_of
 
 
@@ -36,21 +37,22 @@ class GradientMean:
         self._started: dict[Bucket, _native.Pending] = {}
         self._sent: dict[Bucket, list[object]] = {}
 
-    def _start(self, bucket: Bucket) -> _native.Pending:
+    def _start(self, bucket: Bucket, is_awaited: bool = True) -> _native.Pending:
         for parameter, dense in zip(bucket.tensors, bucket.dense, strict=True):
             if parameter.grad is None:
                 dense.zero_()
             else:
                 dense.copy_(parameter.grad.detach().to_dense())
-        return self._group.job.start(mean((bucket.view, None)), bucket.name)
+        return self._group.job.start(mean((bucket.view, None)), bucket.name, is_awaited)
 
     def note(self, parameter: Tensor) -> None:
         """Backward has added to this parameter's gradient."""
         if (bucket := self._bucket_of.get(id(parameter))) is None:
             return
         self._awaited[bucket].discard(id(parameter))
-        if not self._awaited[bucket] and bucket not in self._started:
-            self._started[bucket], self._sent[bucket] = self._start(bucket), _stamps(bucket)
+        if not (self._awaited[bucket] or bucket in self._started or cannot_overlap(parameter)):
+            self._started[bucket] = self._start(bucket, is_awaited=False)
+            self._sent[bucket] = _stamps(bucket)
 
     def send_rest(self) -> tuple[list[_native.Pending], Handle[Tensor]]:
         """Start the other buckets and a count of who has each gradient. Pass both to `finish`."""

@@ -19,7 +19,7 @@ from bluefog._gossip.exchanges import Finish
 from bluefog._group import Group
 from bluefog._native import Codec
 from bluefog.torch._step.step import Combiner, Step
-from bluefog.torch._tensors.adapter import TORCH
+from bluefog.torch._tensors.adapter import TORCH, cannot_overlap
 from bluefog.torch._tensors.private_api import version_of
 
 
@@ -71,7 +71,7 @@ class OverlappedMix(Combiner):
         if self._stage is _Stage.REHEARSING:
             # Writes through `.data`, and those of fused optimizers, leave the stamps as they are.
             self._copies = [p.detach().clone() for p in parameters]
-        if self._stage is not _Stage.ON or not step.communicates:
+        if self._stage is not _Stage.ON or not step.communicates or cannot_overlap(parameters[0]):
             return
         # Ignore errors: the cause is either gone by the time of `combine`, or raises there.
         with suppress(TypeError, ValueError, RuntimeError):

@@ -188,16 +188,21 @@ class Step(LocalStep):
         self, name: str = "", tensors: Sequence[Tensor] | None = None
     ) -> list[Difference]:
         """For each in-neighbour of this round, its tensors minus this rank's. Casts apply."""
-        return self.start_differences(name, tensors)()
+        return self._start_differences(name, tensors, is_awaited=True)()
 
     def start_differences(
         self, name: str = "", tensors: Sequence[Tensor] | None = None
     ) -> Callable[[], list[Difference]]:
         """The same in the background. Leave the tensors alone until you call the result, once."""
+        return self._start_differences(name, tensors, is_awaited=False)
+
+    def _start_differences(
+        self, name: str, tensors: Sequence[Tensor] | None, is_awaited: bool
+    ) -> Callable[[], list[Difference]]:
         if not self._sends():
             return list
         tensors = self.parameters() if tensors is None else tensors
-        return self._gossip.start_differences(name, tensors).differences
+        return self._gossip.start_differences(name, tensors, is_awaited).differences
 
     def has_regrouped(self, **shared: object) -> bool:
         """Whether state that depends on who takes part must start again. All ranks get the same.

@@ -23,9 +23,22 @@ def _dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
+def has_process_group() -> bool:
+    """Whether torch may be using NCCL. Even a process group of Gloo can have subgroups that do."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def cannot_overlap(tensor: Tensor) -> bool:
+    """Whether the computation would have to wait for this tensor's exchange, even if that began
+    early. All later work on a GPU does, so that torch's NCCL never runs beside ours."""
+    return has_process_group() and TORCH.is_on_gpu(tensor)
+
+
 @cache
 def _gpu(index: int) -> _native.Device:
-    return _native.Device(index, lambda: torch.cuda.current_stream(index).cuda_stream)
+    return _native.Device(
+        index, lambda: torch.cuda.current_stream(index).cuda_stream, has_process_group
+    )
 
 
 def _locate(tensor: Tensor) -> tuple[int, _native.Device | None]:
@@ -184,13 +197,15 @@ class TorchAdapter:
     def placeholder(self) -> Tensor:
         return torch.empty(0, dtype=torch.float32, device="cpu")
 
-    def buffer_like(self, tensor: Tensor, on_host: bool, job: _native.Job) -> Tensor:
+    def buffer_like(self, tensor: Tensor, job: _native.Job) -> Tensor:
         with torch.inference_mode(False):
-            return torch.empty_like(tensor, device="cpu" if on_host else None)
+            return torch.empty_like(tensor)
 
-    def bucket_view(self, tensors: Sequence[Tensor], layout: int, on_host: bool) -> _native.View:
-        places = [(tensor.data_ptr(), None) if on_host else _locate(tensor) for tensor in tensors]
-        addresses, devices = zip(*places, strict=True)
+    def bytes_beside(self, tensor: Tensor, length: int) -> Tensor:
+        return torch.empty(length, dtype=torch.uint8, device=tensor.device)
+
+    def bucket_view(self, tensors: Sequence[Tensor], layout: int) -> _native.View:
+        addresses, devices = zip(*map(_locate, tensors), strict=True)
         spans = list(zip(addresses, map(Tensor.numel, tensors), strict=True))
         owners = list(map(_pinned, tensors))
         return _native.View.bucket(owners, spans, _dtype(tensors[0].dtype), layout, devices[0])

@@ -1,30 +1,45 @@
 """Norms of tensors, and their use to detect that the program has overwritten a parameter."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 
-def norms(tensors: Iterable[Tensor]) -> list[float]:
-    found = [
-        torch.linalg.vector_norm(t.detach(), dtype=torch.promote_types(t.dtype, torch.float32))
-        for t in tensors
-    ]
-    return list(map(float, found))
+def _fetch(vectors: Sequence[Tensor]) -> list[list[float]]:
+    """The numbers of each vector. A GPU is waited for once, not once for each."""
+    kinds: defaultdict[object, list[Tensor]] = defaultdict(list)
+    for vector in vectors:
+        kinds[vector.device, vector.dtype].append(vector)
+    numbers = {kind: iter(torch.cat(alike).tolist()) for kind, alike in kinds.items()}
+    return [list(islice(numbers[it.device, it.dtype], it.numel())) for it in vectors]
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=dtype)
+    return norm.view(1)
 
 
 def length(tensors: Iterable[Tensor]) -> float:
     """The norm of all the tensors together. Infinite on a NaN, an infinity or an overflow."""
-    total = math.hypot(*norms(tensors))
+    total = math.hypot(*(norm for (norm,) in _fetch(list(map(_norm, tensors)))))
     return math.inf if math.isnan(total) else total
 
 
-def _fingerprint(parameter: Tensor) -> list[float]:
-    """The norm, and a few numbers to show a change of sign or order. The layout does not count."""
-    flat = parameter.detach().reshape(-1)
-    return norms([flat]) + flat[:: len(flat) // 7 + 1].tolist()
+def _fingerprints(parameters: Sequence[Tensor]) -> dict[int, list[float]]:
+    """By each parameter's id: its norm, and a few numbers to show a change of sign or order. The
+    layout does not count."""
+    norms, samples = [], []
+    for parameter in parameters:
+        flat = parameter.detach().reshape(-1)
+        norms.append(_norm(flat))
+        samples.append(flat[:: len(flat) // 7 + 1].clone())
+    found = zip(parameters, _fetch(norms), _fetch(samples), strict=True)
+    return {id(parameter): norm + sample for parameter, norm, sample in found}
 
 
 class Writes:
@@ -42,11 +57,11 @@ class Writes:
 
     def note(self, parameters: Sequence[Tensor]) -> None:
         """Record the parameters. Call this at the end of a step."""
-        self._prints = {id(p): _fingerprint(p) for p in parameters}
+        self._prints = _fingerprints(parameters)
 
     def find(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """The parameters that were newly overwritten since `note`. Call this as a step starts."""
-        now = [(id(p), _fingerprint(p)) for p in parameters]
+        now = _fingerprints(parameters).items()
         recurring = self._written
         self._written = {key for key, found in now if self._prints.get(key, found) != found}
         fresh = [p for p in parameters if id(p) in self._written and id(p) not in recurring]

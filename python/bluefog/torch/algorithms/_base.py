@@ -36,6 +36,8 @@ class Algorithm(ABC):
     compressions: ClassVar[tuple[type[Compression], ...]] = (Cast, Choco)
     #: Whether it takes a `topology`.
     uses_topology: ClassVar[bool] = True
+    #: Whether only `Step.combine` and `Step.mix` use the topology, which may then be hierarchical.
+    only_mixes: ClassVar[bool] = False
     #: When its gradients get drift correction.
     drift: ClassVar[Drift] = Drift.NEVER
     #: Multiplies the optimizer's `num_steps_per_communication`. If that is 1, it counts steps.

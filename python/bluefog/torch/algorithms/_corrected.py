@@ -43,6 +43,7 @@ class GradientTracking(Algorithm):
     """
 
     needs = Algorithm.needs | Needs.BALANCED
+    only_mixes = True
     compressions = (Cast,)
 
     def before_forward(self, step: Step) -> None:

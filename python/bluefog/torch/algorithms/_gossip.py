@@ -11,6 +11,7 @@ from bluefog.torch.algorithms._base import Algorithm
 class AdaptThenCombine(Algorithm):
     """x <- W adapt(x). With SGD it needs no extra memory."""
 
+    only_mixes = True
     drift = Drift.IF_ADAPTIVE
 
     def step(self, step: Step) -> None:
@@ -29,6 +30,7 @@ class AdaptWithCombine(Algorithm):
     """x <- adapt(W x), with the gradient taken at x. The exchange overlaps forward and backward,
     at the cost of two copies of the parameters."""
 
+    only_mixes = True
     drift = Drift.IF_ADAPTIVE
 
     def before_forward(self, step: Step) -> None:
@@ -50,6 +52,7 @@ class PeriodicGlobalAveraging(Algorithm):
     period: int = 8
 
     needs = Needs.AVERAGES
+    only_mixes = True
     drift = Drift.IF_ADAPTIVE
 
     def __post_init__(self) -> None:

@@ -46,6 +46,7 @@ class QuasiGlobalMomentum(Algorithm):
 
     #: CHOCO mixes with a lag, and momentum on top of that makes the ranks diverge.
     compressions = (Cast,)
+    only_mixes = True
     drift = Drift.IF_ADAPTIVE
 
     def __post_init__(self) -> None:

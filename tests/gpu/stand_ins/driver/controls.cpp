@@ -76,6 +76,11 @@ void stand_in_go_silent(bool on) {
     state().is_silent = on;
 }
 
+void stand_in_block_aborts(int how) {
+    Lock lock(state().mutex);
+    state().abort_block = how;
+}
+
 void stand_in_reset(uint64_t seed) {
     Lock lock(state().mutex);
     state().random.seed(seed);
@@ -83,6 +88,7 @@ void stand_in_reset(uint64_t seed) {
     state().violations.clear();
     state().injections.clear();
     state().is_silent = false;
+    state().abort_block = 0;
     for (const auto &[handle, stream] : streams()) {
         stream->limit = UINT64_MAX;
         stream->is_capturing = false;

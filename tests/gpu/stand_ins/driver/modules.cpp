@@ -1,6 +1,6 @@
 // The driver's calls that load and launch kernels. The PTX only says which names exist.
 #include "memory.h"
-#include "mix.h"
+#include "kernels.h"
 #include "queue.h"
 
 using namespace stand_in;
@@ -63,7 +63,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
         require(module.ptx.find(text(".entry ", name, "(")) != std::string::npos,
                 CUDA_ERROR_NOT_FOUND, "the PTX has no entry ", name);
         const Kernel *kernel = find_kernel(name);
-        require(kernel, CUDA_ERROR_NOT_FOUND, "the stand-in's mix.cpp does not list ", name);
+        require(kernel, CUDA_ERROR_NOT_FOUND, "the stand-in's kernels.cpp does not list ", name);
         *function = CUfunction(module.functions.emplace_back(new_handle()));
         functions()[uintptr_t(*function)] = {module.device, kernel};
         return CUDA_SUCCESS;

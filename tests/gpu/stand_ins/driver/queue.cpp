@@ -13,16 +13,18 @@ struct Need {
     bool is_stuck;
 };
 
-// Work behind a hold is left out: what it waits for is not needed yet.
-void gather(const Point &point, std::vector<Need> &needs) {
+// Unless it `ignores_holds`, work behind one is left out: what that waits for is not needed yet.
+void gather(const Point &point, std::vector<Need> &needs, bool ignores_holds = false) {
     if (point.is_reached()) return;
     const Stream &stream = *point.stream;
     auto is_same = [&](const Need &need) { return need.stream == point.stream; };
     auto need = std::find_if(needs.begin(), needs.end(), is_same);
     if (need == needs.end()) need = needs.insert(need, {point.stream, stream.done, false});
-    const uint64_t from = need->position, to = std::min(point.position, stream.limit);
+    const uint64_t from = need->position;
+    const uint64_t to = ignores_holds ? point.position : std::min(point.position, stream.limit);
     need->position = std::max(from, to);
-    for (uint64_t at = from; at < to; ++at) gather(stream.queue[at - stream.done].after, needs);
+    for (uint64_t at = from; at < to; ++at)
+        gather(stream.queue[at - stream.done].after, needs, ignores_holds);
 }
 
 bool run_first(Stream &stream) {
@@ -81,6 +83,15 @@ Point enqueue(const StreamPtr &stream, Work work) {
 void submit(Lock &lock, const StreamPtr &stream, Work work) {
     const Point end = enqueue(stream, std::move(work));
     if (stream->is_eager) await_or_refuse(lock, end);
+}
+
+bool follows(const Point &later, const Point &earlier) {
+    std::vector<Need> needs;
+    gather(later, needs, true);
+    auto covers = [&](const Need &need) {
+        return need.stream == earlier.stream && need.position >= earlier.position;
+    };
+    return earlier.is_reached() || std::any_of(needs.begin(), needs.end(), covers);
 }
 
 bool advance(const Point &point) {

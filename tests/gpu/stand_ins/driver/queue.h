@@ -56,6 +56,8 @@ Point enqueue(const StreamPtr &stream, Work work);
 // Enqueues, and waits if the stream is eager.
 void submit(Lock &lock, const StreamPtr &stream, Work work);
 
+// Whether `later` cannot be reached before `earlier` has been.
+bool follows(const Point &later, const Point &earlier);
 // Runs what the point depends on, as far as that goes now. Returns whether it has been reached.
 bool advance(const Point &point);
 // Advances until it has been reached, unlocking in between. Returns false if time ran out.

@@ -36,6 +36,8 @@ struct State {
     std::vector<std::string> violations;
     std::list<Injection> injections;
     bool is_silent = false;
+    // While it is set, ncclCommAbort does not return: with 1 once it has freed the stream, with 2 before.
+    int abort_block = 0;
     // By device, over all communicators that have not been aborted.
     int unfinished_groups[MOST_DEVICES] = {};
 };

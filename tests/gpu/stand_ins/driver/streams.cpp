@@ -93,6 +93,33 @@ CUresult cuEventRecord(CUevent event_handle, CUstream handle) {
     });
 }
 
+// Both take the context to be the current one.
+CUresult cuCtxRecordEvent(CUcontext, CUevent handle) {
+    return driver_call(__func__, [&](Lock &) {
+        Event &event = find_event(handle);
+        const StreamPtr all = std::make_shared<Stream>();
+        for (const auto &[_, stream] : streams())
+            if (stream->device == event.device) enqueue(all, {"a context", end_of(stream), nullptr});
+        event.record = end_of(all);
+        event.delay = draw_delay();
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuCtxWaitEvent(CUcontext, CUevent handle) {
+    return driver_call(__func__, [&](Lock &lock) {
+        const Event event = find_event(handle);
+        bool has_eager = false;
+        for (const auto &[_, stream] : streams()) {
+            if (stream->device != event.device) continue;
+            if (stream->is_eager) has_eager = true;
+            else enqueue(stream, {"cuCtxWaitEvent", event.record, nullptr});
+        }
+        if (has_eager) await_or_refuse(lock, event.record);
+        return CUDA_SUCCESS;
+    });
+}
+
 CUresult cuEventQuery(CUevent handle) {
     return driver_call(__func__, [&](Lock &) {
         Event &event = find_event(handle);

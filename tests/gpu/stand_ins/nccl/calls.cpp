@@ -18,6 +18,7 @@ constexpr std::string_view ID_PREFIX = "bluefog-stand-in-nccl-";
 struct OpenGroup {
     CommunicatorPtr communicator;
     std::vector<Transfer> transfers;
+    std::optional<Collective> collective;
     // As in NCCL, one call that fails makes the group's end fail.
     ncclResult_t error = ncclSuccess;
 };
@@ -56,16 +57,6 @@ template <class Body> ncclResult_t nccl_call(const char *function, Body body) {
     return result;
 }
 
-size_t size_of(ncclDataType_t type) {
-    switch (type) {
-    case ncclInt8: case ncclUint8: return 1;
-    case ncclFloat16: case ncclBfloat16: return 2;
-    case ncclInt32: case ncclUint32: case ncclFloat32: return 4;
-    case ncclInt64: case ncclUint64: case ncclFloat64: return 8;
-    default: throw Misuse{ncclInvalidArgument, text("there is no type ", type)};
-    }
-}
-
 // Reads only the fields of 2.17, the oldest layout that is accepted here.
 void check_config(const ncclConfig_t *config) {
     constexpr size_t SIZE_IN_2_17 = offsetof(ncclConfig_t, splitShare);
@@ -89,26 +80,55 @@ ncclResult_t launch_open_group() {
     OpenGroup group = std::exchange(open_group, {});
     if (group.error != ncclSuccess || !group.communicator) return group.error;
     if (group.communicator->error != ncclSuccess) return group.communicator->error;
-    return group.communicator->launch(std::move(group.transfers));
+    return group.communicator->launch(std::move(group.transfers), group.collective);
 }
 
-ncclResult_t transfer(const char *function, Direction direction, const void *address, Shape shape,
-                      int peer, ncclComm_t handle, cudaStream_t stream) {
+// `add` puts the call's work in the open group.
+template <class Add> ncclResult_t post(const char *function, ncclComm_t handle, Add add) {
     const ncclResult_t result = nccl_call(function, [&](Lock &) {
         const CommunicatorPtr communicator = find_communicator(handle);
         communicator->require_own_thread();
         if (communicator->error != ncclSuccess) return communicator->error;
         require(!open_group.communicator || open_group.communicator == communicator,
                 ncclInvalidUsage, "the group has another communicator");
-        const size_t len = shape.count * size_of(shape.type);
-        const Transfer transfer = {direction, peer, CUdeviceptr(address), len, shape};
-        communicator->admit(transfer, stream_for_work(stream));
+        require(!open_group.collective, ncclInvalidUsage, "the group has a collective already");
+        add(*communicator);
         open_group.communicator = communicator;
-        open_group.transfers.push_back(transfer);
         return group_depth > 0 ? ncclSuccess : launch_open_group();
     });
     if (group_depth > 0 && open_group.error == ncclSuccess) open_group.error = result;
     return result;
+}
+
+ncclResult_t transfer(const char *function, Direction direction, const void *address, Shape shape,
+                      int peer, ncclComm_t handle, cudaStream_t stream) {
+    return post(function, handle, [&](Communicator &communicator) {
+        const size_t len = shape.count * size_of(shape.type);
+        const Transfer transfer = {direction, peer, CUdeviceptr(address), len, shape};
+        communicator.admit(transfer, stream_for_work(stream));
+        open_group.transfers.push_back(transfer);
+    });
+}
+
+ncclResult_t collect(const char *function, Collective collective, ncclComm_t handle,
+                     cudaStream_t stream) {
+    return post(function, handle, [&](Communicator &communicator) {
+        require(open_group.transfers.empty(), ncclInvalidUsage, "the group has transfers already");
+        open_group.transfers = communicator.expand(collective, stream_for_work(stream));
+        open_group.collective = collective;
+    });
+}
+
+void free_communicator(Lock &lock, ncclComm_t handle) {
+    if (auto entry = communicators().extract(uintptr_t(handle))) entry.mapped()->abort(lock);
+}
+
+void wait_while_blocked(Lock &lock, int how) {
+    while (state().abort_block >= how) {
+        lock.unlock();
+        usleep(1000);
+        lock.lock();
+    }
 }
 
 }  // namespace
@@ -160,14 +180,33 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *error) {
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
     const ncclResult_t result = nccl_call(__func__, [&](Lock &) {
-        find_communicator(handle)->require_own_thread();
+        find_communicator(handle)->take_over();
         require(group_depth == 0, ncclInvalidUsage, "a group is still open");
         return ncclSuccess;
     });
     // Even an abort that fails frees the stream, or the next test would find it stuck.
     Lock lock(state().mutex);
-    if (auto entry = communicators().extract(uintptr_t(handle))) entry.mapped()->abort(lock);
+    wait_while_blocked(lock, 2);
+    free_communicator(lock, handle);
+    wait_while_blocked(lock, 1);
     return result;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+    return nccl_call(__func__, [&](Lock &) {
+        find_communicator(handle)->take_over();
+        find_communicator(handle)->finalize();
+        return ncclInProgress;
+    });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+    return nccl_call(__func__, [&](Lock &lock) {
+        find_communicator(handle)->require_own_thread();
+        require(find_communicator(handle)->is_finalized(), ncclInvalidUsage, "it would block");
+        free_communicator(lock, handle);
+        return ncclSuccess;
+    });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -196,6 +235,24 @@ ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int p
 ncclResult_t ncclRecv(void *to, size_t count, ncclDataType_t type, int peer, ncclComm_t handle,
                       cudaStream_t stream) {
     return transfer(__func__, RECEIVE, to, {count, type}, peer, handle, stream);
+}
+
+ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+    const Collective it = {Collective::ALLREDUCE, CUdeviceptr(from), CUdeviceptr(to), count, type, op};
+    return collect(__func__, it, handle, stream);
+}
+
+ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t handle, cudaStream_t stream) {
+    const Collective it = {Collective::BROADCAST, CUdeviceptr(from), CUdeviceptr(to), count, type, root};
+    return collect(__func__, it, handle, stream);
+}
+
+ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t stream) {
+    const Collective it = {Collective::ALLGATHER, CUdeviceptr(from), CUdeviceptr(to), count, type, 0};
+    return collect(__func__, it, handle, stream);
 }
 
 const char *ncclGetErrorString(ncclResult_t code) {

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "../driver/memory.h"
 
@@ -13,6 +15,14 @@ template <class Value> Value value_of(const std::string &bytes) {
     Value value = {};
     bytes.copy(reinterpret_cast<char *>(&value), sizeof value);
     return value;
+}
+
+// More can deadlock NCCL before 2.29.7.
+constexpr size_t MOST_TRANSFERS = 254;
+
+std::set<const Communicator *> &live_communicators() {
+    static auto *const only = new std::set<const Communicator *>;
+    return *only;
 }
 
 // The same edges, as their other end sees them.
@@ -36,7 +46,10 @@ Communicator::Communicator(const std::string &name, int rank, int size, int devi
     for (int peer = 0; peer < size; ++peer) mesh->post(peer, Message::HELLO, bytes_of(hello));
 }
 
-void Communicator::start() { listener = std::thread(&Communicator::listen, this); }
+void Communicator::start() {
+    live_communicators().insert(this);
+    listener = std::thread(&Communicator::listen, this);
+}
 
 void Communicator::require_own_thread() const {
     require(std::this_thread::get_id() == owner, ncclInvalidUsage,
@@ -51,6 +64,7 @@ void Communicator::fail(ncclResult_t code, const std::string &reason) {
 }
 
 void Communicator::admit(const Transfer &transfer, const StreamPtr &given) {
+    require(!is_finalizing, ncclInvalidUsage, "the communicator has been finalized");
     require(!is_joining && !opening, ncclInvalidArgument, "the last call is still in progress");
     require(transfer.peer >= 0 && transfer.peer < size, ncclInvalidArgument, "there is no rank ",
             transfer.peer);
@@ -60,9 +74,20 @@ void Communicator::admit(const Transfer &transfer, const StreamPtr &given) {
     stream = given;
 }
 
-ncclResult_t Communicator::launch(std::vector<Transfer> transfers) {
-    require(state().unfinished_groups[device] == int(groups.size()), ncclInvalidUsage,
-            "another communicator has an unfinished group on device ", device);
+void Communicator::require_order_with_others() const {
+    for (const Communicator *other : live_communicators()) {
+        if (other == this || other->device != device) continue;
+        const bool is_behind = other->groups.empty() || follows(end_of(stream), other->groups.back()->end);
+        require(is_behind && !other->opening, ncclInvalidUsage,
+                "another communicator has an unfinished group on device ", device);
+    }
+}
+
+ncclResult_t Communicator::launch(std::vector<Transfer> transfers,
+                                  std::optional<Collective> collective) {
+    require_order_with_others();
+    require(collective || transfers.size() <= MOST_TRANSFERS, ncclInvalidUsage, "the group has ",
+            transfers.size(), " transfers");
     int own[2] = {};
     for (const Transfer &transfer : transfers) own[transfer.direction] += transfer.peer == rank;
     require(own[SEND] == own[RECEIVE], ncclInvalidUsage, "the group has ", own[SEND],
@@ -70,11 +95,14 @@ ncclResult_t Communicator::launch(std::vector<Transfer> transfers) {
 
     opening = std::make_shared<Group>();
     opening->transfers = std::move(transfers);
+    opening->collective = collective;
     opening->injected = take_injection("async");
     for (const Transfer &transfer : opening->transfers) {
+        if (collective) break;
         const int edge = 1 << transfer.direction;
         int &open = peers[transfer.peer].open_edges;
         if (!(open & edge)) opening->new_edges[transfer.peer] |= edge;
+        state().counts["nccl_peers"] += !open;
         open |= edge;
     }
     for (const auto &[peer, edges] : opening->new_edges)
@@ -88,6 +116,7 @@ ncclResult_t Communicator::launch(std::vector<Transfer> transfers) {
 
 ncclResult_t Communicator::poll() {
     fire_injection();
+    if (error == ncclSuccess && is_finalizing) return is_finalized() ? ncclSuccess : ncclInProgress;
     if (error != ncclSuccess || (!is_joining && !opening)) return error;
     if (delay > 0) {
         --delay;
@@ -135,7 +164,18 @@ bool Communicator::finish_opening() {
     return true;
 }
 
+void Communicator::finalize() {
+    require(groups.empty() && !opening, ncclInvalidUsage, "a group is unfinished");
+    is_finalizing = true;
+    for (int peer = 0; peer < size; ++peer) mesh->post(peer, Message::FINALIZED);
+}
+
+bool Communicator::is_finalized() const {
+    return std::all_of(peers.begin(), peers.end(), [](auto &peer) { return peer.has_finalized; });
+}
+
 void Communicator::abort(Lock &lock) {
+    live_communicators().erase(this);
     is_aborted = true;
     // For a group that some thread still has open.
     error = ncclInvalidUsage;
@@ -181,6 +221,7 @@ void Communicator::hear(Message &message) {
     case Message::RECEIVING: peer.offers[SEND].push_back(value_of<Shape>(message.body)); break;
     case Message::DATA: peer.data.push_back(std::move(message.body)); break;
     case Message::DELIVERED: ++peer.deliveries; break;
+    case Message::FINALIZED: peer.has_finalized = true; break;
     }
 }
 

@@ -20,6 +20,8 @@ enum Direction { SEND, RECEIVE };
 struct Shape {
     size_t count;
     ncclDataType_t type;
+    // Zero for a send, and otherwise which collective it is a part of, with its operator or root.
+    int collective = 0;
 };
 
 struct Transfer {
@@ -29,10 +31,27 @@ struct Transfer {
     size_t len;
     Shape shape;
     enum { UNMATCHED, MATCHED, DONE } stage = UNMATCHED;
+    // What a collective has received.
+    std::string received = {};
 };
+
+// It runs as a transfer of each input to every rank that needs it.
+struct Collective {
+    enum Kind { ALLREDUCE = 1, BROADCAST, ALLGATHER } kind;
+    CUdeviceptr input, output;
+    size_t count;
+    ncclDataType_t type;
+    // The operator, or the root.
+    int argument;
+};
+
+size_t size_of(ncclDataType_t type);
+// Adds as a ring may: in another order than the ranks', and rounding after each term.
+std::string reduce(const std::vector<std::string> &terms, ncclDataType_t type, bool average);
 
 struct Group {
     std::vector<Transfer> transfers;
+    std::optional<Collective> collective;
     // By peer, a bit for each direction that this group is the first to use.
     std::map<int, int> new_edges;
     // The asynchronous error that a test wants of it.
@@ -61,6 +80,7 @@ struct Peer {
     int deliveries = 0;
     // A bit for each direction that we have used.
     int open_edges = 0;
+    bool has_finalized = false;
 };
 
 template <class Value> std::string_view bytes_of(const Value &value) {
@@ -79,13 +99,20 @@ public:
     void start();
     // Throws unless a transfer may be added to a group now.
     void admit(const Transfer &transfer, const StreamPtr &stream);
+    // The transfers of a collective, which it admits.
+    std::vector<Transfer> expand(const Collective &collective, const StreamPtr &stream);
     // Ends a group, with success or ncclInProgress.
-    ncclResult_t launch(std::vector<Transfer> transfers);
+    ncclResult_t launch(std::vector<Transfer> transfers, std::optional<Collective> collective);
+    // From then on, `poll` says whether all ranks have done this.
+    void finalize();
+    bool is_finalized() const;
     // What ncclCommGetAsyncError gives.
     ncclResult_t poll();
     // This lets go of the lock for a while.
     void abort(Lock &lock);
     void require_own_thread() const;
+    // The calling thread is the only one that may use it from now on.
+    void take_over() { owner = std::this_thread::get_id(); }
 
     ncclResult_t error = ncclSuccess;
 
@@ -105,12 +132,16 @@ private:
     bool step(Group &group);
     void move(Transfer &transfer);
     void spoil(const Transfer &transfer);
+    void spoil(const Collective &collective);
+    void finish(const Collective &collective, const std::vector<Transfer> &transfers);
+    size_t output_len(const Collective &collective) const;
+    void require_order_with_others() const;
     // Runs the stream up to the last group that has begun, or that a peer waits for.
     void serve_peers();
 
     const int rank, size, device;
     const double seconds = patience();
-    const std::thread::id owner = std::this_thread::get_id();
+    std::thread::id owner = std::this_thread::get_id();
     // Null after the abort.
     std::unique_ptr<Mesh> mesh;
     std::thread listener;
@@ -119,7 +150,7 @@ private:
     StreamPtr stream;
 
     // The call in progress, if any: the init, or the end of a group.
-    bool is_joining = true;
+    bool is_joining = true, is_finalizing = false;
     GroupPtr opening;
     Clock::time_point called = Clock::now();
     int delay = draw_delay();

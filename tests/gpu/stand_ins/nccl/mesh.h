@@ -24,6 +24,7 @@ struct Message {
         RECEIVING,
         DATA,
         DELIVERED,
+        FINALIZED,
     };
 
     Kind kind;

@@ -21,6 +21,7 @@ bool Communicator::step(Group &group) {
     if (is_aborted) {
         for (const Transfer &transfer : group.transfers)
             if (transfer.stage != Transfer::DONE) spoil(transfer);
+        if (group.collective) spoil(*group.collective);
         return true;
     }
     fire_injection();
@@ -38,6 +39,7 @@ bool Communicator::step(Group &group) {
     // A peer's send must still finish if this rank aborts as soon as its own group has.
     for (const Transfer &transfer : group.transfers)
         if (transfer.stage != Transfer::DONE || !mesh->is_flushed(transfer.peer)) return false;
+    if (group.collective) finish(*group.collective, group.transfers);
     groups.pop_front();
     --state().unfinished_groups[device];
     return true;
@@ -45,7 +47,7 @@ bool Communicator::step(Group &group) {
 
 // From the start of a receive until its end, its memory holds garbage.
 void Communicator::spoil(const Transfer &transfer) {
-    if (transfer.direction == SEND) return;
+    if (transfer.direction == SEND || transfer.shape.collective) return;
     if (Bytes bytes = device_bytes_or_report("ncclRecv", transfer.address, transfer.len, device))
         std::memset(bytes.get(), POISON, transfer.len);
 }
@@ -60,6 +62,8 @@ void Communicator::move(Transfer &transfer) {
     std::deque<Shape> &offers = peer.offers[transfer.direction];
     if (transfer.stage == Transfer::UNMATCHED && !offers.empty()) {
         const Shape ours = transfer.shape, theirs = offers.front();
+        if (ours.collective != theirs.collective)
+            return fail(ncclInvalidUsage, text("mismatch: rank ", transfer.peer, " makes another call"));
         if (ours.count != theirs.count || ours.type != theirs.type)
             return fail(ncclInvalidUsage,
                         text("mismatch: it ", is_send ? "sends " : "receives ", ours.count,
@@ -82,7 +86,8 @@ void Communicator::move(Transfer &transfer) {
         memory();
         transfer.stage = Transfer::DONE;
     } else if (!is_send && !peer.data.empty()) {
-        if (Bytes bytes = memory()) peer.data.front().copy(bytes.get(), transfer.len);
+        if (transfer.shape.collective) transfer.received = std::move(peer.data.front());
+        else if (Bytes bytes = memory()) peer.data.front().copy(bytes.get(), transfer.len);
         peer.data.pop_front();
         mesh->post(transfer.peer, Message::DELIVERED);
         transfer.stage = Transfer::DONE;

@@ -1,4 +1,4 @@
-"""Compiles mix.cu to PTX, which needs no GPU. `make ptx` runs this with the pinned NVRTC.
+"""Compiles a .cu file to PTX, which needs no GPU. `make ptx` runs this with the pinned NVRTC.
 
 A driver refuses PTX from a CUDA newer than its own, so that NVRTC is the first of CUDA 12.
 """
@@ -30,8 +30,9 @@ def compile_ptx(library: Path, source: Path) -> bytes:
     code, name = source.read_bytes(), source.name.encode()
     check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), code, name, 0, None, None))
     try:
-        options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
-        status = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
+        options = [*OPTIONS, b"--include-path=" + bytes(source.parent)]
+        array = (ctypes.c_char_p * len(options))(*options)
+        status = nvrtc.nvrtcCompileProgram(program, len(options), array)
         # Warnings are errors too.
         if log := fetch("ProgramLog"):
             raise SystemExit(log.decode())
