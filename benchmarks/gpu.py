@@ -25,14 +25,14 @@ TO_END, TO_STOP = 10, 10
 INCOMPLETE = 3
 
 
-def run(name: str, ranks: int, seconds: float, on_cpu: bool) -> str:
+def run(name: str, ranks: int, seconds: float, flags: list[str]) -> str:
     """Returns how the job has ended."""
     script, *arguments = JOBS[name][0]
     # MPI is for mpi4py, which times the turns.
     command = [str(Path(sys.executable).with_name("bfrun")), "--mpi", "--grace-period", "3"]
     command += ["-np", str(1 if name == "kernel" else ranks)]
     command += [sys.executable, str(Path(__file__).with_name(script)), *arguments]
-    command += [f"--until={time.time() + seconds - TO_END}", *["--cpu"] * on_cpu]
+    command += [f"--until={time.time() + seconds - TO_END}", *flags]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as job:
         try:
             status = job.wait(seconds)
@@ -52,7 +52,9 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=540, help="the limit for all together")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--cpu", action="store_true", help="rehearse with Gloo and small models")
+    parser.add_argument("--ordered", action="store_true", help="as beside torch's process group")
     options = parser.parse_args()
+    flags = ["--cpu"] * options.cpu + ["--ordered"] * options.ordered
     if options.ranks < 2:
         parser.error(f"gossip needs at least 2 ranks, not {options.ranks}; they may share a GPU")
     end, endings = time.monotonic() + options.seconds - TO_STOP, {}
@@ -64,6 +66,6 @@ if __name__ == "__main__":
             endings[name] = "NOT RUN, for lack of time"
         else:
             print(f"\n== {name}, with {left:.0f} s left", flush=True)
-            endings[name] = run(name, options.ranks, min(left, max(own, share)), options.cpu)
+            endings[name] = run(name, options.ranks, min(left, max(own, share)), flags)
     print("", *(f"{name}: {ending}" for name, ending in endings.items()), sep="\n")
     sys.exit(set(endings.values()) != {"complete"})

@@ -14,7 +14,7 @@ from gpu_training import Trainers
 from timing import WORLD, Action
 from trainers import Trainer, ours
 
-COMPRESSIONS = ("bfloat16", "int8")
+COMPRESSIONS = ("bfloat16", "int8", "top_k")
 
 
 def update(trainer: Trainer) -> Action:
@@ -33,7 +33,7 @@ def measure(trainers: Trainers, compression: str) -> Row:
 
 if __name__ == "__main__":
     with started(__doc__) as (bench, _):
-        # int8 needs a static and symmetric graph.
+        # The last two need a static and symmetric graph.
         bf.set_topology(bf.RingGraph(WORLD.size))
         task = text(bench.device)._replace(make_optimizer=partial(torch.optim.SGD, lr=0.01))
         trainers = Trainers(bench, task, update)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import bluefog.torch as bf
+from bluefog.torch._tensors import adapter
 from gpu import INCOMPLETE
 from peers import all_libraries
 from timing import ROUNDS, WORLD, Action, each_round, report, say
@@ -63,8 +64,7 @@ class Bench:
         self, contenders: Mapping[str, Action], finish: Action = lambda: None, fewest: int = 2
     ) -> Row:
         """The median time of a call, over as many rounds as fit in the row's time. The host may
-        run ahead within a turn, but the device is idle between turns: our communicator and
-        torch's could deadlock if both were busy."""
+        run ahead within a turn, but the device is idle between turns."""
         samples: list[Row] = []
         start = time.time()
         for sample in each_round(contenders, self.blocking(finish), fewest):
@@ -120,8 +120,13 @@ def started(description: str | None, tables: Collection[str] = ()) -> Iterator[t
         parser.add_argument("table", choices=tables)
     parser.add_argument("--until", type=float, default=float("inf"), help="as time.time() counts")
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--ordered", action="store_true")
     options = parser.parse_args(namespace=argparse.Namespace(table=""))
     bench = Bench(options.cpu, options.until)
+    if not options.ordered:
+        # Time our calls as in a program without torch's process group. Only one library is ever
+        # busy here, so they need not keep order with it.
+        adapter.has_process_group = lambda: False
     if WORLD.size == 1:
         bf.init()
         yield bench, options.table

@@ -48,6 +48,11 @@ impl Codec {
     }
 
     #[staticmethod]
+    fn four_bits() -> Self {
+        Self(bluefog_core::Codec::FourBits)
+    }
+
+    #[staticmethod]
     fn top_k(fraction: f64) -> Self {
         Self(bluefog_core::Codec::TopK { fraction })
     }

@@ -196,16 +196,22 @@ impl Operation {
         })
     }
 
+    /// `draining` are the ranks in `join` that `edges` have been chosen without.
     #[staticmethod]
+    #[pyo3(signature = (view, outputs, edges, per_edge, draining=Vec::new()))]
     fn neighbor_swap(
         view: &Bound<'_, View>,
         outputs: Vec<Bound<'_, View>>,
         edges: &Weights,
         per_edge: bool,
+        draining: Vec<Rank>,
     ) -> PyResult<Self> {
         let outputs = outputs.iter().map(View::tensor).collect::<PyResult<_>>()?;
         Self::on_tensor(view, |x| {
-            counted(ops::neighbor_swap(x, outputs, edges.0.clone()), per_edge)
+            counted(
+                ops::neighbor_swap(x, outputs, edges.0.clone()).leaving_out(&draining),
+                per_edge,
+            )
         })
     }
 

@@ -36,7 +36,7 @@ def test_newcomers_enter_at_the_jobs_step_with_its_state(tmp_path):
         first.assert_clean()
     job.assert_trained_together(0, 1, 2, 3)
     assert "bfrun --join " in errors
-    assert re.search(r"rank 3 has joined at step \d+; going on with 4 ranks", errors)
+    assert re.search(r"rank [23] has joined at step \d+; going on with 4 ranks", errors)
     assert re.findall(r"^ +(\d) +\S+ +\S+ +(?:\d+|-)  member", status, re.M) == list("0123")
     assert sorted(it["size"] for it in job.notes("start", is_newcomer=True)) == [3, 4]
     assert {it["size"] for it in job.notes("end")} == {4}

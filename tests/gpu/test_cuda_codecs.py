@@ -64,9 +64,12 @@ def sides(codec):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", [*CODECS, "four_bits"])
 def test_the_gpu_writes_and_reads_the_cpus_messages(name, dtype):
-    (cpu, gpu), buckets = sides(CODECS[name]()), [bucket(dtype, salt=salt) for salt in range(4)]
+    (cpu, gpu), buckets = (
+        sides(CODECS.get(name, Codec.four_bits)()),
+        [bucket(dtype, salt=salt) for salt in range(4)],
+    )
     messages = [cpu.encode(tensors) for tensors in buckets[:3]]
     # The two round at random, each with its own generator.
     assert name == "int8" or torch.equal(gpu.encode(buckets[0]), messages[0])

@@ -29,6 +29,16 @@ def test_a_sum_is_right_and_has_the_same_bits_on_all_ranks(dtype):
 
 @pytest.mark.cuda
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_mean_of_16_bits_has_no_bias(dtype):
+    torch.manual_seed(bf.rank())
+    own = (torch.rand(100_000) + 1).to(gpus.device(), dtype)
+    ratio = bf.allreduce(own).double().sum() / bf.allreduce(own.double()).sum()
+    assert abs(ratio - 1) < 5e-5
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(3)
 def test_a_mean_of_float16_does_not_overflow():
     mean = bf.allreduce(torch.full([100_000], 60_000, dtype=torch.float16, device=gpus.device()))
     assert (mean.float() / 60_000 - 1).abs().max() < 2e-3
@@ -44,7 +54,8 @@ def test_each_is_one_call_of_nccl_and_connects_no_pair():
             assert_close(bf.broadcast(on_gpu(x[rank]), 2), x[2])
             assert_close(bf.allgather(on_gpu(x[rank])), x.ravel())
         assert [counts[name] for name in COLLECTIVES] == [1, 1, 1]
-        assert counts["cuLaunchKernel"] == counts["bytes_down"] == 0
+        # That kernel divides the sum.
+        assert (counts["cuLaunchKernel"], counts["bytes_down"]) == (1, 0)
     assert stand_in.counts()["ncclSend"] == stand_in.counts()["nccl_peers"] == 0
 
 

@@ -6,10 +6,12 @@ import gpus
 import pytest
 import stand_in
 import torch
+from arrays import counting
 from torch import nn
 
 import bluefog.torch as bf
-from bluefog.topology import base_k
+from bluefog.topology import base_k, hierarchical
+from bluefog.torch.algorithms import PeriodicGlobalAveraging
 from operands import CUDA, TWO_PER_MACHINE, raises
 from training.jobs import RealJob, simulate
 from training.probes import Probe, mixed_once
@@ -160,3 +162,38 @@ def test_a_failure_in_any_part_of_hierarchical_gossip_leaves_averages(group):
     optimizer.step()
     optimizer.synchronize()
     torch.testing.assert_close(model[1], bf.allreduce(model[1].detach()))
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "algorithm", ["adapt_then_combine", PeriodicGlobalAveraging], ids=["gossip", "mean"]
+)
+def test_a_bucket_that_could_not_be_packed_is_not_sent(algorithm):
+    model = torch.nn.ParameterList(torch.full([100], 1000.0) for _ in range(3))
+    algorithm = algorithm if isinstance(algorithm, str) else algorithm(period=1)
+    inner = torch.optim.SGD(model.parameters(), 0)
+    optimizer = bf.GossipOptimizer(inner, model, algorithm=algorithm)
+    optimizer.step()
+    optimizer.synchronize()
+    bf.barrier()
+    torch.nn.utils.vector_to_parameters(torch.full([300], float(bf.rank())), model.parameters())
+    if bf.rank() == 1:
+        stand_in.inject("cuLaunchKernel", 719)
+    with raises(bf.DeviceError, "cuLaunchKernel returned 719"):
+        optimizer.step()
+        optimizer.synchronize()
+    assert all((p == bf.rank()).all() for p in model)
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_ins
+@pytest.mark.ranks(3, env=TWO_PER_MACHINE)
+def test_a_machine_of_one_rank_stays_on_nccl():
+    model = Probe()
+    optimizer = model.wrapped(topology=hierarchical(base_k(2)))
+    with counting() as counts:
+        rows = [mixed_once(model, optimizer) for _ in range(3)]
+    assert rows[-1] == [[0.375, 0.375, 0.25], [0.25, 0.25, 0.5]][bf.rank() // 2]
+    assert counts["nccl_bytes_sent"] > counts["bytes_down"] == 0

@@ -83,7 +83,6 @@ def test_our_nccl_constants_and_layouts_are_the_headers():
             "ncclSuccess": r"const SUCCESS: c_int = (\d+)",
             "ncclInProgress": r"const IN_PROGRESS: c_int = (\d+)",
             "ncclSum": r"const SUM: c_int = (\d+)",
-            "ncclAvg": r"const AVERAGE: c_int = (\d+)",
             "sizeof(ncclUniqueId)": r"UniqueId\(\[u8; (\d+)\]\)",
             "Config(NCCL_CONFIG_INITIALIZER).magic": r"magic: (0x\w+)",
         }.items()

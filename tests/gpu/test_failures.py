@@ -249,13 +249,18 @@ def test_nothing_writes_a_tensor_once_its_call_has_been_abandoned():
 @pytest.mark.parametrize("call", [bf.allreduce_, lambda x: bf.broadcast_(x, 1)])
 def test_a_collective_that_fails_in_place_leaves_its_input(call):
     x = samples(20_000)
-    connect()
+    call(on_gpu(x[0]))
+    bf.barrier()
     array = on_gpu(x[bf.rank()])
-    if bf.rank() == 1:
-        stand_in.inject("async", 6)
-    with raises(bf.DeviceError, "the GPU work of rank 1 failed"):
+    default_group().job.set_gpu_settings(None, [], 0.5)
+    stand_in.go_silent()
+    with counting() as counts, raises(bf.DeviceError):
         call(array)
+    # The kernel that would have copied the result out was on the stream already.
+    assert counts["cuLaunchKernel"] == 1 or bf.rank() == 1
     assert_close(array, x[bf.rank()])
+    stand_in.go_silent(False)
+    restart()
     assert_recovered()
 
 

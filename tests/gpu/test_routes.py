@@ -117,7 +117,7 @@ OBSTACLES = {
     "shared": ({}, [1, 0, 0], "ranks 0 and 2 share a GPU"),
     "mig": ({"STAND_IN_MIG": "1"}, [1, 0, 0], "ranks 0 and 2 share a GPU"),
     "version": ({"STAND_IN_NCCL_VERSION": "23007"}, [1, 0, 0], "but rank 2 has 2.30.7"),
-    "old": ({"STAND_IN_NCCL_VERSION": "21701"}, [0, 0, 1], "is older than 2.18.0"),
+    "old": ({"STAND_IN_NCCL_VERSION": "21901"}, [0, 0, 1], "is older than 2.20.0"),
     "blocking": ({"NCCL_COMM_BLOCKING": "1"}, [0, 0, 1], "NCCL_COMM_BLOCKING=1"),
     "missing": ({"BLUEFOG_NCCL_LIBRARY": "/no/libnccl.so"}, [0, 0, 1], "/no/libnccl.so"),
     "other": ({"BLUEFOG_NCCL_LIBRARY": "libm.so.6"}, [0, 0, 1], "ncclGetVersion"),

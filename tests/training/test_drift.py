@@ -11,7 +11,6 @@ from torch import nn, optim
 
 import bluefog.torch as bf
 from bluefog import topology
-from bluefog._gossip import four_bits
 from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo, QuasiGlobalMomentum
 from training.fixture import everyones
 
@@ -277,14 +276,3 @@ def test_a_step_sends_little_more_than_the_model(dtype, most):
         optimizer.step()
     size = sum(parameter.nbytes for parameter in model.parameters())
     assert 1 < (bf.bytes_sent() - before) / 20 / size < most
-
-
-@pytest.mark.parametrize("xp", [np, torch], ids=["numpy", "torch"])
-def test_four_bits_keep_small_numbers_beside_large_ones(xp):
-    blocks = xp.zeros((3000, 64), dtype=xp.float32)
-    blocks[-1, :6] = xp.asarray([-49, 36.2, 1.1, 0.2, np.nan, np.inf])
-    silence = four_bits.encode(xp, xp.zeros_like(blocks), slice(0, 3000))
-    message = four_bits.encode(xp, blocks, slice(0, 3000))
-    four_bits.weigh_differences(xp, silence, [(message, 2)], blocks)
-    assert blocks[-1, :6].tolist() == [-98, 72, 2, 0, 0, 0]
-    assert not blocks[:-1].any()

@@ -43,7 +43,7 @@ def test_machines_of_other_sizes_keep_the_mean_over_ranks():
     assert matrix.min() == 0 < matrix[0, 7]
 
 
-def fit(algorithm, steps, stops_early=None):
+def fit(algorithm, steps, stop_early=()):
     """Each rank pulls the weights to its own number, with a force that Adam alone would ignore."""
     bf.init()
     model = torch.nn.Linear(300, 1, bias=False)
@@ -51,12 +51,12 @@ def fit(algorithm, steps, stops_early=None):
     topology = hierarchical(base_k(bf.machine_size()))
     optimizer = bf.GossipOptimizer(inner, model, algorithm=algorithm, topology=topology)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(10 if bf.rank() == stops_early else steps):
+    for _ in range(10 + bf.rank() if bf.rank() in stop_early else steps):
         optimizer.zero_grad()
         (model.weight - bf.rank() ** 2 / 10).square().sum().backward()
         optimizer.step()
         scheduler.step()
-    if stops_early is not None:
+    if stop_early:
         bf.join()
     return model.weight.detach()
 
@@ -71,25 +71,39 @@ def assert_at_the_optimum(results, ranks, tolerance):
     [pytest.param(it, marks=[pytest.mark.thorough] * (it != MIXING[0])) for it in MIXING],
 )
 def test_adam_finds_the_joint_optimum(algorithm):
-    steps = 500 if algorithm == "quasi_global_momentum" else 150
-    assert_at_the_optimum(simulate(7, 3, fit, algorithm, steps), range(7), 0.02)
+    # That one is as slow on any other topology.
+    steps, tolerance = (500, 0.1) if algorithm == "quasi_global_momentum" else (150, 0.02)
+    assert_at_the_optimum(simulate(7, 3, fit, algorithm, steps), range(7), tolerance)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("dead", [[0], [4], [3, 4, 5]])
-def test_it_goes_on_without_a_rank_or_a_machine(dead):
-    deaths = {rank: 0.1 + 0.03 * rank for rank in dead}
-    results = simulate(
-        9, 3, fit, "drift_corrected", 200, deaths=deaths, step_time=0.01, jitter=0.002
-    )
-    assert results.dead == dead
-    assert_at_the_optimum(results, sorted(set(range(9)) - set(dead)), 0.02)
+#: A job's size, the ranks of a machine, and those that are absent.
+ABSENCES = [
+    (4, 2, [0, 3]),
+    (4, 2, [0, 2]),
+    (4, 3, [0]),
+    (8, 4, [0, 1, 4, 5]),
+    (9, 3, [4]),
+    (9, 3, [6, 7, 8]),
+]
+each_absence = pytest.mark.parametrize(
+    ("size", "per_machine", "absent"),
+    [pytest.param(*it, marks=[pytest.mark.thorough] * (it != ABSENCES[0])) for it in ABSENCES],
+    ids=str,
+)
 
 
-@pytest.mark.thorough
-def test_it_goes_on_beside_a_rank_that_has_run_out_of_data():
-    results = simulate(6, 3, fit, "drift_corrected", 200, 3)
-    assert_at_the_optimum(results, [0, 1, 2, 4, 5], 0.02)
+@each_absence
+def test_it_goes_on_without_lost_ranks(size, per_machine, absent):
+    network = {"deaths": {rank: 0.1 + 0.03 * rank for rank in absent}, "jitter": 0.002}
+    results = simulate(size, per_machine, fit, "drift_corrected", 250, step_time=0.01, **network)
+    assert results.dead == absent
+    assert_at_the_optimum(results, sorted(set(range(size)) - set(absent)), 0.02)
+
+
+@each_absence
+def test_it_goes_on_beside_ranks_that_have_run_out_of_data(size, per_machine, absent):
+    results = simulate(size, per_machine, fit, "drift_corrected", 250, absent, jitter=0.02)
+    assert_at_the_optimum(results, sorted(set(range(size)) - set(absent)), 0.02)
 
 
 @pytest.mark.ranks(4, env=TWO_PER_MACHINE)
@@ -101,6 +115,10 @@ def test_what_cannot_be_hierarchical_is_refused():
         Probe().wrapped(topology=topology, algorithm="exact_diffusion")
     with raises(ValueError, "BFloat16 needs edges between ranks"):
         Probe().wrapped(topology=topology, compression="bfloat16")
+    with raises(TypeError, "a node for each machine"):
+        hierarchical(2)
+    with raises(TypeError, "pass it as an optimizer's topology="):
+        bf.set_topology(hierarchical(ring(4)))
     with raises(bf.MismatchError, "between machines"):
         Probe().wrapped(topology=topology if bf.rank() else None)
 

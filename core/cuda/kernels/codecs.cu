@@ -31,7 +31,8 @@ __device__ inline Word piece_count(Word first, Word count, Word longest) {
 }
 
 // Each codec has three functions, in which `count` is the length of the tensor. `len` gives the
-// bytes of its message, `encode` writes numbers `first` to `end`, and `decode` reads one number.
+// bytes of its message, by which the tests check its bounds. `encode` writes numbers `first` to
+// `end`, and `decode` reads one number.
 
 template <class T, class Format> struct Cast {
     static __device__ Word len(const Plan *, Word count) { return 2 * count; }
@@ -79,6 +80,37 @@ template <class T> struct Sign {
         const Byte *piece = message + index / SIGNS * PIECE;
         const T scale = read<T>(piece);
         return piece[sizeof(T) + index % SIGNS / 8] >> index % 8 & 1 ? -scale : scale;
+    }
+};
+
+// As in four_bits.rs.
+template <class T> struct FourBits {
+    static const unsigned ROW = 64, PACKED = ROW / 2, ROW_LEN = PACKED + 2;
+    static const int TOP = 7;
+
+    static __device__ Word len(const Plan *, Word count) { return (count + ROW - 1) / ROW * ROW_LEN; }
+
+    // A thread for each row.
+    static __device__ void encode(const Plan *, const T *v, Word first, Word end, Byte *message) {
+        for (first += threadIdx.x * ROW; first < end; first += blockDim.x * ROW) {
+            auto number = [=](unsigned at) { return first + at < end ? __ldg(v + first + at) : 0; };
+            T scale = 1e-36;
+            for (unsigned at = 0; at < ROW; ++at) scale = fmax(scale, fabs(number(at)));
+            const T factor = TOP * TOP / scale;
+            auto level = [=](unsigned at) {
+                return int(rint(copysign(sqrt(fabs(number(at)) * factor), number(at)))) + TOP;
+            };
+            Byte *row = message + first / ROW * ROW_LEN;
+            for (unsigned at = 0; at < PACKED; ++at) row[at] = level(at) | level(at + PACKED) << 4;
+            write<unsigned short>(row + PACKED, __float_as_uint(scale) >> 16);
+        }
+    }
+
+    static __device__ T decode(const Plan *, const Byte *message, Word index, Word) {
+        const Byte *row = message + index / ROW * ROW_LEN;
+        const float unit = Brain::widen(read<unsigned short>(row + PACKED)) / (TOP * TOP);
+        const int root = (row[index % PACKED] >> index % ROW / PACKED * 4 & 15) - TOP;
+        return T(root * (root < 0 ? -root : root)) * unit;
     }
 };
 
@@ -246,5 +278,6 @@ template <class T> using ToHalf = Cast<T, Half>;
 CODEC(bfloat16, 256, ToBrain)
 CODEC(float16, 256, ToHalf)
 CODEC(sign, 256, Sign)
+CODEC(four_bits, 256, FourBits)
 CODEC(quantized, 256, Quantized)
 CODEC(top_k, 1024, TopK)

@@ -156,6 +156,7 @@ impl DeviceCall for CudaCall {
     fn run_collective(
         &self,
         collective: Collective,
+        members: usize,
         input: Region,
         output: Region,
         is_last: bool,
@@ -166,7 +167,8 @@ impl DeviceCall for CudaCall {
             launches.lock().owe(id);
             poll_fn(|_| if launches.lock().is_first(id) { Poll::Ready(()) } else { Poll::Pending })
                 .await;
-            let work = collective::launch(&gpu, self.attempt, collective, input, output).await;
+            let work =
+                collective::launch(&gpu, self.attempt, members, collective, [input, output]).await;
             launches.lock().end_step(id, is_last);
             let work = work?;
             poll_fn(|_| if gpu.access.is_working() { Poll::Pending } else { Poll::Ready(()) })

@@ -139,7 +139,7 @@ pub fn echo_by_nccl(operands: Operands) -> Operation {
         let (sends, receives) =
             (vec![(0, input.into_region())], vec![(0, output.region().share())]);
         for group in NcclGroup::split(0, 1, sends, receives) {
-            access.run(Work::Group { attempt: connection.attempt(), group }).await?;
+            access.run(Work::Group { attempt: connection.attempt(), group, after: None }).await?;
         }
         Ok(Some(output))
     })

@@ -15,7 +15,7 @@ pub(crate) const UINT8: c_int = 1;
 /// Each peer has at most one entry.
 pub(crate) type Side = Vec<(Rank, Region)>;
 
-/// No region is scattered or empty.
+/// No region is scattered or empty. An allreduce gives the sum, even if a mean is wanted.
 pub(crate) enum NcclGroup {
     Transfers { sends: Side, receives: Side },
     Collective { collective: Collective, input: Region, output: Region },

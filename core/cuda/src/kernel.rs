@@ -111,6 +111,8 @@ impl Plan {
             Codec::TopK { .. } => (1024, 1),
             Codec::Quantized { .. } => (THREADS, 1),
             Codec::Sign => (THREADS, THREADS as usize),
+            // A thread for each row.
+            Codec::FourBits => (THREADS, 16),
             Codec::BFloat16 | Codec::Float16 => (THREADS, 4),
         };
         let tile = pieces * codec.longest_piece() * width;
@@ -145,6 +147,7 @@ impl Plan {
             Codec::BFloat16 => ("bfloat16", 0.0),
             Codec::Float16 => ("float16", 0.0),
             Codec::Sign => ("sign", 0.0),
+            Codec::FourBits => ("four_bits", 0.0),
             Codec::Quantized { levels } => ("quantized", levels.into()),
             Codec::TopK { fraction } => ("top_k", fraction),
         };

@@ -20,11 +20,11 @@ use crate::driver::{Current, Result};
 use crate::group::{NcclGroup, UINT8, data_type};
 
 const NAME: &str = "libnccl.so.2";
-const OLDEST: c_int = 21800;
+/// That of torch 2.4. In much older ones, only the thread that has made a call can abort it.
+const OLDEST: c_int = 22000;
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
 const SUM: c_int = 0;
-const AVERAGE: c_int = 4;
 
 /// What the ranks of one communicator share, to find one another.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -294,11 +294,10 @@ impl Communicator {
         // SAFETY: the same, and the output has room for what the collective makes of the input.
         let (name, code) = unsafe {
             match *collective {
-                Collective::Allreduce { dtype, average } => {
+                Collective::Allreduce { dtype, .. } => {
                     let kind = data_type(dtype).expect("only such sums are offered");
-                    let (count, op) =
-                        (len / dtype.alignment(), if average { AVERAGE } else { SUM });
-                    ("ncclAllReduce", ncclAllReduce(from, to, count, kind, op, comm, stream))
+                    let count = len / dtype.alignment();
+                    ("ncclAllReduce", ncclAllReduce(from, to, count, kind, SUM, comm, stream))
                 }
                 Collective::Broadcast { root } => {
                     let root = self.number_of(root);

@@ -26,7 +26,8 @@ pub(crate) struct DevicePool {
     device: Device,
     /// By [`Space`], the small blocks and then the large ones.
     free_lists: [[Mutex<FreeList<Block>>; 2]; 2],
-    workspace: Mutex<Option<Region>>,
+    /// With the time of its last use.
+    workspace: Mutex<Option<(Region, Instant)>>,
     events: Mutex<Vec<Event>>,
 }
 
@@ -83,12 +84,12 @@ impl DevicePool {
     pub fn workspace(&self, len: usize) -> Option<Region> {
         let mut workspace = self.workspace.lock();
         // One that is too small goes back to the pool, where a larger one may replace it.
-        workspace.take_if(|block| block.len() < len);
-        workspace.as_ref().map(Region::share)
+        workspace.take_if(|(block, _)| block.len() < len);
+        workspace.as_ref().map(|(block, _)| block.share())
     }
 
     pub fn set_workspace(&self, block: &Region) {
-        let _earlier = self.workspace.lock().replace(block.share());
+        let _earlier = self.workspace.lock().replace((block.share(), Instant::now()));
     }
 
     /// Frees what has long been idle. Like `grow`, this may wait for the device.
@@ -97,7 +98,7 @@ impl DevicePool {
     }
 
     fn free(&self, idle_for: Duration) {
-        let workspace = self.workspace.lock().take();
+        let workspace = self.workspace.lock().take_if(|(_, used)| used.elapsed() >= idle_for);
         drop(workspace);
         for [_, large] in &self.free_lists {
             std::iter::from_fn(|| large.lock().expired(Instant::now(), idle_for)).for_each(drop);

@@ -32,9 +32,11 @@ pub(crate) enum Work {
         rank: Rank,
         members: Vec<Rank>,
     },
+    /// `after` is the work that prepares what it sends. If that fails, so does the communicator.
     Group {
         attempt: u64,
         group: NcclGroup,
+        after: Option<Completion>,
     },
     /// `after` is the group that brings some of the terms. If that fails, they are not used.
     Kernel {
@@ -245,7 +247,8 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub fn launch(&mut self, gpu: &GpuContext, attempt: u64, group: NcclGroup) {
-        self.all.push(gpu.submit(Work::Group { attempt, group }));
+        let after = self.all.last().cloned();
+        self.all.push(gpu.submit(Work::Group { attempt, group, after }));
         (self.group, self.attempt) = (self.all.last().cloned(), Some(attempt));
     }
 

@@ -260,13 +260,17 @@ impl Worker {
             Work::Init { attempt, nccl, id, rank, members } => {
                 self.nccl.init(*attempt, &self.current, nccl, **id, *rank, members)
             }
-            Work::Group { attempt, group } => {
+            Work::Group { attempt, group, after } => {
+                // Once NCCL has the call, it must be seen through.
+                if !self.nccl.is_calling() {
+                    after.iter().try_for_each(|earlier| self.check_earlier(earlier))?;
+                }
                 // SAFETY: the submission holds the regions until the stream has passed it.
                 unsafe { self.nccl.launch(*attempt, &self.current, group, stream, wait_for_input) }
             }
             Work::Close => self.nccl.close().map(Ok),
             Work::Kernel { plan, after } => {
-                after.iter().try_for_each(|group| self.check_group(group))?;
+                after.iter().try_for_each(|group| self.check_earlier(group))?;
                 let Some(grid) = plan.grid() else { return Poll::Ready(Ok(())) };
                 let words: &[u8] = bytemuck::cast_slice(&plan.words);
                 for space in [Space::Pinned, Space::Device] {
@@ -286,11 +290,11 @@ impl Worker {
         }
     }
 
-    /// Rejects a group that has failed, or is going to.
-    fn check_group(&self, group: &Completion) -> std::result::Result<(), Fault> {
-        group.is_done()?;
+    /// Rejects work that has failed, or is going to.
+    fn check_earlier(&self, work: &Completion) -> std::result::Result<(), Fault> {
+        work.is_done()?;
         let mut running = self.queues[MAIN].running.iter();
-        let own = running.find(|running| Arc::ptr_eq(&running.submission.completion.0, &group.0));
+        let own = running.find(|running| Arc::ptr_eq(&running.submission.completion.0, &work.0));
         own.and_then(|running| running.fault.clone()).map_or(Ok(()), Err)
     }
 

@@ -128,11 +128,12 @@ pub trait DeviceCall: Any + Send + Sync {
     /// No member is going to run the collective that was offered.
     fn revoke_offer(&self);
 
-    /// Runs the collective, which all members have offered alike. After a failure, an output that
+    /// Runs the collective, which all `members` have offered alike. After a failure, an output that
     /// is also the input is unchanged. `is_last` says that the call needs no GPU's link afterwards.
     fn run_collective(
         &self,
         collective: Collective,
+        members: usize,
         input: Region,
         output: Region,
         is_last: bool,

@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Waker};
 use bluefog_membership::{Rank, Scope, Subgroup, ViewNumber};
 use bluefog_tensor::{Device, Stream};
 use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::call::{Call, CallState, Coroutine, Outcome, RankContext, Start};
 use crate::exchange::{Dropped, Exchange};
@@ -43,6 +44,8 @@ pub struct Operation {
     pub(crate) scope: Option<Scope>,
     pub(crate) subgroup: Option<Arc<Subgroup>>,
     pub(crate) stamp: u64,
+    /// A hash of the draining ranks that its graph leaves out.
+    left_out: u64,
     thread: u32,
     /// Dropped when the operation ends.
     held: Option<Box<dyn Send>>,
@@ -97,6 +100,7 @@ impl Operation {
             scope: None,
             subgroup: None,
             stamp: 0,
+            left_out: 0,
             thread: stamp::ANY_THREAD,
             held: None,
             streams: Vec::new(),
@@ -140,6 +144,12 @@ impl Operation {
         Self { stamp: view, ..self }
     }
 
+    /// The same for draining ranks that its graph leaves out, of which not all ranks may have heard.
+    pub fn leaving_out(self, draining: &[Rank]) -> Self {
+        let add = |hash, &rank: &Rank| xxh3_64_with_seed(&(rank as u64).to_le_bytes(), hash);
+        Self { left_out: draining.iter().fold(0, add), ..self }
+    }
+
     /// Whether nothing but its order says which of the peers' calls it matches.
     pub fn matches_by_order(&self) -> bool {
         matches!(self.counting, Counting::PerRank | Counting::PerEdge)
@@ -155,7 +165,7 @@ impl Operation {
 
     /// The stamp that its headers carry.
     pub(crate) fn header_stamp(&self) -> u64 {
-        stamp::pack(self.thread, self.stamp)
+        stamp::pack(self.thread, self.stamp ^ self.left_out)
     }
 
     /// Makes it a collective, which is told of absences.

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bluefog._gossip import four_bits
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.shards import Carrier
 from bluefog._group import Group
-from bluefog._native import Operation, View, Weights
+from bluefog._native import Codec, Operation, View, Weights
 from bluefog._tensors.adapter import adapter_for
 
 #: The weight of the newest gradient in the tracker's running mean.
@@ -26,10 +25,13 @@ RATE = 0.2
 BOOST = 1 / RATE - 1
 #: After so many exchanges in which no rank has had its gradient, a parameter counts as unused.
 UNUSED = 32
+#: Trackers travel in four bits a number, with one scale for each `BLOCK` numbers.
+BLOCK = 64
+_CODEC = Codec.four_bits()
 
 
 class Blocks(NamedTuple):
-    """Drift correction's state for many parameters: arrays with `four_bits.BLOCK` columns."""
+    """Drift correction's state for many parameters: arrays with `BLOCK` columns."""
 
     tracker: Any
     correction: Any
@@ -42,6 +44,9 @@ class _Header(NamedTuple):
     epoch: int
     round: int
     degree: int
+    #: See `Carrier`.
+    shard: int
+    carriers: int
 
 
 _HEADER_BYTES = 4 * len(_Header._fields)
@@ -85,24 +90,40 @@ class DriftExchange:
         calls = [self._name, *(f"{self._name}{index}" for index in range(len(blocks)))]
         with gossip.routing.rejecting(calls, both_ways=True):
             carrier = gossip.routing.carrier(gossip.round)
-        own = _Header(gossip.group.rank, self.epoch, gossip.round, len(carrier.peers))
+        own = _Header(
+            gossip.group.rank,
+            self.epoch,
+            gossip.round,
+            len(carrier.peers),
+            carrier.shard,
+            carrier.carriers,
+        )
         try:
             headers = _swap_trackers(gossip, calls, carrier, own, blocks, idle)
         except Exception:
             # The machine's other ranks may not have failed, and then wait for this one.
-            if carrier.local_ranks:
+            if carrier.local_ranks is not None:
                 _machine_means(gossip, self._name, [it.tracker + 0 for it in blocks])
             raise
-        if carrier.local_ranks:
-            # Even if they are not used: after a loss, another rank may judge the epochs otherwise.
-            means = _machine_means(gossip, self._name, [it.tracker + it.change for it in blocks])
-            if all(headers[rank].epoch == own.epoch for rank in carrier.local_ranks):
-                for (tracker, _, change), mean in zip(blocks, means, strict=True):
-                    gossip.adapter.library.subtract(mean, tracker, out=change)
+        if carrier.local_ranks is not None:
+            self._share_in_machine(gossip, blocks, [headers[it] for it in carrier.local_ranks])
         for tracker, correction, change in blocks:
             tracker += change
             correction += change
         self._follow_epoch(blocks, own, headers)
+
+    def _share_in_machine(
+        self, gossip: Gossip, blocks: Sequence[Blocks], others: Sequence[_Header]
+    ) -> None:
+        """Make each change one that leads to the machine's mean of the changed trackers."""
+        # All must be in one epoch for that. What a peer of an earlier one has given is void.
+        if (epoch := max((it.epoch for it in others), default=0)) > self.epoch:
+            self.restart(blocks, epoch)
+            for each in blocks:
+                each.change[...] = 0
+        means = _machine_means(gossip, self._name, [it.tracker + it.change for it in blocks])
+        for (tracker, _, change), mean in zip(blocks, means, strict=True):
+            gossip.adapter.library.subtract(mean, tracker, out=change)
 
     def _follow_epoch(
         self, blocks: Sequence[Blocks], own: _Header, headers: dict[int, _Header]
@@ -118,6 +139,39 @@ class DriftExchange:
             self.restart(blocks, epoch)
 
 
+class _Shard:
+    """The rows of some `Blocks` that this rank exchanges, and their messages."""
+
+    def __init__(self, gossip: Gossip, blocks: Blocks, carrier: Carrier) -> None:
+        """Encodes them. NaNs and infinities in the whole tracker are first set to zero."""
+        self._adapter, self._exchanges = gossip.adapter, gossip.exchanges
+        tracker, self._change, xp = blocks.tracker, blocks.change, gossip.adapter.library
+        gossip.adapter.zero_unless_finite(tracker)
+        self._rows = carrier.rows(len(tracker))
+        own, longest = (
+            self._view(tracker[self._rows]),
+            tracker[: self._rows.stop - self._rows.start],
+        )
+        self._used = _CODEC.message_len(own)
+        self.message = self._adapter.bytes_beside(tracker, _CODEC.message_len(self._view(longest)))
+        self.message[self._used :] = 0
+        self.inbox = [xp.empty_like(self.message) for _ in carrier.peers]
+        self._exchanges.complete(own, _CODEC.encode(own, self._read(self.message), 0))
+
+    def _view(self, array: Any) -> View:
+        return self._adapter.view(array, True)
+
+    def _read(self, message: Any) -> View:
+        return self._view(message[: self._used])
+
+    def find_change(self, weights: dict[int, float]) -> None:
+        """Set the change to the weighted sum of the inbox's trackers minus the own, all decoded."""
+        self._change[...] = 0
+        terms = [(self._read(self.inbox[place]), weight) for place, weight in weights.items()]
+        view = self._view(self._change[self._rows])
+        self._exchanges.complete(view, _CODEC.add(view, terms, self._read(self.message)))
+
+
 def _swap_trackers(
     gossip: Gossip,
     calls: Sequence[str],
@@ -128,30 +182,24 @@ def _swap_trackers(
 ) -> dict[int, _Header]:
     """Work out each change from the peers' trackers, and update `idle`. Returns each peer's header,
     and that of each other rank of the machine. An absent one's is a copy of this rank's."""
-    xp, peers = gossip.adapter.library, carrier.peers
-    readers = [*peers, *carrier.local_ranks]
+    peers, readers = carrier.peers, [*carrier.peers, *(carrier.local_ranks or ())]
     note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle])
     notes = [np.empty_like(note) for _ in readers]
-    messages = [four_bits.encode(xp, it.tracker, carrier.rows(len(it.tracker))) for it in blocks]
-    inboxes = [[xp.empty_like(message) for _ in peers] for message in messages]
-    swaps = zip(calls, [note, *messages], [notes, *inboxes], strict=True)
+    shards = [_Shard(gossip, each, carrier) for each in blocks]
+    swaps = [(note, notes, readers), *((it.message, it.inbox, peers) for it in shards)]
     gossip.exchanges.run_calls(
-        [_swap(gossip, *it, peers if at else readers) for at, it in enumerate(swaps)]
+        [_swap(gossip, carrier, name, *swap) for name, swap in zip(calls, swaps, strict=True)]
     )
 
     headers = [_Header(*theirs[:_HEADER_BYTES].view(np.uint32).tolist()) for theirs in notes]
-    # The weights are Metropolis's. A shard's change is meant for all ranks that carry one.
+    # The weights are Metropolis's. A shard's change is meant for all carriers, who then share it.
     weights = {
-        place: carrier.shards / (1 + max(header.degree, own.degree))
+        place: min(header.carriers, own.carriers) / (1 + max(header.degree, own.degree))
         for place, header in enumerate(headers[: len(peers)])
-        if header.rank != own.rank and header.epoch == own.epoch
-        if carrier.shards == 1 or header.round == own.round
+        if header.rank != own.rank and (header.epoch, header.shard) == (own.epoch, own.shard)
     }
-    for (_, _, change), message, inbox in zip(blocks, messages, inboxes, strict=True):
-        others = [(inbox[place], weight) for place, weight in weights.items()]
-        if carrier.shards > 1:
-            change[...] = 0
-        four_bits.weigh_differences(xp, message, others, change[carrier.rows(len(change))])
+    for shard in shards:
+        shard.find_change(weights)
     idle[:] = np.min([each[_HEADER_BYTES:] for each in (note, *notes)], axis=0)
     idle += idle < UNUSED
     return dict(zip(readers, headers, strict=True))
@@ -162,7 +210,7 @@ def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:
     group, alone = gossip.group, Weights(1.0, [], [], [])
     calls: list[tuple[View, Operation, str]] = []
     for array in arrays:
-        rows = max(group.settings.fusion_threshold, 1 << 20) // (four_bits.BLOCK * array.itemsize)
+        rows = max(group.settings.fusion_threshold, 1 << 20) // (BLOCK * array.itemsize)
         for start in range(0, len(array), rows):
             view = gossip.adapter.view(array[start : start + rows], True)
             operation = Operation.sharded_neighbor_allreduce((view, None), alone, group.machines)
@@ -172,10 +220,15 @@ def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:
 
 
 def _swap(
-    gossip: Gossip, name: str, message: Any, inbox: Sequence[Any], peers: Sequence[int]
+    gossip: Gossip,
+    carrier: Carrier,
+    name: str,
+    message: Any,
+    inbox: Sequence[Any],
+    peers: Sequence[int],
 ) -> tuple[View, Operation, str]:
     """The call that sends the message to all the peers, and fills the inbox with theirs."""
     ends = [(peer, 1.0) for peer in peers]
     own, *theirs = (adapter_for(each).view(each, True) for each in (message, *inbox))
     edges, per_edge = Weights(1.0, ends, ends, []), gossip.routing.counts_per_edge
-    return own, Operation.neighbor_swap(own, theirs, edges, per_edge), name
+    return own, Operation.neighbor_swap(own, theirs, edges, per_edge, carrier.draining), name

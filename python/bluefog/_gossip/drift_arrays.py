@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bluefog._gossip.drift import RATE, Blocks
-from bluefog._gossip.four_bits import BLOCK
+from bluefog._gossip.drift import BLOCK, RATE, Blocks
 from bluefog._tensors.numpy import Array
 
 

@@ -100,6 +100,11 @@ class Exchanges:
             for (view, *_), operation in zip(calls, operations, strict=True):
                 self.wait_for(view, operation)
 
+    def complete(self, view: _native.View, coding: _native.Operation | None) -> None:
+        """Takes what a `Codec` returns: it does the host's work at once, and returns a GPU's."""
+        if coding:
+            self.run_calls([(view, coding, None)])
+
     def run(self, buckets: Buckets, route: Route) -> None:
         """Overwrite the tensors with the result of `route`."""
         operations = self.start(buckets, lambda bucket: route((bucket.view, None)), True)

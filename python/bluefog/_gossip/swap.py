@@ -7,6 +7,7 @@ That is what keeps sums over ranks from drifting.
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from bluefog import _native
@@ -52,19 +53,15 @@ class _Encoded:
     """A bucket that travels as a shorter message, which is made on the bucket's own device."""
 
     def __init__(self, bucket: Bucket, codec: Codec, exchanges: Exchanges) -> None:
-        self._bucket, self._codec, self._exchanges = bucket, codec, exchanges
+        self._bucket, self._codec = bucket, codec
         self._own = self._new_message()
+        self._complete = partial(exchanges.complete, self._own)
         self._theirs: list[View] = []
 
     def _new_message(self) -> View:
         bucket = self._bucket
         memory = bucket.adapter.bytes_beside(bucket.dense[0], self._codec.message_len(bucket.view))
         return bucket.adapter.bucket_view([memory], bucket.layout)
-
-    def _complete(self, coding: Operation | None) -> None:
-        """A codec does the host's work at once, and returns a GPU's."""
-        if coding:
-            self._exchanges.run_calls([(self._own, coding, None)])
 
     def pack(self, sources: int, seed: int) -> tuple[View, list[View]]:
         self._complete(self._codec.encode(self._bucket.view, self._own, seed))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from bluefog._group.base import GroupState
 from bluefog._group.neighbourhood import Neighbourhood
 from bluefog.topology._family import family_of
+from bluefog.topology._hierarchical import MachineSchedule
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -18,6 +19,10 @@ class Graphs(GroupState):
     def _read_graph(
         self, graph: nx.Graph | Schedule, count: int, own: int, noun: str, weighted: bool
     ) -> Neighbourhood:
+        if isinstance(graph, MachineSchedule) and noun == "rank":
+            raise TypeError(
+                "a hierarchical schedule is no static graph; pass it as an optimizer's topology="
+            )
         chosen = Neighbourhood.read(graph, count, own, noun, weighted)
         chosen.family = family_of(graph) if self.may_grow else None
         return self.over_survivors(chosen)

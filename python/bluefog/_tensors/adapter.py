@@ -98,6 +98,9 @@ class Adapter(Protocol[T]):
     def add(self, targets: Sequence[T], terms: Sequence[T], factor: float) -> None:
         """Add to each target its term, times the factor."""
 
+    def zero_unless_finite(self, tensor: T) -> None:
+        """Overwrite its NaNs and infinities with zero."""
+
     def mark_changed(self, tensors: Sequence[T]) -> None:
         """Tell the library that the engine has written to the tensors."""
 

@@ -118,6 +118,9 @@ class NumpyAdapter:
         for target, term in zip(targets, terms, strict=True):
             target += factor * term
 
+    def zero_unless_finite(self, tensor: Array) -> None:
+        tensor[~np.isfinite(tensor)] = 0
+
     def mark_changed(self, tensors: Sequence[Array]) -> None:
         """numpy does not track writes."""
 

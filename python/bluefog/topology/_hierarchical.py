@@ -26,6 +26,11 @@ def hierarchical(machines: Schedule | nx.Graph) -> Schedule:
     >>> hierarchical(base_k(4))
     <Schedule hierarchical(base_k(k=1)): size 4, period 2>
     """
+    if not isinstance(machines, Schedule) and not hasattr(machines, "adj"):
+        raise TypeError(
+            "expected a schedule or graph with a node for each machine, such as "
+            f"base_k(bf.machine_size()), not {machines!r}"
+        )
     between = machines if isinstance(machines, Schedule) else Schedule.from_graph(machines)
     schedule = MachineSchedule(between.native, f"hierarchical({between._name})")  # noqa: SLF001
     if family := family_of(between):

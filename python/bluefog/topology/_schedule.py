@@ -249,7 +249,7 @@ class Schedule:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schedule):
             return NotImplemented
-        return self.native == other.native
+        return type(self) is type(other) and self.native == other.native
 
     def __hash__(self) -> int:
         return hash((self.size, self.period))

@@ -85,7 +85,7 @@ impl Agreed<'_> {
     /// As [`DeviceCall::run_collective`].
     pub async fn run(self, input: &Region, output: &Region, is_last: bool) -> Result<(), Fault> {
         let Self { call, group, gpu, collective } = self;
-        gpu.run_collective(collective, input.share(), output.share(), is_last).await?;
+        gpu.run_collective(collective, group.len, input.share(), output.share(), is_last).await?;
         let laps = 1 + usize::from(matches!(collective, Collective::Allreduce { .. }));
         let len = (laps * output.len() * (group.len - 1) / group.len) as u64;
         let [previous, next] =

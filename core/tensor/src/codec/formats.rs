@@ -2,12 +2,13 @@
 //!
 //! `core/cuda/kernels/codecs.cu` writes and reads the same bytes on a GPU.
 
-use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use num_traits::Float;
 use rand::Rng;
 
+use super::four_bits;
+use super::real::Real;
 use crate::mix::{narrow_bf16, widen_bf16};
 
 /// How many numbers share a scale. A scale for a whole tensor would suit only its largest rows.
@@ -38,22 +39,14 @@ pub enum Codec {
     },
     /// A bit for each number: its sign, times the mean magnitude.
     Sign,
+    /// Four bits for each number, for drift correction. `four_bits.rs` has the levels.
+    FourBits,
     /// The largest magnitudes, with their positions. Among equals the first are kept.
     TopK {
         /// How many of the numbers are kept, rounded up.
         fraction: f64,
     },
 }
-
-/// `f32` or `f64`.
-pub(super) trait Real: Float + Pod + Into<f64> {
-    fn of(value: f64) -> Self {
-        num_traits::cast(value).expect("floats always convert")
-    }
-}
-
-impl Real for f32 {}
-impl Real for f64 {}
 
 /// Rounded up, since a step size that suits `fraction` diverges on a tensor that sends less.
 fn kept(fraction: f64, count: usize) -> usize {
@@ -77,6 +70,7 @@ impl Codec {
             Self::BFloat16 | Self::Float16 => 2 * count,
             Self::Quantized { .. } => width + count,
             Self::Sign => width + count.div_ceil(8),
+            Self::FourBits => count.div_ceil(four_bits::ROW) * four_bits::ROW_LEN,
             Self::TopK { fraction } => kept(fraction, count) * (size_of::<Position>() + width),
         }
     }
@@ -96,6 +90,7 @@ impl Codec {
                 let shift_in = |bits: u8, &number: &T| bits << 1 | u8::from(number < T::zero());
                 bytes.extend(v.chunks(8).map(|eight| eight.iter().rev().fold(0, shift_in)));
             }
+            Self::FourBits => four_bits::encode(v, bytes),
             Self::TopK { fraction } => keep_largest(v, kept(fraction, v.len()), bytes),
         }
     }
@@ -127,6 +122,7 @@ impl Codec {
                     }
                 }
             }
+            Self::FourBits => four_bits::decode(bytes, v),
             Self::TopK { .. } => {
                 for entry in bytes.chunks_exact(size_of::<Position>() + size_of::<T>()) {
                     let (position, value) = entry.split_at(size_of::<Position>());

@@ -4,6 +4,8 @@
 //! tensors of a bucket are encoded one by one, each in pieces, and no piece depends on another.
 
 mod formats;
+mod four_bits;
+mod real;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +15,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 pub use self::formats::Codec;
-use self::formats::Real;
+use self::real::Real;
 use crate::{Alias, DType, Device, Region, Tensor};
 
 /// Why a tensor cannot be encoded or decoded.

@@ -3,11 +3,12 @@ use proptest::prelude::*;
 
 use super::*;
 
-const ALL: [Codec; 5] = [
+const ALL: [Codec; 6] = [
     Codec::BFloat16,
     Codec::Float16,
     Codec::Quantized { levels: 15 },
     Codec::Sign,
+    Codec::FourBits,
     Codec::TopK { fraction: 0.1 },
 ];
 
@@ -40,6 +41,8 @@ fn each_format_gives_what_it_defines() {
     assert_eq!(round_trip(Codec::TopK { fraction: 1e-9 }, &v, 0), [3.0, 0.0, 0.0, 0.0, 0.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 1.0 }, &v, 0), v);
     assert_eq!(round_trip(Codec::BFloat16, &[1.003, 1.005], 0), [1.0, 1.0078125]);
+    let mixed = [-49.0, 36.2, 1.1, 0.3, 0.2, -7.0];
+    assert_eq!(round_trip(Codec::FourBits, &mixed, 0), [-49.0, 36.0, 1.0, 1.0, 0.0, -9.0]);
     let far = [1e5, -1e300, f64::INFINITY];
     assert_eq!(round_trip(Codec::Float16, &far, 0), [65504.0, -65504.0, f64::INFINITY]);
     assert!(round_trip(Codec::BFloat16, &[1e300], 0)[0].is_finite());
@@ -53,7 +56,7 @@ fn messages_are_as_short_as_promised() {
     let like = Tensor::from(vec![0f32; 10_240]);
     assert_eq!(
         ALL.map(|codec| codec.message_len(&like).unwrap()),
-        [20480, 20480, 10280, 1920, 8192]
+        [20480, 20480, 10280, 1920, 5440, 8192]
     );
 }
 

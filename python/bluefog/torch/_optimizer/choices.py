@@ -120,8 +120,9 @@ class Choices:
     def suits_hierarchy(self) -> bool:
         """Whether the default topology may be a hierarchical one."""
         algorithm = self.algorithm
-        has_own_default = algorithm.overrides("default_topology")
-        return algorithm.only_mixes and not (has_own_default or self.compression)
+        # A program's subclass may do more than its base, so it must say so itself.
+        only_mixes = vars(type(algorithm)).get("only_mixes", False)
+        return only_mixes and not (algorithm.overrides("default_topology") or self.compression)
 
     def facts(self) -> list[str]:
         return [

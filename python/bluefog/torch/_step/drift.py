@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from bluefog._gossip.drift import BOOST, RATE, UNUSED, Blocks, DriftExchange
-from bluefog._gossip.four_bits import BLOCK
+from bluefog._gossip.drift import BLOCK, BOOST, RATE, UNUSED, Blocks, DriftExchange
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError

@@ -210,6 +210,9 @@ class TorchAdapter:
         owners = list(map(_pinned, tensors))
         return _native.View.bucket(owners, spans, _dtype(tensors[0].dtype), layout, devices[0])
 
+    def zero_unless_finite(self, tensor: Tensor) -> None:
+        tensor.nan_to_num_(0, 0, 0)
+
     def mark_changed(self, tensors: Sequence[Tensor]) -> None:
         try:
             increment_version(tensors)

@@ -23,6 +23,7 @@ class DriftCorrected(AdaptThenCombine):
     """x <- W adapt(x), where adapt gets an estimate of the mean gradient of all ranks in place of
     this rank's own. It holds up best when the ranks see different data."""
 
+    only_mixes = True
     drift = Drift.ALWAYS
 
 

@@ -24,7 +24,7 @@ long long __double_as_longlong(double value) { return same_bits<long long>(value
 template <class T> T __ldg(const T *address) { return *address; }
 void atomicAdd(unsigned *sum, unsigned term) { *sum += term; }
 void __syncthreads() { wait_at_barrier(); }
-using std::ceil, std::copysign, std::fabs, std::fmax, std::fmin, std::sqrt;
+using std::ceil, std::copysign, std::fabs, std::fmax, std::fmin, std::rint, std::sqrt;
 
 #define __device__
 #define __global__
@@ -88,7 +88,7 @@ constexpr Kernel KERNELS[] = {
     ENTRY(mix_u32, 4),           ENTRY(mix_u64, 8),
     BOTH(bfloat16, ToBrain, 256), BOTH(float16, ToHalf, 256),
     BOTH(sign, Sign, 256),       BOTH(quantized, Quantized, 256, true),
-    BOTH(top_k, TopK, 1024, true),
+    BOTH(four_bits, FourBits, 256), BOTH(top_k, TopK, 1024, true),
 };
 
 std::vector<Word> fetch_plan(CUdeviceptr address, int device) {

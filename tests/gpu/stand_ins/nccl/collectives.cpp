@@ -28,16 +28,13 @@ struct Brain {
     }
 };
 
-// As in NCCL, a mean scales each term first.
-template <class T, class Wide = T>
-std::string reduce_as(const std::vector<std::string> &terms, bool average) {
+template <class T, class Wide = T> std::string reduce_as(const std::vector<std::string> &terms) {
     std::string result = terms[0];
-    const T factor = average ? T(Wide(1) / Wide(terms.size())) : T(1);
     for (size_t at = 0; at < result.size(); at += sizeof(T)) {
         T sum = T(0), term;
         for (size_t rank = terms.size(); rank-- > 0;) {
             std::memcpy(&term, &terms[rank][at], sizeof term);
-            sum = T(Wide(sum) + Wide(T(Wide(term) * Wide(factor))));
+            sum = T(Wide(sum) + Wide(term));
         }
         std::memcpy(&result[at], &sum, sizeof sum);
     }
@@ -56,15 +53,15 @@ size_t size_of(ncclDataType_t type) {
     }
 }
 
-std::string reduce(const std::vector<std::string> &terms, ncclDataType_t type, bool average) {
+std::string reduce(const std::vector<std::string> &terms, ncclDataType_t type) {
     switch (type) {
-    case ncclFloat16: return reduce_as<Half, float>(terms, average);
-    case ncclBfloat16: return reduce_as<Brain, float>(terms, average);
-    case ncclFloat32: return reduce_as<float>(terms, average);
-    case ncclFloat64: return reduce_as<double>(terms, average);
-    case ncclInt8: case ncclUint8: return reduce_as<uint8_t>(terms, average);
-    case ncclInt32: case ncclUint32: return reduce_as<uint32_t>(terms, average);
-    default: return reduce_as<uint64_t>(terms, average);
+    case ncclFloat16: return reduce_as<Half, float>(terms);
+    case ncclBfloat16: return reduce_as<Brain, float>(terms);
+    case ncclFloat32: return reduce_as<float>(terms);
+    case ncclFloat64: return reduce_as<double>(terms);
+    case ncclInt8: case ncclUint8: return reduce_as<uint8_t>(terms);
+    case ncclInt32: case ncclUint32: return reduce_as<uint32_t>(terms);
+    default: return reduce_as<uint64_t>(terms);
     }
 }
 
@@ -77,7 +74,7 @@ std::vector<Transfer> Communicator::expand(const Collective &collective, const S
     const auto &[kind, input, output, count, type, argument] = collective;
     const size_t len = count * size_of(type);
     const bool is_broadcast = kind == Collective::BROADCAST;
-    require(is_broadcast ? argument >= 0 && argument < size : argument == ncclSum || argument == ncclAvg,
+    require(is_broadcast ? argument >= 0 && argument < size : argument == ncclSum,
             ncclInvalidArgument, "the root or operator is ", argument);
     require(input == output || input + len <= output || output + output_len(collective) <= input,
             ncclInvalidArgument, "the input and the output overlap");
@@ -105,7 +102,7 @@ void Communicator::finish(const Collective &collective, const std::vector<Transf
     for (const Transfer &transfer : transfers)
         if (transfer.direction == RECEIVE) parts.push_back(transfer.received);
     if (collective.kind == Collective::ALLREDUCE)
-        parts = {reduce(parts, collective.type, collective.argument == ncclAvg)};
+        parts = {reduce(parts, collective.type)};
     const size_t len = output_len(collective);
     const Bytes bytes = device_bytes_or_report("a collective", collective.output, len, device);
     for (size_t index = 0; bytes && index < parts.size(); ++index)

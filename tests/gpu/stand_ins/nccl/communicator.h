@@ -47,7 +47,7 @@ struct Collective {
 
 size_t size_of(ncclDataType_t type);
 // Adds as a ring may: in another order than the ranks', and rounding after each term.
-std::string reduce(const std::vector<std::string> &terms, ncclDataType_t type, bool average);
+std::string reduce(const std::vector<std::string> &terms, ncclDataType_t type);
 
 struct Group {
     std::vector<Transfer> transfers;
