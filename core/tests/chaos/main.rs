@@ -11,5 +11,5 @@ mod seeds;
 #[test]
 fn every_run_ends_in_right_results_or_named_errors() {
     let kills = calls::Kind::ALL.map(|kind| format!("kill in {kind:?}"));
-    seeds::play(600, run::run, kills.into_iter().chain(run::EVENTS.map(String::from)));
+    seeds::play(2000, run::run, kills.into_iter().chain(run::EVENTS.map(String::from)));
 }
