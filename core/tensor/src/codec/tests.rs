@@ -65,6 +65,9 @@ fn zero_stays_zero_and_nan_is_not_hidden() {
     for codec in ALL {
         assert_eq!(round_trip(codec, &[0.0; 9], 0), [0.0; 9], "{codec:?}");
         assert!(round_trip(codec, &[], 0).is_empty());
+    }
+    // Four bits have no level for it, and take only finite numbers.
+    for codec in ALL.into_iter().filter(|codec| !matches!(codec, Codec::FourBits)) {
         assert!(round_trip(codec, &[1.0, f64::NAN], 0)[1].is_nan(), "{codec:?}");
     }
 }
