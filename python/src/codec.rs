@@ -43,8 +43,8 @@ impl Codec {
     }
 
     #[staticmethod]
-    fn sign() -> Self {
-        Self(bluefog_core::Codec::Sign)
+    fn sign(block: u16) -> Self {
+        Self(bluefog_core::Codec::Sign { block })
     }
 
     #[staticmethod]

@@ -8,7 +8,7 @@
 typedef unsigned char Byte;
 
 // A tensor is encoded in pieces of these many numbers, as in formats.rs.
-const Word SIGNS = 64, BLOCK = 1024, FIELD = 1 << 20;
+const Word BLOCK = 1024, FIELD = 1 << 20;
 
 // A scale may lie at any address.
 template <class T> __device__ T read(const Byte *address) {
@@ -52,34 +52,37 @@ template <class T, class Format> struct Cast {
 };
 
 template <class T> struct Sign {
-    static const Word PIECE = sizeof(T) + SIGNS / 8;
+    static __device__ unsigned block(const Plan *plan) { return plan->setting; }
 
-    static __device__ Word len(const Plan *, Word count) {
-        return (count + SIGNS - 1) / SIGNS * sizeof(T) + (count + 7) / 8;
+    static __device__ Word len(const Plan *plan, Word count) {
+        return (count + block(plan) - 1) / block(plan) * sizeof(T) + (count + 7) / 8;
     }
 
     // A thread for each piece, which adds the magnitudes in the CPU's order.
-    static __device__ void encode(const Plan *, const T *v, Word first, Word end, Byte *message) {
-        for (first += threadIdx.x * SIGNS; first < end; first += blockDim.x * SIGNS) {
-            const Word count = piece_count(first, end, SIGNS);
+    static __device__ void encode(const Plan *plan, const T *v, Word first, Word end, Byte *message) {
+        const unsigned longest = block(plan);
+        for (first += threadIdx.x * longest; first < end; first += blockDim.x * longest) {
+            const Word count = piece_count(first, end, longest);
+            Byte *piece = message + len(plan, first);
             double total = 0;
-            Word signs = 0;
-            for (Word index = 0; index < count; ++index) {
-                const T number = __ldg(v + first + index);
-                total += fabs(number);
-                signs |= Word(number < 0) << index;
+            for (Word start = 0; start < count; start += 8) {
+                Byte signs = 0;
+                for (Word index = start; index < start + 8 && index < count; ++index) {
+                    const T number = __ldg(v + first + index);
+                    total += fabs(number);
+                    signs |= (number < 0) << index % 8;
+                }
+                piece[sizeof(T) + start / 8] = signs;
             }
-            Byte *piece = message + first / SIGNS * PIECE;
             write(piece, T(total / count));
-            for (Word index = 0; index < count; index += 8)
-                piece[sizeof(T) + index / 8] = signs >> index;
         }
     }
 
-    static __device__ T decode(const Plan *, const Byte *message, Word index, Word) {
-        const Byte *piece = message + index / SIGNS * PIECE;
+    static __device__ T decode(const Plan *plan, const Byte *message, Word index, Word) {
+        const Word place = index / block(plan), within = index - place * block(plan);
+        const Byte *piece = message + place * (sizeof(T) + block(plan) / 8);
         const T scale = read<T>(piece);
-        return piece[sizeof(T) + index % SIGNS / 8] >> index % 8 & 1 ? -scale : scale;
+        return piece[sizeof(T) + within / 8] >> index % 8 & 1 ? -scale : scale;
     }
 };
 

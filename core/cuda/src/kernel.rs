@@ -110,7 +110,7 @@ impl Plan {
         let (threads, pieces) = match codec {
             Codec::TopK { .. } => (1024, 1),
             Codec::Quantized { .. } => (THREADS, 1),
-            Codec::Sign => (THREADS, THREADS as usize),
+            Codec::Sign { .. } => (THREADS, THREADS as usize),
             // A thread for each row.
             Codec::FourBits => (THREADS, 16),
             Codec::BFloat16 | Codec::Float16 => (THREADS, 4),
@@ -146,7 +146,7 @@ impl Plan {
         let (name, setting) = match codec {
             Codec::BFloat16 => ("bfloat16", 0.0),
             Codec::Float16 => ("float16", 0.0),
-            Codec::Sign => ("sign", 0.0),
+            Codec::Sign { block } => ("sign", block.into()),
             Codec::FourBits => ("four_bits", 0.0),
             Codec::Quantized { levels } => ("quantized", levels.into()),
             Codec::TopK { fraction } => ("top_k", fraction),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bluefog._gossip.epoch import Epoch
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.shards import Carrier
 from bluefog._group import Group
@@ -50,56 +51,59 @@ class _Header(NamedTuple):
 
 
 _HEADER_BYTES = 4 * len(_Header._fields)
+_NOTHING = np.zeros(0, np.uint8)
+
+
+class Heard(NamedTuple):
+    """What an exchange has brought beside the trackers."""
+
+    #: The `extra` of each peer that was there.
+    extras: list[Any]
+    #: How many ranks' newest gradients are now in this rank's tracker.
+    ranks: int
+
+
+def _zero_corrections(blocks: Sequence[Blocks]) -> None:
+    for each in blocks:
+        each.correction[...] = 0
 
 
 class DriftExchange:
-    """One optimizer's exchanges of trackers, along the edges of its `Gossip`.
-
-    When a rank leaves, or loads another's state, the corrections no longer add up to zero. The rank
-    that notices zeroes its correction and increments its *epoch*. Only ranks of the same epoch mix
-    their trackers, and a rank that meets a later epoch zeroes its correction and adopts that epoch.
-    So the sum is zero again once the epoch has spread, with no collective.
-    """
+    """One optimizer's exchanges of trackers, along the edges of its `Gossip`."""
 
     def __init__(self, group: Group, name: str) -> None:
-        self._name, self.epoch, self._view = name, 0, group.view.number
-        #: By how many rounds each peer was ahead when last met; None if it was absent.
-        self._leads: dict[int, int | None] = {}
+        self._name, self.epoch = name, Epoch(group)
 
-    def restart(self, blocks: Sequence[Blocks], epoch: int) -> None:
-        self.epoch = epoch
-        for each in blocks:
-            each.correction[...] = 0
-
-    def run(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any) -> None:
+    def run(
+        self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any = _NOTHING, extra: Any = _NOTHING
+    ) -> Heard:
         """Exchange the trackers, and update `blocks` and `idle`. `idle` has a byte for each
-        parameter: the exchanges since any rank had a gradient for it, as far as this rank knows."""
-        exchanges, view = gossip.exchanges, gossip.group.view.number
-        exchanges.settle()
-        if self._view != view or exchanges.has_failed:
-            self._view, exchanges.has_failed = view, False
-            self.restart(blocks, self.epoch + 1)
+        parameter: the exchanges since any rank had a gradient for it, as far as this rank knows.
+        The bytes of `extra` go to the peers as they are."""
+        if self.epoch.follow_job(gossip):
+            _zero_corrections(blocks)
         try:
-            self._exchange(gossip, blocks, idle)
+            return self._exchange(gossip, blocks, idle, extra)
         except BaseException:
             # A peer may have completed the exchange, so the corrections may not cancel.
-            self.restart(blocks, self.epoch + 1)
+            self.epoch.number += 1
+            _zero_corrections(blocks)
             raise
 
-    def _exchange(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any) -> None:
+    def _exchange(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any, extra: Any) -> Heard:
         calls = [self._name, *(f"{self._name}{index}" for index in range(len(blocks)))]
         with gossip.routing.rejecting(calls, both_ways=True):
             carrier = gossip.routing.carrier(gossip.round)
         own = _Header(
             gossip.group.rank,
-            self.epoch,
+            self.epoch.number,
             gossip.round,
             len(carrier.peers),
             carrier.shard,
             carrier.carriers,
         )
         try:
-            headers = _swap_trackers(gossip, calls, carrier, own, blocks, idle)
+            headers, extras = _swap_trackers(gossip, calls, carrier, own, blocks, idle, extra)
         except Exception:
             # The machine's other ranks may not have failed, and then wait for this one.
             if carrier.local_ranks is not None:
@@ -110,33 +114,27 @@ class DriftExchange:
         for tracker, correction, change in blocks:
             tracker += change
             correction += change
-        self._follow_epoch(blocks, own, headers)
+        leads = {
+            peer: header.round - own.round if header.rank == peer else None
+            for peer, header in headers.items()
+        }
+        if self.epoch.follow_peers((it.epoch for it in headers.values()), leads):
+            _zero_corrections(blocks)
+        return Heard(extras, (1 + len(extras)) * carrier.carriers)
 
     def _share_in_machine(
         self, gossip: Gossip, blocks: Sequence[Blocks], others: Sequence[_Header]
     ) -> None:
         """Make each change one that leads to the machine's mean of the changed trackers."""
         # All must be in one epoch for that. What a peer of an earlier one has given is void.
-        if (epoch := max((it.epoch for it in others), default=0)) > self.epoch:
-            self.restart(blocks, epoch)
+        if (epoch := max((it.epoch for it in others), default=0)) > self.epoch.number:
+            self.epoch.number = epoch
+            _zero_corrections(blocks)
             for each in blocks:
                 each.change[...] = 0
         means = _machine_means(gossip, self._name, [it.tracker + it.change for it in blocks])
         for (tracker, _, change), mean in zip(blocks, means, strict=True):
             gossip.adapter.library.subtract(mean, tracker, out=change)
-
-    def _follow_epoch(
-        self, blocks: Sequence[Blocks], own: _Header, headers: dict[int, _Header]
-    ) -> None:
-        leads = {
-            peer: header.round - own.round if header.rank == peer else None
-            for peer, header in headers.items()
-        }
-        has_changed = any(self._leads.get(peer, 0) != lead for peer, lead in leads.items())
-        self._leads |= leads
-        epoch = max(header.epoch for header in (own, *headers.values())) + has_changed
-        if epoch != self.epoch:
-            self.restart(blocks, epoch)
 
 
 class _Shard:
@@ -179,11 +177,13 @@ def _swap_trackers(
     own: _Header,
     blocks: Sequence[Blocks],
     idle: Any,
-) -> dict[int, _Header]:
+    extra: Any,
+) -> tuple[dict[int, _Header], list[Any]]:
     """Work out each change from the peers' trackers, and update `idle`. Returns each peer's header,
-    and that of each other rank of the machine. An absent one's is a copy of this rank's."""
+    and that of each other rank of the machine. An absent one's is a copy of this rank's. Also
+    returns the `extra` of each peer that counted."""
     peers, readers = carrier.peers, [*carrier.peers, *(carrier.local_ranks or ())]
-    note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle])
+    note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle, extra])
     notes = [np.empty_like(note) for _ in readers]
     shards = [_Shard(gossip, each, carrier) for each in blocks]
     swaps = [(note, notes, readers), *((it.message, it.inbox, peers) for it in shards)]
@@ -200,9 +200,10 @@ def _swap_trackers(
     }
     for shard in shards:
         shard.find_change(weights)
-    idle[:] = np.min([each[_HEADER_BYTES:] for each in (note, *notes)], axis=0)
+    end = _HEADER_BYTES + len(idle)
+    idle[:] = np.min([each[_HEADER_BYTES:end] for each in (note, *notes)], axis=0)
     idle += idle < UNUSED
-    return dict(zip(readers, headers, strict=True))
+    return dict(zip(readers, headers, strict=True)), [notes[place][end:] for place in weights]
 
 
 def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:

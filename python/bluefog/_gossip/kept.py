@@ -21,6 +21,9 @@ class KeptState:
     def __bool__(self) -> bool:
         return bool(self._tensors)
 
+    def names(self) -> list[str]:
+        return list(self._tensors)
+
     def covers(self, name: str, owners: Sequence[Tensor]) -> bool:
         return all(map(self._tensors.get(name, {}).__contains__, map(id, owners)))
 

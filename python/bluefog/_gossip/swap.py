@@ -79,6 +79,12 @@ class _Encoded:
         terms = list(zip(self._theirs, weights, strict=False))
         self._complete(self._codec.add(target.view, terms, self._own))
 
+    def overwrite(self, own: float, theirs: float) -> None:
+        for tensor in self._bucket.dense:
+            tensor[...] = 0
+        terms = [(self._own, own), (self._theirs[0], theirs)]
+        self._complete(self._codec.add(self._bucket.view, terms, None))
+
     def subtract_own(self) -> None:
         self._complete(self._codec.add(self._bucket.view, [(self._own, -1.0)], None))
 
@@ -89,7 +95,7 @@ def is_encoded(tensor: Tensor) -> bool:
 
 
 class Swap:
-    """The buffers for one list of tensors. After `start`, call `differences` or `add_pull`."""
+    """The buffers for one list of tensors. After `start`: `differences`, `add_pull` or `wait`."""
 
     def __init__(self, buckets: Buckets, codec: Codec | None, exchanges: Exchanges) -> None:
         self.buckets, self._exchanges = buckets, exchanges
@@ -113,8 +119,11 @@ class Swap:
 
         self._operations = self._exchanges.start(self.buckets, operation, is_awaited)
 
-    def differences(self) -> list[Difference]:
+    def wait(self) -> None:
         self._exchanges.finish(self.buckets, self._operations)
+
+    def differences(self) -> list[Difference]:
+        self.wait()
         parts = self._parts.values()
         return [
             Difference(rank, weight, self.buckets.in_order(it.difference(source) for it in parts))
@@ -134,6 +143,14 @@ class Swap:
 
         with storing() as written:
             self._exchanges.finish(self.buckets, self._operations, add)
+
+    def overwrite(self, own: float, theirs: float) -> None:
+        """After `wait`: make the tensors a weighted sum of the own message and the only source's,
+        both decoded. Two ranks whose weights mirror each other get the same bits."""
+        for bucket, part in self._parts.items():
+            if isinstance(part, _Encoded):
+                part.overwrite(own, theirs)
+                bucket.store()
 
     def keep_remainder(self) -> None:
         """Subtract the sent messages from the tensors, which leaves the compression error."""

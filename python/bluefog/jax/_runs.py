@@ -14,6 +14,7 @@ import numpy as np
 
 from bluefog._gossip.drift import DriftExchange
 from bluefog._gossip.drift_arrays import Layout
+from bluefog._gossip.epoch import place_in
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.hints import hinting
 from bluefog._gossip.routing import Routing
@@ -38,7 +39,7 @@ class Position(NamedTuple):
 
     #: The place in the schedule.
     round: Any
-    #: See `DriftExchange`.
+    #: See `Epoch`.
     epoch: Any
     #: A checksum of this rank, and of the ranks over which the corrections add up to zero.
     place: Any
@@ -66,7 +67,7 @@ class Run:
         self._drift = DriftExchange(group, f"{name}.drift")
 
     def go_to(self, position: Position, routing: Routing) -> None:
-        self._gossip.round, self._drift.epoch = position.round, position.epoch
+        self._gossip.round, self._drift.epoch.number = position.round, position.epoch
         self._gossip.routing = routing
 
     def exchange_trackers(self, trackers: Sequence[Array]) -> tuple[list[Array], int, bool]:
@@ -84,11 +85,11 @@ class Run:
             NUMPY.copy(layout.parts(blocks.tracker), [reals[place] for place in places])
             changes.update(zip(places, layout.parts(blocks.change), strict=True))
         with hinting(_HINT):
-            self._drift.run(self._gossip, slabs, np.zeros(0, np.uint8))
+            self._drift.run(self._gossip, slabs)
         # They began at zero, so they now hold d, or zero if the exchange has ended by a restart.
         is_added = any(blocks.correction.any() for blocks in slabs)
         shaped = [changes[i].view(it.dtype).reshape(it.shape) for i, it in enumerate(trackers)]
-        return shaped, self._drift.epoch, is_added
+        return shaped, self._drift.epoch.number, is_added
 
     def mix(self, values: Sequence[Array]) -> list[Array]:
         group = self._gossip.group
@@ -123,7 +124,7 @@ class Runs:
         """Begin a step. Collective if the state is new, loaded, or from before a `join`."""
         if group.survives:
             group.check_may_step(NAME)
-        place = _checksum([group.rank, group.size, *group.view.lost])
+        place = _checksum(place_in(group))
         # Programs written for data parallelism give all ranks one rank's state.
         must_restart = bool(at.run) and at.place != place
         if at.run not in self._runs:

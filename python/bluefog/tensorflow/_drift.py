@@ -71,7 +71,7 @@ class CorrectingApply:
         for total, (tracker, correction, _) in zip(totals, parts, strict=True):
             if count := total[-1]:
                 tracker[:] = tracked(tracker, correction, total[:-1] / count)
-        self._exchange.run(gossip, [self._blocks], np.zeros(0, np.uint8))
+        self._exchange.run(gossip, [self._blocks])
         for index, (total, slope) in enumerate(slots):
             (_, correction, change), count = parts[index], max(totals[index][-1], 1)
             slope.assign(np.append(correction + BOOST / count * change, count))

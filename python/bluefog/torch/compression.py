@@ -143,7 +143,8 @@ class Sign(Choco):
         return step_size
 
     def codec(self) -> Codec:
-        return Codec.sign()
+        # With 1,024, ranks would take 16 times as long to agree.
+        return Codec.sign(64)
 
 
 @dataclass

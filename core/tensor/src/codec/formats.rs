@@ -13,9 +13,6 @@ use crate::mix::{narrow_bf16, widen_bf16};
 
 /// How many numbers share a scale. A scale for a whole tensor would suit only its largest rows.
 const BLOCK: usize = 1024;
-/// The same for signs. Error feedback gathers what is left in a few numbers, of which a mean
-/// magnitude then sends little: with 1,024, ranks would take 16 times as long to agree.
-const SIGNS: usize = 64;
 /// Among how many numbers the largest are sought. It bounds scratch memory.
 const FIELD: usize = 1 << 20;
 
@@ -38,7 +35,11 @@ pub enum Codec {
         levels: u8,
     },
     /// A bit for each number: its sign, times the mean magnitude.
-    Sign,
+    Sign {
+        /// How many numbers share a magnitude: a multiple of 8, up to 1,024. Error feedback gathers
+        /// what is left in a few numbers, of which a long block's mean then sends little.
+        block: u16,
+    },
     /// Four bits for each number, for drift correction. `four_bits.rs` has the levels.
     FourBits,
     /// The largest magnitudes, with their positions. Among equals the first are kept.
@@ -59,7 +60,7 @@ impl Codec {
     pub fn longest_piece(self) -> usize {
         match self {
             Self::TopK { .. } => FIELD,
-            Self::Sign => SIGNS,
+            Self::Sign { block } => block.into(),
             _ => BLOCK,
         }
     }
@@ -69,7 +70,7 @@ impl Codec {
         match self {
             Self::BFloat16 | Self::Float16 => 2 * count,
             Self::Quantized { .. } => width + count,
-            Self::Sign => width + count.div_ceil(8),
+            Self::Sign { .. } => width + count.div_ceil(8),
             Self::FourBits => count.div_ceil(four_bits::ROW) * four_bits::ROW_LEN,
             Self::TopK { fraction } => kept(fraction, count) * (size_of::<Position>() + width),
         }
@@ -84,7 +85,7 @@ impl Codec {
             }
             Self::Float16 => narrow_to_f16(v, bytes),
             Self::Quantized { levels } => quantize(v, levels.into(), bytes, random),
-            Self::Sign => {
+            Self::Sign { .. } => {
                 let total: f64 = v.iter().map(|number| number.abs().into()).sum();
                 bytes.extend(bytes_of(&T::of(total / v.len() as f64)));
                 let shift_in = |bits: u8, &number: &T| bits << 1 | u8::from(number < T::zero());
@@ -114,7 +115,7 @@ impl Codec {
                     *number = scale * T::of(level.cast_signed().into());
                 }
             }
-            Self::Sign => {
+            Self::Sign { .. } => {
                 let (scale, signs) = scaled();
                 for (eight, bits) in v.chunks_mut(8).zip(signs) {
                     for (place, number) in eight.iter_mut().enumerate() {

@@ -24,6 +24,8 @@ use crate::{Alias, DType, Device, Region, Tensor};
 pub enum CodecError {
     #[error("levels must be from 1 to 127, not {0}")]
     Levels(u8),
+    #[error("a block of signs must be a multiple of 8, up to 1,024, not {0}")]
+    Block(u16),
     #[error("fraction must be above 0 and at most 1, not {0}")]
     Fraction(f64),
     #[error("cannot compress a tensor of {0}")]
@@ -91,6 +93,9 @@ impl Codec {
         match (self, tensor.dtype) {
             (Self::Quantized { levels: levels @ (0 | 128..) }, _) => {
                 Err(CodecError::Levels(levels))
+            }
+            (Self::Sign { block }, _) if !(block % 8 == 0 && (8..=1024).contains(&block)) => {
+                Err(CodecError::Block(block))
             }
             (Self::TopK { fraction }, _) if !(fraction > 0.0 && fraction <= 1.0) => {
                 Err(CodecError::Fraction(fraction))

@@ -3,11 +3,13 @@ use proptest::prelude::*;
 
 use super::*;
 
-const ALL: [Codec; 6] = [
+const SIGN: Codec = Codec::Sign { block: 64 };
+const ALL: [Codec; 7] = [
     Codec::BFloat16,
     Codec::Float16,
     Codec::Quantized { levels: 15 },
-    Codec::Sign,
+    SIGN,
+    Codec::Sign { block: 1024 },
     Codec::FourBits,
     Codec::TopK { fraction: 0.1 },
 ];
@@ -36,7 +38,7 @@ fn squared_distance(a: &[f64], b: &[f64]) -> f64 {
 #[test]
 fn each_format_gives_what_it_defines() {
     let v = [3.0, -1.0, 0.0, -3.0, 3.0];
-    assert_eq!(round_trip(Codec::Sign, &v, 0), [2.0, -2.0, 2.0, -2.0, 2.0]);
+    assert_eq!(round_trip(SIGN, &v, 0), [2.0, -2.0, 2.0, -2.0, 2.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 0.3 }, &v, 0), [3.0, 0.0, 0.0, -3.0, 0.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 1e-9 }, &v, 0), [3.0, 0.0, 0.0, 0.0, 0.0]);
     assert_eq!(round_trip(Codec::TopK { fraction: 1.0 }, &v, 0), v);
@@ -56,7 +58,7 @@ fn messages_are_as_short_as_promised() {
     let like = Tensor::from(vec![0f32; 10_240]);
     assert_eq!(
         ALL.map(|codec| codec.message_len(&like).unwrap()),
-        [20480, 20480, 10280, 1920, 5440, 8192]
+        [20480, 20480, 10280, 1920, 1320, 5440, 8192]
     );
 }
 
@@ -90,8 +92,9 @@ fn bad_settings_and_tensors_are_rejected() {
     let floats = Tensor::from(vec![1f32; 4]);
     assert_eq!(Codec::Quantized { levels: 128 }.message_len(&floats), Err(CodecError::Levels(128)));
     assert_eq!(Codec::TopK { fraction: 0.0 }.message_len(&floats), Err(CodecError::Fraction(0.0)));
-    assert_eq!(Codec::Sign.message_len(&vec![1i8].into()), Err(CodecError::DType(DType::Int8)));
-    let short = Codec::Sign.encode(&floats, &mut vec![0u8; 4].into(), 0);
+    assert_eq!(SIGN.message_len(&vec![1i8].into()), Err(CodecError::DType(DType::Int8)));
+    assert_eq!(Codec::Sign { block: 12 }.message_len(&floats), Err(CodecError::Block(12)));
+    let short = SIGN.encode(&floats, &mut vec![0u8; 4].into(), 0);
     assert_eq!(short, Err(CodecError::Length { found: 4, expected: 5 }));
 }
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from bluefog._gossip.drift import BLOCK, BOOST, RATE, UNUSED, Blocks, DriftExchange
+from bluefog._gossip.epoch import place_in
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError
+from bluefog.torch._step.gain import Gain, sample
 from bluefog.torch._step.slopes import Slopes
 from bluefog.torch._tensors.norms import length
 from bluefog.torch._tensors.private_api import foreach_add, is_view
@@ -70,6 +72,7 @@ class DriftCorrection:
         #: so does the correction alone if the ranks' losses differ much in curvature.
         self._minimizes = isinstance(inner, LBFGS)
         self._first_lengths: list[float] = []
+        self.gain = Gain(inner)
         #: See `DriftExchange.run`.
         self._idle: dict[Tensor, int] = {}
         self._slabs: list[_Slab] = []
@@ -103,10 +106,17 @@ class DriftCorrection:
             exchanges: Whether to exchange the trackers.
         """
         self._arrange(parameters)
+        # Between local steps the ranks part, and longer steps would take them further apart.
+        gauged = self._slabs if self.gain.applies and exchanges and share >= 1 else []
+        probe = max((sample(slab.tracker) for slab in gauged), key=len, default=None)
+        faded = None if probe is None else probe * (1 - RATE)
         if share:
             self._track(1 - (1 - RATE) ** min(share, 1))
         blocks = [Blocks(s.tracker, s.correction, torch.empty_like(s.tracker)) for s in self._slabs]
         has_changed = exchanges and self._try_exchange(parameters, blocks)
+        if probe is not None:
+            # The mixed tracker is the running mean of what the inner optimizer gets.
+            self.gain.see(probe - faded)
         slopes: Slopes = {}
         for slab, (_, correction, change) in zip(self._slabs, blocks, strict=True):
             if has_changed:
@@ -127,17 +137,19 @@ class DriftCorrection:
 
     def _try_exchange(self, parameters: list[Tensor], blocks: list[Blocks]) -> bool:
         idle = np.array([self._idle.get(p, UNUSED) for p in parameters], np.uint8)
-        epoch = self._exchange.epoch
+        epoch = self._exchange.epoch.number
         try:
-            self._exchange.run(self._gossip, blocks, idle)
+            heard = self._exchange.run(self._gossip, blocks, idle, self.gain.note())
         except (TypeError, ValueError, DeviceError) as error:
             self.failure = error
             return False
         finally:
-            if self._exchange.epoch != epoch:
+            if self._exchange.epoch.number != epoch:
                 for p, _ in self._left_out("correction"):
                     self._state.forget("correction", p)
         self._idle.update(zip(parameters, idle.tolist(), strict=True))
+        group = self._gossip.group
+        self.gain.hear(heard.extras, heard.ranks / (group.size - len(group.view.lost)))
         if self._minimizes:
             self._refuse_divergence()
         return True
@@ -152,25 +164,23 @@ class DriftCorrection:
                 "gradients have grown a hundredfold; use algorithm='gradient_allreduce'"
             )
 
-    def _place(self) -> list[int]:
-        """This rank, and the ranks over which the corrections add up to zero."""
-        group = self._gossip.group
-        return [group.rank, group.size, *group.view.lost]
-
     def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         return {
-            "place": self._place(),
-            "epoch": self._exchange.epoch,
+            "place": place_in(self._gossip.group),
+            "epoch": self._exchange.epoch.number,
             "idle": [self._idle.get(p, UNUSED) for p in parameters],
+            "gain": self.gain.state_dict(),
             **self._state.state_dict(parameters),
         }
 
     def load_state_dict(self, saved: dict[str, Any], parameters: Sequence[Tensor]) -> None:
         """Call this only on a new `DriftCorrection`."""
         self._idle = dict(zip(parameters, saved["idle"], strict=False))
-        self._exchange.epoch = saved["epoch"]
+        self._exchange.epoch.number = saved["epoch"]
+        if "gain" in saved:
+            self.gain.load_state_dict(saved["gain"])
         # Programs written for DDP give all ranks one rank's state, and resume at any size.
-        if saved["place"] != self._place():
-            self._exchange.epoch += 1
+        if saved["place"] != place_in(self._gossip.group):
+            self._exchange.epoch.number += 1
         else:
             self._state.load_state_dict(saved, parameters)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bluefog.torch._step.parameter_set import ParameterSet
+from bluefog.torch._tensors.norms import fetch_later
 from bluefog.torch._tensors.private_api import foreach_norm
 
 
@@ -32,8 +33,8 @@ class FiniteCheck:
         parameters = self._parameters()
         #: The parameters that hold infinities by design, such as a mask.
         self.unbounded = {parameters[place] for place in not_finite(parameters)}
-        #: Says whether the last step's parameters were suspect.
-        self._late: Callable[[], bool] | None = None
+        #: Gives the `_summary` of the last step's parameters.
+        self._late: Callable[[], Tensor] | None = None
 
     def _parameters(self) -> list[Tensor]:
         return [p for p in self._set.trainable() if not p.is_meta]
@@ -43,8 +44,8 @@ class FiniteCheck:
         parameter whose gradient has spoilt the mean, if there is one."""
         parameters = self._parameters()
         if self._may_be_late and parameters and parameters[0].is_cuda:
-            late, self._late = self._late, _fetch(_summary(parameters))
-            if not (late and late()):
+            late, self._late = self._late, fetch_later(_summary(parameters))
+            if not late or late().isfinite():
                 return
         spoilt = [parameters[place] for place in not_finite(parameters)]
         if spoilt := [p for p in spoilt if p not in self.unbounded or p.isnan().any()]:
@@ -61,14 +62,3 @@ class FiniteCheck:
             f"optimizer.step on rank {rank}: {what}; look at that rank's last batch and its loss, "
             "or lower the learning rate"
         )
-
-
-def _fetch(suspicion: Tensor) -> Callable[[], bool]:
-    copy = suspicion.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(suspicion.device).record_event()
-
-    def is_suspect() -> bool:
-        copied.synchronize()
-        return not copy.isfinite()
-
-    return is_suspect

@@ -1,7 +1,7 @@
 """The part of `Step` that is local to one rank: parameters, algorithm state and the inner step."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -174,13 +174,17 @@ class LocalStep:
             closure = self.closure
             self._stamps = self._gradient_stamps() if closure else []
             added = adding_slopes(inner.plain, closure, slopes) if slopes else nullcontext(closure)
-            with added as closure:
+            with self._gain(corrects), added as closure:
                 self.loss = inner.step(self.parameters, closure, self.arguments, self._had_grad)
             if inner.finite:
                 inner.finite.run(self.spoilt_by)
         if corrects and not self._has_tracked:
             # The peers wait for this rank's tracker.
             self._correct_drift(has_gradients=False)
+
+    def _gain(self, corrects: bool) -> AbstractContextManager[None]:
+        drift = self._inner.drift
+        return drift.gain.applied() if drift and corrects else nullcontext()
 
     def _correct_drift(self, has_gradients: bool) -> Slopes:
         """The terms to add to the gradients. Only a step's first call tracks and exchanges."""

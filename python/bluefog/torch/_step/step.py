@@ -21,6 +21,7 @@ from bluefog.topology import Schedule
 from bluefog.torch._step.gradient_mean import GradientMean
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.local import LocalStep
+from bluefog.torch._step.one_bit import OneBitExchange
 
 
 class Combiner:
@@ -124,6 +125,10 @@ class Step(LocalStep):
     def gradient_mean(self) -> GradientMean:
         """Makes what averages the gradients, bucket by bucket as backward reaches them."""
         return GradientMean(self._gossip)
+
+    def one_bit_exchange(self) -> OneBitExchange:
+        """Makes what mixes by signs, in the background."""
+        return OneBitExchange(self._gossip, self._inner.plain)
 
     def refuse_overlaps(self) -> None:
         """Raise if parameters share a part of their memory, which adding to each would change

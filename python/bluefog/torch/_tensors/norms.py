@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 import torch
@@ -18,15 +18,34 @@ def _fetch(vectors: Sequence[Tensor]) -> list[list[float]]:
     return [list(islice(numbers[it.device, it.dtype], it.numel())) for it in vectors]
 
 
+def fetch_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start to copy it to the host. The result waits for that copy, and not for later work."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
+
+
 def _norm(tensor: Tensor) -> Tensor:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     norm: Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=dtype)
     return norm.view(1)
 
 
+def lengths(tensors: Iterable[Tensor]) -> list[float]:
+    """The norm of each."""
+    return [norm for (norm,) in _fetch(list(map(_norm, tensors)))]
+
+
 def length(tensors: Iterable[Tensor]) -> float:
     """The norm of all the tensors together. Infinite on a NaN, an infinity or an overflow."""
-    total = math.hypot(*(norm for (norm,) in _fetch(list(map(_norm, tensors)))))
+    total = math.hypot(*lengths(tensors))
     return math.inf if math.isnan(total) else total
 
 

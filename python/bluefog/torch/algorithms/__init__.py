@@ -21,6 +21,7 @@ from bluefog.torch.algorithms._gossip import (
 )
 from bluefog.torch.algorithms._gradient_allreduce import GradientAllreduce
 from bluefog.torch.algorithms._momentum import QuasiGlobalMomentum
+from bluefog.torch.algorithms._one_bit import OneBitGossip
 from bluefog.torch.algorithms._outer import DiLoCo, NoLoCo
 from bluefog.torch.algorithms._push import StochasticGradientPush
 from bluefog.torch.algorithms._robust import ClippedGossip
@@ -41,6 +42,7 @@ __all__ = [
     "GradientTracking",
     "Needs",
     "NoLoCo",
+    "OneBitGossip",
     "PeriodicGlobalAveraging",
     "PullGet",
     "PushSum",
@@ -67,5 +69,6 @@ ALGORITHMS: dict[str, Callable[[], Algorithm]] = {
     "periodic_global_averaging": PeriodicGlobalAveraging,
     "diloco": DiLoCo,
     "noloco": NoLoCo,
+    "one_bit_gossip": OneBitGossip,
     "clipped_gossip": ClippedGossip,
 }
