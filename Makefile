@@ -28,7 +28,7 @@ GPU_TESTS ?= tests/gpu tests/operations tests/checkpoints tests/faults tests/tra
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= apart real
 
-.PHONY: demo test test-thorough test-integrations test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
+.PHONY: demo test test-thorough test-integrations test-cluster test-seeds test-faults test-gpu lint docs bench bench-cluster bench-algorithms bench-learning bench-churn bench-launch bench-gpu build wheel gpu-kit ptx lock clean
 
 demo: build
 	bfrun -np 4 python examples/train_digits.py --plot out/digits.png
@@ -93,6 +93,12 @@ bench-algorithms: build
 			$$(test $$ranks = 8 && echo --all-settings) || exit; \
 	done
 	python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
+
+# It goes on from the runs that out/learning.jsonl holds. It fetches its texts with apt-get.
+bench-learning: export PYTHONPATH := examples:benchmarks
+bench-learning: build
+	python benchmarks/learning/plan.py out/learning.jsonl
+	python benchmarks/learning/report.py out/learning.jsonl out/learning.png
 
 # torchft has a folder of its own, since it needs another protobuf than TensorFlow does.
 bench-churn: build

@@ -46,17 +46,22 @@ def delay(cluster: Cluster, each_way: int) -> None:
     """)
 
 
+def launch(cluster: Cluster, *arguments: str) -> None:
+    """Run bfrun on the first host, with a rank on each."""
+    hosts = ["-np", str(cluster.size), "-H", ",".join(host.name for host in cluster.hosts)]
+    launcher = [*cluster[1].enter(cluster.folder), str(Path(sys.executable).with_name("bfrun"))]
+    subprocess.run([*launcher, *hosts, *arguments], timeout=TIMEOUT, check=True)
+
+
 def run(cluster: Cluster, script: str, transport: str, *arguments: object) -> None:
     print(f"\n== {script} on {cluster.size} hosts:", transport, *arguments, flush=True)
-    hosts = ["-np", str(cluster.size), "-H", ",".join(host.name for host in cluster.hosts)]
     path = os.pathsep.join(map(str, [HERE, HERE.parent / "examples"]))
     # Each host takes all the machine's cores for its own, so the libraries have to be told.
     settings = ["env", f"PYTHONPATH={path}", "OMP_NUM_THREADS=1", "OMPI_MCA_mpi_yield_when_idle=1"]
     settings.append(f"BLUEFOG_TRANSPORT={transport}")
     program = [*settings, sys.executable, str(HERE / f"hosts/{script}.py"), *map(str, arguments)]
-    launcher = [*cluster[1].enter(cluster.folder), str(Path(sys.executable).with_name("bfrun"))]
     # For mpi4py, which times the turns and is a contender.
-    subprocess.run([*launcher, "--mpi", *hosts, *program], timeout=TIMEOUT, check=True)
+    launch(cluster, "--mpi", *program)
 
 
 def compare_links(path: str, transports: list[str]) -> None:
@@ -69,9 +74,22 @@ def compare_links(path: str, transports: list[str]) -> None:
             run(cluster, "link", transport, path, *PATHS[path])
 
 
+def train_language_model() -> None:
+    """The example on two hosts that are far apart. Its text is the manual."""
+    program = [sys.executable, str(HERE.parent / "examples/train_language_model.py")]
+    program += ["--steps", "200", *map(str, sorted(HERE.parent.glob("docs/*.md")))]
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, 2) as cluster:
+        shape(cluster, 100)
+        delay(cluster, 25)
+        for algorithm in ("gradient_allreduce", "drift_corrected", "one_bit_gossip"):
+            print(f"\n== {algorithm} at 100 Mbit/s with a round trip of 50 ms", flush=True)
+            launch(cluster, *program, "--algorithm", algorithm)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("link", *SCRIPTS), nargs="+", default=("link", *SCRIPTS))
+    parts = "link", "language_model", *SCRIPTS
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--rates", type=int, nargs="+", default=RATES, help="in Mbit/s")
     parser.add_argument("--paths", choices=PATHS, nargs="+", default=PATHS, help="for `link`")
     parser.add_argument("--links", choices=("tcp", "mpi"), nargs="+", default=["tcp", "mpi"])
@@ -80,6 +98,8 @@ if __name__ == "__main__":
         sys.exit("error: making hosts needs root")
     for path in options.paths if "link" in options.only else ():
         compare_links(path, options.links)
+    if "language_model" in options.only:
+        train_language_model()
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, HOSTS) as cluster:
         for rate in options.rates:
             shape(cluster, rate)

@@ -37,11 +37,10 @@ class Layer(nn.Module):
         )
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        heads = self.attend(x).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        seen = functional.scaled_dot_product_attention(*heads, attn_mask=mask)
+        q, k, v = self.attend(x).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        seen = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
         x = x + self.merge(seen.transpose(1, 2).flatten(2))
-        fed: Tensor = self.feed(x)
-        return x + fed
+        return torch.add(x, self.feed(x))
 
 
 class GPT(nn.Module):

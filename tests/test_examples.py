@@ -17,8 +17,8 @@ from standing_job import BFRUN
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def figures(script, ranks, name="error"):
-    command = [BFRUN, "-np", str(ranks), *fork_server.python(), EXAMPLES / script]
+def figures(script, ranks, name="error", arguments=()):
+    command = [BFRUN, "-np", str(ranks), *fork_server.python(), EXAMPLES / script, *arguments]
     job = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert job.returncode == 0, job.stderr
     return [float(figure) for figure in re.findall(rf"{name} (\S+)", job.stdout)]
@@ -64,6 +64,13 @@ def test_sharded_digits():
 def test_simulate_digits():
     [accuracy] = figures("simulate_digits.py", 1, "accuracy")
     assert accuracy > 0.85
+
+
+@pytest.mark.thorough
+def test_train_language_model():
+    arguments = [EXAMPLES.parent / "docs/training.md", "--steps", "60"]
+    [loss] = figures("train_language_model.py", 2, "before,", arguments)
+    assert loss < 3
 
 
 @each_start

@@ -64,7 +64,7 @@ def difference_from_torch(name, dtype, topology=None, steps=30):
     start, data = problem(dtype)
     make_ours, make_theirs = {
         "sgd": (optax.sgd(0.1, 0.9), partial(torch.optim.SGD, lr=0.1, momentum=0.9)),
-        "adam": (optax.adam(0.03), partial(torch.optim.Adam, lr=0.03)),
+        "adam": (optax.adam(0.03), partial(type("NoGain", (torch.optim.Adam,), {}), lr=0.03)),
     }[name]
     model = torch.nn.ParameterDict({key: torch.tensor(it) for key, it in start.items()})
     theirs = bf_torch.GossipOptimizer(make_theirs(model.parameters()), model, topology=topology)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-import texts
 import torch
-from power_sgd import PowerSGD
 from torch import Tensor
 from torch.optim import Optimizer
 
 import bluefog.torch as bf
+import texts
 from bluefog.torch.algorithms import DiLoCo
+from power_sgd import PowerSGD
 from train_language_model import GPT, cut_up, held_out_loss, make_optimizer, train
 
 STEPS, STEPS_PER_TEST = 500, 50
@@ -77,8 +77,8 @@ def _program(run: Run) -> Result:
             sent += bf.bytes_sent()
             losses.append(held_out_loss(model, test))
             sent -= bf.bytes_sent()
-    sent = sum(bf.allgather_object(sent + bf.bytes_sent())) / run.ranks
-    return Result(losses, sent / STEPS / sum(p.nbytes for p in model.parameters()))
+    total = sum(bf.allgather_object(sent + bf.bytes_sent()))
+    return Result(losses, total / run.ranks / STEPS / sum(p.nbytes for p in model.parameters()))
 
 
 def perform(run: Run) -> Result:

@@ -29,6 +29,7 @@ PATTERNS = {
         # These differ when every step exchanges: something is in flight at the save.
         *((name, "plain") for name in ("adapt_with_combine", "overlap_gradient_push", "push_sum")),
         ("drift_corrected", "plain"),
+        ("one_bit_gossip", "plain"),
     ],
 )
 def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, algorithm, pattern):

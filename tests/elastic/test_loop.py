@@ -28,7 +28,9 @@ def learn(model, optimizer):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("algorithm", ["drift_corrected", "push_sum", "overlap_gradient_push"])
+@pytest.mark.parametrize(
+    "algorithm", ["drift_corrected", "push_sum", "overlap_gradient_push", "one_bit_gossip"]
+)
 def test_the_loop_ends_with_the_mean_on_every_rank(algorithm):
     model, optimizer = wrapped(algorithm)
     for _ in range(2):

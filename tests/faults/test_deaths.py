@@ -284,7 +284,8 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device, monkeypatch
         names = [*bft.algorithms.ALGORITHMS, *bft.compression.COMPRESSIONS, "adapt_then_combine"]
         if {device == "gpu"}:
             # One for each way in which tensors leave the GPU.
-            names = ["drift_corrected", "gradient_allreduce", "push_sum", "int8", names[-1]]
+            names = ["drift_corrected", "gradient_allreduce", "push_sum", "int8"]
+            names += ["one_bit_gossip", "adapt_then_combine"]
         models = [torch.nn.Linear(3, 1).to(place) for _ in names]
 
         def wrap(model, name):

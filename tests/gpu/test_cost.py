@@ -130,7 +130,9 @@ def test_a_warm_step_returns_while_the_gpu_stands_still(options):
 @pytest.mark.cuda
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "options", [{"algorithm": "clipped_gossip"}, {"compression": "sign"}], ids=str
+    "options",
+    [{"algorithm": "clipped_gossip"}, {"compression": "sign"}, {"algorithm": "one_bit_gossip"}],
+    ids=str,
 )
 def test_how_often_a_step_reads_the_gpu_does_not_grow_with_the_tensors(options):
     class Reads(TorchFunctionMode):

@@ -15,6 +15,7 @@ from operands import raises
 
 pytestmark = pytest.mark.cuda
 CODECS = {name: new().codec for name, new in COMPRESSIONS.items()}
+CODECS["long_signs"] = lambda: Codec.sign(1024)
 LENGTHS = 1, 7, 64, 65, 0, 1023, 1025, 20_011
 
 
@@ -125,14 +126,13 @@ def test_a_message_in_the_wrong_place_is_refused():
         codec.encode(values, TORCH.bucket_view([message], 0), 0)
 
 
-def trained(compression, device):
+def trained(name, device):
     torch.manual_seed(bf.rank())
     model = torch.nn.Sequential(torch.nn.Linear(33, 33), torch.nn.Linear(33, 5))
     steps = [[torch.randn_like(p) for p in model.parameters()] for _ in range(4)]
     inner = torch.optim.SGD(model.to(device).parameters(), 0.125)
-    optimizer = bf.GossipOptimizer(
-        inner, model, algorithm="adapt_then_combine", compression=compression
-    )
+    options = {"compression": name} if name in COMPRESSIONS else {"algorithm": name}
+    optimizer = bf.GossipOptimizer(inner, model, **{"algorithm": "adapt_then_combine"} | options)
     for gradients in steps:
         for p, gradient in zip(model.parameters(), gradients, strict=True):
             p.grad = gradient.to(device)
@@ -143,7 +143,7 @@ def trained(compression, device):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["bfloat16", "sign", "top_k"])
+@pytest.mark.parametrize("name", ["bfloat16", "sign", "top_k", "one_bit_gossip"])
 @pytest.mark.parametrize("ranks_on_gpus", [(0, 1), (1,)], ids=["both", "one"])
 def test_training_gives_what_it_gives_on_cpus(name, ranks_on_gpus):
     bf.allreduce(torch.ones(1, device=gpus.device()))

@@ -6,6 +6,8 @@ import math
 import numpy as np
 import torch
 
+from training.equations_of_signs import Gain, every
+
 
 def precise(tensor):
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64), copy=True)
@@ -262,6 +264,7 @@ def _in_four_bits(v):
 def drift_corrected(simulated):
     """The tracker takes in the first gradient of a step, unless that has overflowed."""
     job, own, slopes, starts = simulated.job, {}, {}, []
+    gain = vars(simulated).setdefault("gain", Gain(simulated))
     if simulated.scaler:
         with contextlib.suppress(RuntimeError):  # The loop has done it.
             simulated.scaler.unscale_(simulated.inner)
@@ -274,8 +277,10 @@ def drift_corrected(simulated):
         is_peer = weights[job.rank] > 0
         # Each rank has at most one peer, with which it takes the plain mean.
         matrix = (weights > 0) / (weights > 0).sum(axis=1, keepdims=True)
+        slabs = {}
         for x in xs:
             kept = simulated.kept(x, t=0 * precise(x), c=0 * precise(x), is_used=False)
+            faded = 0.8 * kept.t
             if is_finite:
                 g = 0 if x.grad is None else precise(x.grad.to_dense())
                 kept.t = kept.t + rate * (g + kept.c - kept.t)
@@ -288,6 +293,17 @@ def drift_corrected(simulated):
             kept.t, kept.c = kept.t + d, kept.c + d
             if kept.is_used:
                 slopes[x] = kept.c + 4 * d * (not isinstance(simulated.inner, torch.optim.LBFGS))
+            given = (kept.t - faded).flatten()
+            given = torch.view_as_real(given).flatten() if x.is_complex() else given
+            slab = slabs.setdefault(x.dtype.to_real() is torch.float64, [])
+            slab.append(torch.nn.functional.pad(given, (0, -len(given) % 64)))
+        if simulated.is_due:
+            for peer, signs in enumerate(job.gather(gain.signs)):
+                if is_peer[peer] and peer != job.rank:
+                    gain.compare(gain.signs, signs, 2 / job.size)
+            if gain.applies and is_finite and rate > 0.199 and slabs:
+                samples = (every(torch.cat(slab), 1024) for slab in slabs.values())
+                gain.signs = max(samples, key=len).sign()
 
     def tilt():
         for x, slope in slopes.items():
@@ -309,11 +325,12 @@ def drift_corrected(simulated):
         starts.append(sum((slope * x.detach()).sum() for x, slope in slopes.items()))
         return loss + (starts[-1] - starts[0])
 
-    if job.size > 1 and simulated.closure:
-        simulated.closure = tilted
-    elif job.size > 1:
-        track()
-        tilt()
-    simulated.adapt()
+    with gain.applied():
+        if job.size > 1 and simulated.closure:
+            simulated.closure = tilted
+        elif job.size > 1:
+            track()
+            tilt()
+        simulated.adapt()
     untilt()
     simulated.combine()

@@ -12,6 +12,7 @@ from bluefog.topology import base_k, random_matching, symmetric_exponential
 from bluefog.torch import algorithms, compression
 from training import equations
 from training.equations import adapt_then_combine, adapt_with_combine, everyone
+from training.equations_of_signs import one_bit_gossip
 from training.jobs import SimulatedOptimizer
 
 RANKS_PER_MACHINE = 2
@@ -139,6 +140,7 @@ RECIPES = {
     "noloco": Recipe(
         made(algorithms.NoLoCo, inner_steps=1), equations.noloco, rounds_of(random_matching)
     ),
+    "one_bit_gossip": Recipe(named("one_bit_gossip"), one_bit_gossip, DEFAULT),
     "clipped_gossip": Recipe(
         made(algorithms.ClippedGossip, radius=2),
         partial(equations.clipped_gossip, radius=2),

@@ -33,6 +33,7 @@ class Drift(Enum):
     NEVER = auto()
     #: Around any optimizer but SGD, since the mean of adaptive steps misses the joint optimum.
     IF_ADAPTIVE = auto()
+    #: Around any optimizer. Adam's steps also get the length that they have under DDP.
     ALWAYS = auto()
     #: The algorithm cannot exchange trackers, and so refuses an optimizer that would need them.
     IMPOSSIBLE = auto()

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from bluefog._gossip.drift import DriftExchange
 from bluefog._gossip.drift_arrays import Layout
 from bluefog._gossip.epoch import place_in

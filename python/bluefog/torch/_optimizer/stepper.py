@@ -104,7 +104,8 @@ class Stepper:
 
     def _new_drift(self) -> DriftCorrection | None:
         is_needed = self.choices.corrects_drift and (self.group.size > 1 or self.group.may_grow)
-        return DriftCorrection(self.gossip, self.inner.plain) if is_needed else None
+        has_gain = self.algorithm.drift is Drift.ALWAYS
+        return DriftCorrection(self.gossip, self.inner.plain, has_gain) if is_needed else None
 
     def _new_step(self) -> Step:
         return Step(self.inner, self.gossip, self.choices.period, self.combiner)

@@ -63,7 +63,7 @@ class _Slab:
 class DriftCorrection:
     """One optimizer's trackers and corrections."""
 
-    def __init__(self, gossip: Gossip, inner: Optimizer) -> None:
+    def __init__(self, gossip: Gossip, inner: Optimizer, has_gain: bool) -> None:
         self._gossip, self._exchange = gossip, DriftExchange(gossip.group, f"{gossip.name}.drift")
         self._state = KeptState(gossip.adapter)
         #: Why the last exchange failed. The step goes on, so that all ranks make its other calls.
@@ -73,6 +73,7 @@ class DriftCorrection:
         self._minimizes = isinstance(inner, LBFGS)
         self._first_lengths: list[float] = []
         self.gain = Gain(inner)
+        self.gain.applies &= has_gain
         #: See `DriftExchange.run`.
         self._idle: dict[Tensor, int] = {}
         self._slabs: list[_Slab] = []
@@ -114,7 +115,7 @@ class DriftCorrection:
             self._track(1 - (1 - RATE) ** min(share, 1))
         blocks = [Blocks(s.tracker, s.correction, torch.empty_like(s.tracker)) for s in self._slabs]
         has_changed = exchanges and self._try_exchange(parameters, blocks)
-        if probe is not None:
+        if probe is not None and faded is not None:
             # The mixed tracker is the running mean of what the inner optimizer gets.
             self.gain.see(probe - faded)
         slopes: Slopes = {}
@@ -177,8 +178,7 @@ class DriftCorrection:
         """Call this only on a new `DriftCorrection`."""
         self._idle = dict(zip(parameters, saved["idle"], strict=False))
         self._exchange.epoch.number = saved["epoch"]
-        if "gain" in saved:
-            self.gain.load_state_dict(saved["gain"])
+        self.gain.load_state_dict(saved["gain"])
         # Programs written for DDP give all ranks one rank's state, and resume at any size.
         if saved["place"] != place_in(self._gossip.group):
             self._exchange.epoch.number += 1

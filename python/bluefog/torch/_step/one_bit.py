@@ -4,9 +4,10 @@ The two ends of an edge keep the same *reference* r, near their parameters. Each
 y - r, and adds the mean of the two messages to r. So what a message leaves out is sent later.
 
 A *tag* tells whether both ends still have the same reference. Ends that find two tags ignore the
-messages, and mix exactly when they next meet. No other rank needs to know.
+messages, and drop their tags. Ends that both have none mix exactly. No other rank needs to know.
 """
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bluefog._gossip.buckets import overwrite_packed
 from bluefog._gossip.epoch import Epoch, place_in
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.swap import Swap
@@ -22,11 +24,14 @@ from bluefog._group.calls import Handle
 from bluefog._native import Codec
 from bluefog.torch._step.gain import Gain
 from bluefog.torch._step.local import LocalStep
-from bluefog.torch._tensors.norms import lengths
+from bluefog.torch._tensors.norms import length, lengths
 
 _CODEC = Codec.sign(1024)
 #: A parameter whose step is shorter than this part of y - r counts as slowed down in proportion.
 _SLOW = 1 / 8
+#: A move is far if it exceeds so many steps, and this part of the parameters.
+_FAR, _NEGLIGIBLE = 32, 1e-3
+_NO_TAG = -1
 
 
 class _Flight(NamedTuple):
@@ -53,8 +58,6 @@ class OneBitExchange:
     def __init__(self, gossip: Gossip, inner: torch.optim.Optimizer) -> None:
         self._gossip, self._epoch, self.gain = gossip, Epoch(gossip.group), Gain(inner)
         self._tags: dict[int, int] = {}
-        #: The peers to mix with exactly. They will wait for that, even if this rank loads a state.
-        self._estranged: set[int] = set()
         self._flight: _Flight | None = None
         #: Set if the buffers hold a pull. For each, a gradient's length per length of y - r.
         self.scales: list[float] | None = None
@@ -64,7 +67,6 @@ class OneBitExchange:
     def drop(self) -> None:
         """Forget the exchange under way. All ranks do so together."""
         self._flight = self.scales = None
-        self._estranged.clear()
 
     def follow_job(self) -> None:
         self.is_lost |= self._epoch.follow_job(self._gossip)
@@ -76,7 +78,8 @@ class OneBitExchange:
         step.forget(*(it for it in self._gossip.kept.names() if it.startswith("reference")))
         routing, tag = self._gossip.routing, 0
         for x in step.parameters():
-            tag = zlib.crc32(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), tag)
+            memory = x.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            tag = zlib.crc32(memory.numpy().data, tag)
         rounds = map(routing.fixed_edges, range(routing.topology().period or 1))
         self._tags = {peer: tag for _, edges, _ in rounds for peer, _ in edges}
         for peer in self._tags:
@@ -85,13 +88,11 @@ class OneBitExchange:
     def start(self, step: LocalStep, buffers: list[Tensor], sizes: Sequence[float]) -> None:
         """Send y = x + buffers. `sizes` are the norms of the gradients."""
         gossip, xs = self._gossip, step.parameters()
-        edges, references, tag = gossip.routing.fixed_edges(gossip.round)[1], [], -1
+        edges, references, tag = gossip.routing.fixed_edges(gossip.round)[1], [], _NO_TAG
         steps = np.array(lengths(buffers))
         for peer, _ in edges:
             references = step.state(f"reference{peer}", torch.clone)
-            if peer in self._estranged:
-                self._mix_exactly(xs, peer, references)
-            tag = self._tags.pop(peer, -1 - gossip.group.rank)
+            tag = self._tags.pop(peer, _NO_TAG)
             for buffer, x, reference in zip(buffers, xs, references, strict=True):
                 # A parameter may hold infinities by design, as a mask does.
                 gossip.adapter.zero_unless_finite(buffer.add_(x - reference))
@@ -105,27 +106,36 @@ class OneBitExchange:
         )
         swap = gossip.start_swap("signs", buffers, _CODEC, is_awaited=False)
         self._flight = _Flight(edges, swap, buffers, references, note[0], answer)
+        if edges and tag == _NO_TAG:
+            for theirs in self.land():
+                if theirs["tag"] == _NO_TAG:
+                    self._mix_exactly(xs, references, *edges[0], math.hypot(*steps))
+                    self._tags[peers[0]] = gossip.round + int(theirs["round"])
 
-    def _mix_exactly(self, xs: list[Tensor], peer: int, references: list[Tensor]) -> None:
-        gossip = self._gossip
-        self._estranged.remove(peer)
+    def _mix_exactly(
+        self, xs: list[Tensor], references: list[Tensor], peer: int, weight: float, step: float
+    ) -> None:
+        """The references become the mean of the two ranks' x. `step` is the last one's length."""
+        group = self._gossip.group
+        # Calls are counted by name, and only these two ranks make this one.
+        name = f"{self._gossip.name}.exact{sorted([peer, group.rank])}"
         for reference, x in zip(references, xs, strict=True):
             reference.copy_(x)
-        # Calls are counted by name, and only these two ranks make this one.
-        name = f"exact{sorted([peer, gossip.group.rank])}"
-        [(_, weight, gaps)] = gossip.start_swap(name, references, None, keep=False).differences()
-        for x, reference, gap in zip(xs, references, gaps, strict=True):
-            gossip.adapter.zero_unless_finite(gap)
-            x.add_(gap, alpha=weight)
-            reference.add_(gap, alpha=0.5)
-        self._tags[peer] = gossip.round
+        overwrite_packed(references, lambda it: it.copy_(group.pair_gossip(it, peer, name=name)))
+        gaps = [(mean - x).nan_to_num_(0, 0, 0) for x, mean in zip(xs, references, strict=True)]
+        for x, gap in zip(xs, gaps, strict=True):
+            x.add_(gap, alpha=2 * weight)
+        # Signs would take long to tell the other peers of so far a move.
+        if length(gaps) > max(_FAR * step, _NEGLIGIBLE * length(xs)):
+            self._tags.clear()
 
     @torch.no_grad()
-    def land(self) -> None:
-        """Wait for the exchange, if any. It changes no parameter, and sends nothing."""
+    def land(self) -> Any:
+        """Wait for the exchange, if any, and return the notes that have come. This changes no
+        parameter, and sends nothing."""
         flight, self._flight = self._flight, None
         if not flight:
-            return
+            return []
         try:
             flight.swap.wait()
             answers = flight.answer.wait().view(flight.note.dtype)
@@ -139,11 +149,10 @@ class OneBitExchange:
             self.has_new_epoch |= is_restart
             if theirs is None:
                 self._tags[peer] = int(own["tag"])
-            elif theirs["tag"] != own["tag"]:
-                self._estranged.add(peer)
-            else:
+            elif theirs["tag"] == own["tag"] != _NO_TAG:
                 self._take_in(flight, theirs, weight)
                 self._tags[peer] = zlib.crc32(own["tag"].tobytes())
+        return answers
 
     def _take_in(self, flight: _Flight, theirs: Any, weight: float) -> None:
         own, group = flight.note, self._gossip.group

@@ -21,7 +21,8 @@ class AdaptThenCombine(Algorithm):
 
 class DriftCorrected(AdaptThenCombine):
     """x <- W adapt(x), where adapt gets an estimate of the mean gradient of all ranks in place of
-    this rank's own. It holds up best when the ranks see different data."""
+    this rank's own. It holds up best when the ranks see different data, and it takes the learning
+    rate that suits DDP."""
 
     only_mixes = True
     drift = Drift.ALWAYS
