@@ -92,7 +92,7 @@ bench-algorithms: build
 		PYTHONPATH=examples timeout 7200 bfrun -np $$ranks python benchmarks/digits.py out/digits.jsonl \
 			$$(test $$ranks = 8 && echo --all-settings) || exit; \
 	done
-	python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
+	python benchmarks/digits_report.py out/digits.jsonl
 
 # It goes on from the runs that out/learning.jsonl holds. It fetches its texts with apt-get.
 bench-learning: export PYTHONPATH := examples:benchmarks

@@ -1,6 +1,6 @@
-"""Prints tables and draws a plot from the results that digits.py has written.
+"""Prints tables from the results that digits.py has written.
 
-python benchmarks/digits_report.py out/digits.jsonl out/algorithms.png
+python benchmarks/digits_report.py out/digits.jsonl
 """
 
 import argparse
@@ -10,9 +10,6 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
-
-from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, NullLocator, PercentFormatter
 
 BASELINE, DEFAULT, SKEWED = "gradient_allreduce", "drift_corrected", "by label"
 INNERS = "AdamW", "SGD"
@@ -72,44 +69,12 @@ def all_settings(table: Table) -> str:
     return markdown(rows)
 
 
-def plot(table: Table) -> Figure:
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    panels = figure.subplots(1, len(INNERS), sharex=True, sharey=True)
-    styles = itertools.product("o^sD", range(10))
-    for (setting, cells), (marker, colour) in zip(compared(table).items(), styles, strict=False):
-        for axes, cell in zip(panels, cells, strict=True):
-            if cell:
-                share = min(cell.accuracy, 99.9) / 100
-                axes.plot(cell.sent, share, marker, color=f"C{colour}", label=setting, alpha=0.8)
-                if setting == BASELINE:
-                    axes.axhline(share, color=f"C{colour}", linewidth=0.8, linestyle="--")
-    for axes, inner in zip(panels, INNERS, strict=True):
-        axes.set(title=f"{inner}, {RANKS} ranks", xscale="log", yscale="logit")
-        axes.yaxis.set(
-            major_locator=FixedLocator([0.1, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99]),
-            major_formatter=PercentFormatter(1, decimals=0),
-            minor_locator=NullLocator(),
-        )
-        axes.xaxis.set(
-            major_locator=FixedLocator([0.2, 0.5, 1, 2, 5]),
-            major_formatter="{x:g}",
-            minor_locator=NullLocator(),
-        )
-        axes.grid(alpha=0.3)
-    figure.supxlabel("bytes that a rank sends in a step, in models")
-    figure.supylabel("test accuracy")
-    figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside right center", fontsize=8)
-    return figure
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("plot", type=Path)
     options = parser.parse_args()
     table = read(options.results)
     print(default_against_baseline(table), all_settings(table), sep="\n")
-    plot(table).savefig(options.plot, dpi=100)
 
 
 if __name__ == "__main__":

@@ -117,6 +117,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if not 0 < options.lr < math.inf:
+        parser.error("--lr must be above 0")
     try:
         text = b"".join(file.read_bytes() for file in options.files)
     except OSError as error:

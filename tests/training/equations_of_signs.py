@@ -61,11 +61,17 @@ def _norm(tensor):
     return float(torch.linalg.vector_norm(wide(tensor)))
 
 
+def _is_far(it, moves, xs):
+    move, size = (math.hypot(*map(_norm, each)) for each in (moves, xs))
+    return move > max(32 * it.stride, size / 1000)
+
+
 def _restart(simulated, it):
     job, xs = simulated.job, simulated.distinct()
+    due = {peer: None for peer, tag in it.tags.items() if tag is None}
     it.references = {peer: list(map(wide, xs)) for peer in range(job.size)}
-    it.tags = dict.fromkeys(it.references, repr([x.tolist() for x in xs]))
-    it.corrections, it.pulls, it.is_lost = [0 * wide(x) for x in xs], [], False
+    it.tags = dict.fromkeys(it.references, repr([x.tolist() for x in xs])) | due
+    it.corrections, it.pulls, it.must_restart = [0 * wide(x) for x in xs], [], False
     it.epoch += 1
 
 
@@ -74,17 +80,18 @@ def _adapt(simulated, it, pushes):
     xs, own, slopes, sizes, heights = simulated.distinct(), {}, {}, {}, []
 
     def tilt():
-        for x, c, push in zip(xs, it.corrections, pushes, strict=True) if not heights else ():
-            if x in set(simulated.held()) and (x.grad is not None or c.any()):
-                slopes[x] = c + 0.3 * push
+        rows = zip(xs, it.corrections, pushes, strict=True)
+        held = {x: c + 0.3 * push for x, c, push in rows if x in set(simulated.held())}
+        if not heights:
+            slopes.update({x: s for x, s in held.items() if x.grad is not None or s.any()})
         given = {x: slope + wide(x.grad) for x, slope in slopes.items() if x.grad is not None}
-        if given and not heights and all(h.isfinite().all() for h in given.values()):
+        if not heights and all(h.isfinite().all() for h in given.values()):
             sizes.update({x: min(_norm(x.grad), _norm(h)) for x, h in given.items()})
             if it.gain.applies and simulated.is_due and not simulated.passes:
-                total = sum(h.numel() for h in given.values())
+                total = sum(h.numel() for h in held.values())
                 parts = [
                     every(h.real.flatten(), math.ceil(1024 * h.numel() / total))
-                    for h in given.values()
+                    for h in (held | given).values()
                 ]
                 it.gain.signs = torch.cat(parts)[:1024].sign()
         for x, slope in slopes.items():
@@ -111,7 +118,7 @@ def _adapt(simulated, it, pushes):
 def _exchange(simulated, it, steps, sizes):
     job, xs, weights = simulated.job, simulated.distinct(), simulated.matrix()[simulated.job.rank]
     peer = next((r for r in np.flatnonzero(weights) if r != job.rank), job.rank)
-    references = it.references[peer]
+    references, it.stride = it.references[peer], math.hypot(*map(_norm, steps))
     rests = [u + (x.detach() - r) for u, x, r in zip(steps, xs, references, strict=True)]
     distances = np.array(list(map(_norm, rests)))
     paces = np.minimum(8 * np.array(list(map(_norm, steps))) / np.maximum(distances, 1e-300), 1)
@@ -133,8 +140,7 @@ def _exchange(simulated, it, steps, sizes):
         gaps = [2 * (mean - x.detach()) for x, mean in zip(xs, means, strict=True)]
         for x, gap in zip(xs, gaps, strict=True):
             x.detach().add_(gap, alpha=weights[peer])
-        gap, step, size = (math.hypot(*map(_norm, each)) for each in (gaps, steps, xs))
-        if gap / 2 > max(32 * step, size / 1000):
+        if _is_far(it, [gap / 2 for gap in gaps], xs):
             it.tags = dict.fromkeys(it.tags)
         it.tags[peer] = simulated.round
     else:
@@ -149,7 +155,7 @@ def _exchange(simulated, it, steps, sizes):
 
 
 def one_bit_gossip(simulated):
-    """It starts again whenever the loop writes to the parameters, or trains other ones."""
+    """It starts again when the loop moves the parameters far, or trains other ones."""
     simulated.evaluate()
     if simulated.job.size == 1:
         return simulated.adapt()
@@ -157,13 +163,17 @@ def one_bit_gossip(simulated):
         with contextlib.suppress(RuntimeError):  # The loop has done it.
             simulated.scaler.unscale_(simulated.inner)
     xs = simulated.distinct()
-    fresh = SimpleNamespace(gain=Gain(simulated), epoch=0, ids=None)
+    fresh = SimpleNamespace(gain=Gain(simulated), epoch=0, tags={}, ids=None)
     it = vars(simulated).setdefault("one_bit", fresh)
-    it.is_lost = bool(simulated.overwritten()) or it.ids != list(map(id, xs)) or it.is_lost
+    written = simulated.overwritten()
+    it.must_restart = it.ids != list(map(id, xs)) or it.must_restart
+    if written and not it.must_restart:
+        pairs = zip(xs, it.references[int(simulated.job.rank == 0)], strict=True)
+        it.must_restart = _is_far(it, [x.detach() - r for x, r in pairs if x in written], xs)
     it.ids, pushes = list(map(id, xs)), [0] * len(xs)
-    if it.is_lost and (simulated.is_due or not it.epoch):
+    if it.must_restart and (simulated.is_due or not it.epoch):
         _restart(simulated, it)
-        it.is_lost, it.epoch = not simulated.is_due, it.epoch - (not simulated.is_due)
+        it.must_restart, it.epoch = not simulated.is_due, it.epoch - (not simulated.is_due)
     for place, (pull, push) in enumerate(it.pulls if simulated.is_due else ()):
         xs[place].detach().add_(pull)
         it.corrections[place].add_(push, alpha=0.1)

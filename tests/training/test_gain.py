@@ -79,3 +79,32 @@ def test_the_weight_decay_stays():
         optimizer.step()
     assert rates[-1] > 0.011
     assert x[1].tolist() == pytest.approx([0.995**40] * 640)
+
+
+@pytest.mark.parametrize("algorithm", WITH_GAIN)
+def test_a_lone_survivor_has_no_gain(algorithm):
+    def program():
+        x, rates = nn.Parameter(torch.zeros(1000)), []
+        inner = optim.Adam([x], 0.01)
+        inner.register_step_pre_hook(lambda *_: rates.append(inner.param_groups[0]["lr"]))
+        optimizer = bf.GossipOptimizer(inner, nn.ParameterList([x]), algorithm=algorithm)
+        for _ in range(50):
+            x.grad = torch.randn(1000)
+            optimizer.step()
+        return rates
+
+    rates = bf.simulate(4, program, step_time=1, deaths=dict.fromkeys([1, 2, 3], 40))[0]
+    assert max(rates) > 0.012
+    assert rates[-1] == 0.01
+
+
+@pytest.mark.ranks(2)
+def test_a_state_without_a_gain_loads():
+    x = nn.Parameter(torch.zeros(3))
+    optimizer = bf.GossipOptimizer(optim.Adam([x]), nn.ParameterList([x]))
+    x.grad = torch.ones(3)
+    optimizer.step()
+    state = optimizer.state_dict()
+    del state["gossip"]["drift"]["gain"]
+    optimizer.load_state_dict(state)
+    assert optimizer.state_dict()["gossip"]["drift"]["gain"]["correlation"] == 1

@@ -105,6 +105,25 @@ def test_the_edges_get_over(event):
 
 
 @pytest.mark.ranks(4)
+def test_small_writes_cost_no_bytes():
+    walk = Walk(10_000)
+    usual = walk.go(4)
+    for _ in range(3):
+        walk.x.data[0] *= 0.9
+        assert walk.go(3) == pytest.approx(usual, rel=0.1)
+
+
+@pytest.mark.ranks(4)
+def test_ranks_still_mix_if_the_loop_keeps_moving_the_parameters_far():
+    torch.manual_seed(bf.rank())
+    walk = Walk(100, broadcast=False)
+    for _ in range(20):
+        walk.x.data[0] += 50
+        walk.go(2)
+    assert walk.spread() < 0.02
+
+
+@pytest.mark.ranks(4)
 def test_the_optimum_is_that_of_the_ranks_that_work():
     problem = Skewed(lr=0.03, algorithm="one_bit_gossip").train(21)
     if bf.rank() != 3:

@@ -111,6 +111,8 @@ class DriftCorrection:
         gauged = self._slabs if self.gain.applies and exchanges and share >= 1 else []
         probe = max((sample(slab.tracker) for slab in gauged), key=len, default=None)
         faded = None if probe is None else probe * (1 - RATE)
+        if 0 < share < 1:
+            self.gain.reset()
         if share:
             self._track(1 - (1 - RATE) ** min(share, 1))
         blocks = [Blocks(s.tracker, s.correction, torch.empty_like(s.tracker)) for s in self._slabs]
@@ -178,7 +180,8 @@ class DriftCorrection:
         """Call this only on a new `DriftCorrection`."""
         self._idle = dict(zip(parameters, saved["idle"], strict=False))
         self._exchange.epoch.number = saved["epoch"]
-        self.gain.load_state_dict(saved["gain"])
+        if "gain" in saved:
+            self.gain.load_state_dict(saved["gain"])
         # Programs written for DDP give all ranks one rank's state, and resume at any size.
         if saved["place"] != place_in(self._gossip.group):
             self._exchange.epoch.number += 1

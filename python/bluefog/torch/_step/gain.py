@@ -20,6 +20,8 @@ from bluefog.torch._tensors.norms import fetch_later
 SAMPLES = 1024
 #: The weight of the newest comparison in the running mean.
 _RATE = 0.05
+#: One factor serves all parameters, and so lengthens the steps of those with little noise too.
+_MOST = 4.0
 #: These divide by a running size of the gradient plus `eps`. A subclass may do something else.
 _ADAPTIVE = {
     optim.Adagrad,
@@ -48,11 +50,15 @@ def sample_all(tensors: Sequence[Tensor]) -> Tensor:
 class Gain:
     """The factor on one optimizer's learning rate. In each step call `hear`, and then `see`.
 
-    Signs are sent a step after they were seen, so that a GPU is never waited for.
+    Signs are sent a step after they were seen, so that `see` need not wait for a GPU.
     """
 
     def __init__(self, inner: optim.Optimizer) -> None:
         self._inner, self.applies = inner, type(inner) in _ADAPTIVE
+        self.reset()
+
+    def reset(self) -> None:
+        """Make the factor 1, for steps that are not compared."""
         #: A running mean of the correlation between this rank's gradients and a peer's.
         self._correlation = 1.0
         #: The part of all ranks whose newest gradients are in this rank's.
@@ -63,7 +69,7 @@ class Gain:
     def factor(self) -> float:
         """The size of this rank's gradient over that of the mean gradient."""
         common = max(self._correlation, 0.0)
-        return 1 / math.sqrt(common + (1 - common) * self._share)
+        return min(1 / math.sqrt(common + (1 - common) * self._share), _MOST)
 
     def see(self, gradient: Tensor) -> None:
         """Take in a `sample` of the gradient that the inner optimizer gets in this step."""
@@ -77,6 +83,8 @@ class Gain:
     def hear(self, notes: Sequence[NDArray[np.uint8]], share: float) -> None:
         """Compare the peers' notes with the own."""
         signs = self._signs().numpy()
+        if share >= 1:
+            self._share = 1.0
         if not (notes and signs.any()):
             return
         theirs = 1 - 2 * np.unpackbits(notes, axis=1, count=len(signs)).mean(axis=0)
@@ -90,7 +98,7 @@ class Gain:
     def applied(self) -> Iterator[None]:
         """In the block, the optimizer steps as if its second moments were those of the mean."""
         factor, changed = self.factor, []
-        for group in self._inner.param_groups if factor != 1 else ():
+        for group in self._inner.param_groups if self.applies and factor != 1 else ():
             factors = {"lr": factor, "eps": factor}
             if type(self._inner) is optim.AdamW or group.get("decoupled_weight_decay"):
                 factors["weight_decay"] = 1 / factor

@@ -59,29 +59,46 @@ class OneBitExchange:
         self._gossip, self._epoch, self.gain = gossip, Epoch(gossip.group), Gain(inner)
         self._tags: dict[int, int] = {}
         self._flight: _Flight | None = None
+        #: The length of the inner step before the last exchange.
+        self._stride = 0.0
         #: Set if the buffers hold a pull. For each, a gradient's length per length of y - r.
         self.scales: list[float] | None = None
         #: Set if the references, or the corrections, must start again.
-        self.is_lost = self.has_new_epoch = True
+        self.must_restart = self.has_new_epoch = True
 
     def drop(self) -> None:
         """Forget the exchange under way. All ranks do so together."""
         self._flight = self.scales = None
 
     def follow_job(self) -> None:
-        self.is_lost |= self._epoch.follow_job(self._gossip)
+        self.must_restart |= self._epoch.follow_job(self._gossip)
+
+    def _is_far(self, moves: list[Tensor], xs: list[Tensor]) -> bool:
+        """Whether signs would take long to carry these changes of the parameters."""
+        return length(moves) > max(_FAR * self._stride, _NEGLIGIBLE * length(xs))
+
+    def follow_writes(self, step: LocalStep, written: list[Tensor]) -> None:
+        """The program has written to these parameters."""
+        if written and self._tags and not self.must_restart:
+            name, kept = f"reference{min(self._tags)}", self._gossip.kept
+            olds = [(x, old) for x in written if (old := kept.find(name, x)) is not None]
+            moves = [(x - old.to(x.device)).nan_to_num_(0, 0, 0) for x, old in olds]
+            self.must_restart = self._is_far(moves, step.parameters())
 
     def restart(self, step: LocalStep) -> None:
         """Take x for all references. Peers that have the same x then need no exact mix."""
         self._epoch.number += 1
-        self.scales, self.is_lost, self.has_new_epoch = None, False, True
+        self.scales, self.must_restart, self.has_new_epoch = None, False, True
         step.forget(*(it for it in self._gossip.kept.names() if it.startswith("reference")))
         routing, tag = self._gossip.routing, 0
         for x in step.parameters():
             memory = x.detach().cpu().contiguous().view(-1).view(torch.uint8)
             tag = zlib.crc32(memory.numpy().data, tag)
         rounds = map(routing.fixed_edges, range(routing.topology().period or 1))
-        self._tags = {peer: tag for _, edges, _ in rounds for peer, _ in edges}
+        # An edge that is due to mix exactly stays so, or frequent restarts would stop all mixing.
+        due = {peer for peer, old in self._tags.items() if old == _NO_TAG}
+        peers = (peer for _, edges, _ in rounds for peer, _ in edges)
+        self._tags = {peer: _NO_TAG if peer in due else tag for peer in peers}
         for peer in self._tags:
             step.state(f"reference{peer}", torch.clone)
 
@@ -90,9 +107,12 @@ class OneBitExchange:
         gossip, xs = self._gossip, step.parameters()
         edges, references, tag = gossip.routing.fixed_edges(gossip.round)[1], [], _NO_TAG
         steps = np.array(lengths(buffers))
+        self._stride = math.hypot(*steps)
+        if not edges:
+            self.gain.hear([], self._share())
         for peer, _ in edges:
             references = step.state(f"reference{peer}", torch.clone)
-            tag = self._tags.pop(peer, _NO_TAG)
+            tag, self._tags[peer] = self._tags.get(peer, _NO_TAG), _NO_TAG
             for buffer, x, reference in zip(buffers, xs, references, strict=True):
                 # A parameter may hold infinities by design, as a mask does.
                 gossip.adapter.zero_unless_finite(buffer.add_(x - reference))
@@ -109,13 +129,13 @@ class OneBitExchange:
         if edges and tag == _NO_TAG:
             for theirs in self.land():
                 if theirs["tag"] == _NO_TAG:
-                    self._mix_exactly(xs, references, *edges[0], math.hypot(*steps))
+                    self._mix_exactly(xs, references, *edges[0])
                     self._tags[peers[0]] = gossip.round + int(theirs["round"])
 
     def _mix_exactly(
-        self, xs: list[Tensor], references: list[Tensor], peer: int, weight: float, step: float
+        self, xs: list[Tensor], references: list[Tensor], peer: int, weight: float
     ) -> None:
-        """The references become the mean of the two ranks' x. `step` is the last one's length."""
+        """The references become the mean of the two ranks' x."""
         group = self._gossip.group
         # Calls are counted by name, and only these two ranks make this one.
         name = f"{self._gossip.name}.exact{sorted([peer, group.rank])}"
@@ -125,9 +145,11 @@ class OneBitExchange:
         gaps = [(mean - x).nan_to_num_(0, 0, 0) for x, mean in zip(xs, references, strict=True)]
         for x, gap in zip(xs, gaps, strict=True):
             x.add_(gap, alpha=2 * weight)
-        # Signs would take long to tell the other peers of so far a move.
-        if length(gaps) > max(_FAR * step, _NEGLIGIBLE * length(xs)):
-            self._tags.clear()
+        if self._is_far(gaps, xs):
+            self._tags = dict.fromkeys(self._tags, _NO_TAG)
+
+    def _share(self) -> float:
+        return 1 / (self._gossip.group.size - len(self._gossip.group.view.lost))
 
     @torch.no_grad()
     def land(self) -> Any:
@@ -140,7 +162,7 @@ class OneBitExchange:
             flight.swap.wait()
             answers = flight.answer.wait().view(flight.note.dtype)
         except BaseException:
-            self.is_lost = True
+            self.must_restart = True
             raise
         for peer, weight in flight.edges:
             own, theirs = flight.note, answers[0] if len(answers) else None
@@ -155,12 +177,12 @@ class OneBitExchange:
         return answers
 
     def _take_in(self, flight: _Flight, theirs: Any, weight: float) -> None:
-        own, group = flight.note, self._gossip.group
+        own = flight.note
         flight.swap.overwrite(0.5, 0.5)
         for reference, mean in zip(flight.references, flight.buffers, strict=True):
             reference.add_(mean)
         flight.swap.overwrite(-weight, weight)
-        self.gain.hear([theirs["signs"]], 1 / (group.size - len(group.view.lost)))
+        self.gain.hear([theirs["signs"]], self._share())
         with np.errstate(all="ignore"):
             scales = (own["sizes"] + theirs["sizes"]) / (own["distances"] + theirs["distances"])
         self.scales = (np.nan_to_num(scales, posinf=0) * (own["epoch"] == theirs["epoch"])).tolist()
@@ -172,17 +194,19 @@ class OneBitExchange:
             "epoch": self._epoch.number,
             "tags": dict(self._tags),
             "scales": self.scales,
-            "flags": [self.is_lost, self.has_new_epoch],
+            "stride": self._stride,
+            "flags": [self.must_restart, self.has_new_epoch],
             "gain": self.gain.state_dict(),
         }
 
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:
         self.land()
-        self.is_lost = True
+        self.must_restart = True
         if saved:
             self.gain.load_state_dict(saved["gain"])
             self._epoch.number = saved["epoch"]
         # Programs written for DDP give all ranks one rank's state, and resume at any size.
         if saved and saved["place"] == place_in(self._gossip.group):
             self._tags, self.scales = dict(saved["tags"]), saved["scales"]
-            self.is_lost, self.has_new_epoch = saved["flags"]
+            self._stride = saved["stride"]
+            self.must_restart, self.has_new_epoch = saved["flags"]

@@ -25,8 +25,8 @@ class OneBitGossip(Algorithm):
     """x <- adapt(x + d). Then the signs of x, as it should be a step later, travel to one peer
     during the next forward and backward pass, and give the next pull d towards that peer.
 
-    It sends a fiftieth of allreduce's bytes, and is made for Adam or Muon on text. The pulls also
-    correct drift, but roughly: where each rank sees only a few classes, use the default.
+    It sends a thirtieth of a float32 model in a step, and is made for Adam or Muon on text. The
+    pulls also correct drift, but too roughly for ranks that each see only a few classes.
     """
 
     needs = Algorithm.needs | Needs.SYMMETRIC
@@ -65,17 +65,18 @@ class OneBitGossip(Algorithm):
         self._writes.note(xs)
 
     def _follow_program(self, step: Step) -> None:
-        """Signs would take many steps to carry what the program has written to the parameters."""
+        """Notice if it has written to the parameters, or trains other ones."""
         members, self._members = self._members, list(map(id, step.parameters()))
         is_changed = members != self._members if members else not step.has_state("pull")
-        self._exchange.is_lost |= bool(self._writes.find(step.parameters())) or is_changed
+        self._exchange.must_restart |= is_changed
+        self._exchange.follow_writes(step, self._writes.find(step.parameters()))
 
     def _pull(self, step: Step) -> Slopes:
         """Add the pulls to x and c. Returns them in the gradient's units."""
         exchange, xs = self._exchange, step.parameters()
         exchange.land()
         exchange.follow_job()
-        if exchange.is_lost or len(exchange.scales or xs) != len(xs):
+        if exchange.must_restart or len(exchange.scales or xs) != len(xs):
             exchange.restart(step)
         scales, exchange.scales = exchange.scales, None
         rising = {x for it in step.param_groups() if it.get("maximize") for x in it["params"]}
@@ -93,24 +94,32 @@ class OneBitGossip(Algorithm):
     def _slopes(self, step: Step, pushes: Slopes, sizes: dict[Tensor, float]) -> Slopes:
         """What to add to the gradients. It also measures them, and fills `sizes`."""
         held = {x for group in step.param_groups() for x in group["params"]}
+        pairs = zip(step.parameters(), step.state("correction"), strict=True)
         slopes = {
             x: torch.add(c, pushes.pop(x), alpha=_ONCE) if x in pushes else c.clone()
-            for x, c in zip(step.parameters(), step.state("correction"), strict=True)
-            # Skip parameters that no rank seems to use: a zero gradient would still apply decay.
-            if x in held and (x.grad is not None or c.any())
+            for x, c in pairs
+            if x in held
         }
-        if step.is_due and (own := {x: x.grad.to_dense() for x in slopes if x.grad is not None}):
-            corrected = [slopes[x] + gradient for x, gradient in own.items()]
-            # With the corrected gradient's size alone, a correction could feed on itself.
-            smaller = np.minimum(lengths(own.values()), lengths(corrected))
-            sizes.update(zip(own, smaller.tolist(), strict=True))
-            if self._exchange.gain.applies and not step.earlier_passes:
-                self._exchange.gain.see(sample_all(corrected))
-        return slopes
+        if step.is_due and slopes:
+            self._measure(step, slopes, sizes)
+        # Skip parameters that no rank seems to use: a zero gradient would still apply decay.
+        return {x: slope for x, slope in slopes.items() if x.grad is not None or slope.any()}
+
+    def _measure(self, step: Step, slopes: Slopes, sizes: dict[Tensor, float]) -> None:
+        own = {x: x.grad.to_dense() for x in slopes if x.grad is not None}
+        given = slopes | {x: slopes[x] + gradient for x, gradient in own.items()}
+        # With the corrected gradient's size alone, a correction could feed on itself.
+        smaller = np.minimum(lengths(own.values()), lengths(given[x] for x in own))
+        sizes.update(zip(own, smaller.tolist(), strict=True))
+        gain = self._exchange.gain
+        if gain.applies and not step.earlier_passes:
+            gain.see(sample_all(list(given.values())))
+        else:
+            gain.reset()
 
     def on_change(self, step: Step, change: Change) -> None:
         self._exchange.drop()
-        self._exchange.is_lost, self._writes = True, Writes()
+        self._exchange.must_restart, self._writes = True, Writes()
 
     def state_dict(self) -> dict[str, Any]:
         return {"one_bit": self._exchange.state_dict()}
