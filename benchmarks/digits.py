@@ -18,8 +18,9 @@ from torch import Tensor, nn
 import bluefog.torch as bf
 import train_digits
 from bluefog.topology import base_k, complete, hierarchical, one_peer_exponential
-from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
+from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, Drift, NoLoCo
 from bluefog.torch.compression import COMPRESSIONS, Sign
+from digits_report import CORRECTED
 
 STEPS = 600
 
@@ -38,9 +39,14 @@ class Transformer(nn.Module):
         return self.head(self.layer(self.embedding(images[:, 0]) + self.positions).mean(dim=1))
 
 
+def make_sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=1e-4)
+
+
 OPTIMIZERS: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
     "AdamW": train_digits.make_optimizer,
-    "SGD": lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=1e-4),
+    "SGD": make_sgd,
+    CORRECTED: make_sgd,
 }
 #: These run on shuffled data too, and at every number of ranks.
 MAIN_SETTINGS = "gradient_allreduce", "drift_corrected"
@@ -64,6 +70,12 @@ def settings() -> dict[str, dict[str, Any]]:
     }
 
 
+def may_correct(setting: str) -> bool:
+    """Whether it corrects drift around SGD only on request, and is not the default then."""
+    is_other = setting in ALGORITHMS and setting != "adapt_then_combine"
+    return is_other and ALGORITHMS[setting]().drift is Drift.IF_ADAPTIVE
+
+
 def run(inner: str, split: str, setting: str, seed: int) -> dict[str, float] | None:
     """The averaged model's test accuracy, and what a rank sends in a step, in models. None if the
     setting refuses the optimizer."""
@@ -75,8 +87,9 @@ def run(inner: str, split: str, setting: str, seed: int) -> dict[str, float] | N
         own = training.select(torch.arange(bf.rank(), len(training.labels), bf.size()))
     model = Transformer()
     torch.manual_seed(seed * bf.size() + bf.rank())
+    options = settings()[setting] | ({"drift_correction": True} if inner == CORRECTED else {})
     try:
-        optimizer = bf.GossipOptimizer(OPTIMIZERS[inner](model), model, **settings()[setting])
+        optimizer = bf.GossipOptimizer(OPTIMIZERS[inner](model), model, **options)
     except ValueError:
         return None
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
@@ -117,7 +130,9 @@ def main() -> None:
         cases = [("by label", "hierarchical")]
     for (split, setting), inner, seed in itertools.product(cases, OPTIMIZERS, range(options.seeds)):
         key = [inner, split, bf.size(), setting, seed]
-        if key not in done and (result := run(inner, split, setting, seed)) and bf.rank() == 0:
+        if key in done or (inner == CORRECTED and not may_correct(setting)):
+            continue
+        if (result := run(inner, split, setting, seed)) and bf.rank() == 0:
             with options.results.open("a") as file:
                 print(json.dumps({"run": key, **result}), file=file)
             print(*key, f"{result['accuracy']:.1%}", flush=True)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 BASELINE, DEFAULT, SKEWED = "gradient_allreduce", "drift_corrected", "by label"
 INNERS = "AdamW", "SGD"
+#: SGD with `drift_correction=True`.
+CORRECTED = "SGD, corrected"
 #: The size of the job at which all settings run.
 RANKS = 8
 
@@ -61,9 +63,11 @@ def compared(table: Table) -> dict[str, list[Cell | None]]:
 
 
 def all_settings(table: Table) -> str:
-    rows = [["Setting", *INNERS, f"Models sent, {' / '.join(INNERS)}"]]
+    rows = [["Setting", *INNERS, CORRECTED, f"Models sent, {' / '.join(INNERS)}"]]
     for setting, cells in compared(table).items():
         scores = [f"{cell.accuracy:.1f}" if cell else "refused" for cell in cells]
+        corrected = table.get((CORRECTED, SKEWED, RANKS, setting))
+        scores.append(f"{corrected.accuracy:.1f}" if corrected else "")
         sent = " / ".join(f"{cell.sent:.2f}" if cell else "-" for cell in cells)
         rows.append([f"`{setting}`", *scores, sent])
     return markdown(rows)

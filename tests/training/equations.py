@@ -88,10 +88,9 @@ def gradient_tracking(simulated):
     is_finite, offsets, heights = all(gradient(x).isfinite().all() for x in own), {}, []
     for x in own:
         kept, g = simulated.kept(x, y=0 * precise(x), g=0), gradient(x).nan_to_num() * is_finite
-        offsets[x] = kept.y - kept.g
         if simulated.is_due:
-            kept.y, kept.g = simulated.mixed(offsets[x] + g), g
-    simulated.combine()
+            kept.y, kept.g = simulated.mixed(kept.y + g - kept.g), g
+        offsets[x] = kept.y - kept.g
 
     def track():
         for x, offset in offsets.items():
@@ -113,6 +112,7 @@ def gradient_tracking(simulated):
     simulated.adapt()
     for x, g in own.items():
         x.grad = g
+    simulated.combine()
 
 
 def gradient_push(simulated, delay):
@@ -144,7 +144,7 @@ def quasi_global_momentum(simulated):
     simulated.evaluate()
     inner, is_sgd = simulated.inner, isinstance(simulated.inner, torch.optim.SGD)
     starts = {x: precise(x) for x in simulated.distinct() if x in set(simulated.held())}
-    beta = (is_sgd and inner.param_groups[0]["momentum"]) or 0.9
+    beta = (inner.param_groups[0]["momentum"] or 0.9) if is_sgd else 0.5
     momenta = [group.get("momentum") for group in inner.param_groups]
     for group in inner.param_groups if is_sgd else ():
         group["momentum"] = 0
@@ -300,7 +300,7 @@ def drift_corrected(simulated):
         if simulated.is_due:
             for peer, signs in enumerate(job.gather(gain.signs)):
                 if is_peer[peer] and peer != job.rank:
-                    gain.compare(gain.signs, signs, 2 / job.size)
+                    gain.compare(gain.signs, signs, 1 / (job.size - 1))
             if gain.applies and is_finite and rate > 0.199 and slabs:
                 samples = (every(torch.cat(slab), 1024) for slab in slabs.values())
                 gain.signs = max(samples, key=len).sign()

@@ -120,7 +120,7 @@ RECIPES = {
     "hierarchical": Recipe(wrap_hierarchically, adapt_then_combine, between_machines),
     "allreduce": Recipe(bf.DistributedAllreduceOptimizer, adapt_with_combine, everyone),
     "exact_diffusion": Recipe(named("exact_diffusion"), equations.exact_diffusion, STATIC),
-    "gradient_tracking": Recipe(named("gradient_tracking"), equations.gradient_tracking, DEFAULT),
+    "gradient_tracking": Recipe(named("gradient_tracking"), equations.gradient_tracking, STATIC),
     "stochastic_gradient_push": Recipe(
         on_uneven_graph("stochastic_gradient_push"),
         partial(equations.gradient_push, delay=0),

@@ -8,7 +8,7 @@ import torch
 
 import bluefog.torch as bf
 from bluefog.common.util import env
-from bluefog.topology import one_peer_exponential, ring
+from bluefog.topology import one_peer_exponential, ring, symmetric_exponential
 
 WRAPPERS = [
     bf.DistributedWinPutOptimizer,
@@ -89,6 +89,18 @@ def test_windows_have_the_prefix_and_can_be_freed():
         bf.win_update(name)
     optimizer.unregister_window()
     assert bf.get_current_created_window_names() == []
+
+
+@pytest.mark.ranks(8)
+@pytest.mark.parametrize("algorithm", ["win_put", "pull_get", "push_sum"])
+def test_by_name_they_mix_after_the_inner_step_and_on_a_dense_graph(algorithm):
+    model, inner = one_weight(bf.rank())
+    optimizer = bf.GossipOptimizer(inner, model, algorithm=algorithm, broadcast=False)
+    optimizer.force_barrier = True
+    model.weight.grad = torch.full_like(model.weight, bf.rank() ** 2)
+    optimizer.step()
+    weights = symmetric_exponential(8, base=2).matrix()[bf.rank()]
+    assert model.weight.item() == pytest.approx(weights @ [r - 0.1 * r * r for r in range(8)])
 
 
 @pytest.mark.ranks(5)

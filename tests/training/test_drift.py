@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import bluefog.torch as bf
 from bluefog import topology
-from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo, QuasiGlobalMomentum
+from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
 from training.fixture import everyones
 
 REFUSE_ADAM = ["win_put", "pull_get", "push_sum", "clipped_gossip"]
@@ -19,7 +19,6 @@ REFUSE_ADAM = ["win_put", "pull_get", "push_sum", "clipped_gossip"]
 QUICK = {
     "diloco": partial(DiLoCo, inner_steps=2, outer_momentum=0.5),
     "noloco": partial(NoLoCo, inner_steps=2),
-    "quasi_global_momentum": partial(QuasiGlobalMomentum, beta=0.5),
 }
 
 

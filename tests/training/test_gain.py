@@ -38,7 +38,7 @@ def against_allreduce(inner=ADAM, noise=4, **options):
 @pytest.mark.parametrize("noise", [pytest.param(0.3, marks=pytest.mark.thorough), 4])
 @pytest.mark.parametrize("algorithm", WITH_GAIN)
 def test_adam_goes_about_as_far_as_under_allreduce(algorithm, noise):
-    assert 0.75 < against_allreduce(noise=noise, algorithm=algorithm) < 1.15
+    assert 0.85 < against_allreduce(noise=noise, algorithm=algorithm) < 1.15
 
 
 def test_without_it_adam_goes_half_as_far():

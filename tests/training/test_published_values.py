@@ -80,9 +80,12 @@ def test_exact_diffusion_does_not_drift_in_float32():
 
 def test_gradient_tracking():
     problem = Problem("gradient_tracking")
+    w, x, y, earlier = RING.matrix(), np.zeros(8), 0, 0
     for _ in range(10):
         assert everyones(problem.advance().kept("correction")).mean() == near(0, 1e-14)
-    assert problem.run()[0] == near(2.0099311409)
+        y, earlier = w @ (y + A * (x - B) - earlier), A * (x - B)
+        x = w @ (x - 0.05 * y)
+    assert problem.run() == near(x)
 
 
 @pytest.mark.thorough

@@ -59,8 +59,8 @@ class Heard(NamedTuple):
 
     #: The `extra` of each peer that was there.
     extras: list[Any]
-    #: How many ranks' newest gradients are now in this rank's tracker.
-    ranks: int
+    #: How many other ranks' newest gradients are now in this rank's tracker.
+    others: int
 
 
 def _zero_corrections(blocks: Sequence[Blocks]) -> None:
@@ -120,7 +120,7 @@ class DriftExchange:
         }
         if self.epoch.follow_peers((it.epoch for it in headers.values()), leads):
             _zero_corrections(blocks)
-        return Heard(extras, (1 + len(extras)) * carrier.carriers)
+        return Heard(extras, (1 + len(extras)) * carrier.carriers - 1)
 
     def _share_in_machine(
         self, gossip: Gossip, blocks: Sequence[Blocks], others: Sequence[_Header]

@@ -202,14 +202,13 @@ class Routing:
     def static_graph(self) -> Neighbourhood:
         """For algorithms whose neighbours cannot change."""
         group = self._group
-        self._follow_size()
         self.refuse_hierarchy("this algorithm")
-        if self._schedule is None:
+        if (schedule := self._own_schedule()) is None:
             return group.topology
-        if not self._schedule.is_static:
-            raise ValueError(f"this algorithm needs a static graph, not {self._schedule!r}")
-        topology = Neighbourhood(self._schedule.native.round(0), group.rank, "rank", True)
-        topology.family = family_of(self._schedule)
+        if not schedule.is_static:
+            raise ValueError(f"this algorithm needs a static graph, not {schedule!r}")
+        topology = Neighbourhood(schedule.native.round(0), group.rank, "rank", True)
+        topology.family = family_of(schedule)
         return group.over_survivors(topology)
 
     def _edges_in(self, schedule: Schedule, round: int) -> tuple[float, Edges, Edges]:

@@ -149,7 +149,8 @@ class Sign(Choco):
 
 @dataclass
 class TopK(Choco):
-    """The `fraction` of each tensor that is largest in magnitude, with its positions."""
+    """The `fraction` of each tensor that is largest in magnitude, with its positions. It mixes
+    slowly: if the ranks' data differ, `Sign` is better, and sends less."""
 
     fraction: float
     step_size: float

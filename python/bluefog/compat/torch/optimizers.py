@@ -10,7 +10,7 @@ from bluefog._gossip.routing import CommunicationType, not_a_communication_type
 from bluefog.compat.spellings import MACHINE_SPELLINGS, RANK_SPELLINGS, old_attribute
 from bluefog.torch._optimizer.wrapper import GossipOptimizer
 from bluefog.torch._step.parameter_set import Models
-from bluefog.torch.algorithms import Algorithm, PullGet, WinPut
+from bluefog.torch.algorithms import Algorithm, PullGet, PushSum, WinPut
 
 __all__ = [
     "CommunicationType",
@@ -49,6 +49,8 @@ class _Wrapper(GossipOptimizer):
             raise not_a_communication_type(kind)
         if isinstance(algorithm, WinPut | PullGet):
             algorithm.takes_factors = True
+        if isinstance(algorithm, WinPut | PullGet | PushSum):
+            algorithm.mixes_first = True
         super().__init__(
             optimizer,
             model,
@@ -140,4 +142,4 @@ def DistributedPushSumOptimizer(
     optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
 ) -> GossipOptimizer:
     """One round of push-sum on x; then the inner step. It waits for no one."""
-    return _Wrapper(optimizer, model, "push_sum", num_steps_per_communication)
+    return _Wrapper(optimizer, model, PushSum(), num_steps_per_communication)

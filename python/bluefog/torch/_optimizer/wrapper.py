@@ -84,6 +84,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         optimizer: Any optimizer. It runs its own update rule.
         model: The module or modules being trained. Buffers are not mixed.
         algorithm: A name from `bluefog.torch.algorithms.ALGORITHMS`, or an `Algorithm`.
+            `win_put`, `noloco` and `one_bit_gossip` are not for data split by class.
         topology: A `Schedule` or a networkx graph. By default the graph given to `set_topology`,
             or else `base_k(size())`, unless the algorithm or compression needs another. Where
             several machines each have several GPU ranks, `hierarchical(base_k(machine_size()))`.
@@ -92,6 +93,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
             run, or a `step()` after none.
         drift_correction: Whether the inner optimizer gets an estimate of the mean gradient. By
             default it does under `drift_corrected`, and wherever an adaptive optimizer needs it.
+            With SGD and another algorithm, turn it on if the ranks' data differ.
         broadcast: Whether all ranks start from rank 0's parameters and buffers.
         exclude: What stays each rank's own: parameters, buffers, modules, or their names in the
             model. DDP's ignore list is added to it.

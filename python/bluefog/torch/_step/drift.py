@@ -151,8 +151,8 @@ class DriftCorrection:
                 for p, _ in self._left_out("correction"):
                     self._state.forget("correction", p)
         self._idle.update(zip(parameters, idle.tolist(), strict=True))
-        group = self._gossip.group
-        self.gain.hear(heard.extras, heard.ranks / (group.size - len(group.view.lost)))
+        others = self._gossip.group.size - len(self._gossip.group.view.lost) - 1
+        self.gain.hear(heard.extras, heard.others / others if others else 1)
         if self._minimizes:
             self._refuse_divergence()
         return True

@@ -61,7 +61,7 @@ class Gain:
         """Make the factor 1, for steps that are not compared."""
         #: A running mean of the correlation between this rank's gradients and a peer's.
         self._correlation = 1.0
-        #: The part of all ranks whose newest gradients are in this rank's.
+        #: The variance of the mean gradient's noise, over that of this rank's.
         self._share = 1.0
         self._signs: Callable[[], Tensor] = lambda: torch.zeros(0, dtype=torch.int8)
 

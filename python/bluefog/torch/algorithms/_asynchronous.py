@@ -1,7 +1,7 @@
 """Algorithms on windows, in which no rank waits for another.
 
-Each moves parameters to or from the neighbours of a static graph, mixes with whatever has arrived,
-and then takes the inner step. With `optimizer.force_barrier = True` the ranks keep in step instead,
+Each takes the inner step, moves parameters to or from the neighbours of a static graph, and mixes
+with whatever has arrived. With `optimizer.force_barrier = True` the ranks keep in step instead,
 which makes a run repeatable.
 """
 
@@ -17,6 +17,7 @@ from bluefog._arguments import as_weight
 from bluefog._gossip.needs import Drift, Needs
 from bluefog._gossip.windows import BucketWindows
 from bluefog._group.neighbourhood import Edges
+from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.torch._step.step import Step
 from bluefog.torch._tensors.norms import Writes
 from bluefog.torch.algorithms._base import Algorithm, Change
@@ -27,6 +28,9 @@ class _OnWindows(Algorithm):
     compressions = ()
     #: Drift correction would wait for the neighbours.
     drift = Drift.IMPOSSIBLE
+    #: Whether the inner step comes last, as in Bluefog's wrappers. The next gradient is then taken
+    #: after an unmixed step, which does much harm where the ranks' data differ.
+    mixes_first = False
     #: Whether neighbours read this rank's parameters, rather than being sent them.
     _is_read = False
     _windows: BucketWindows
@@ -49,6 +53,10 @@ class _OnWindows(Algorithm):
     def _adapt(self, step: Step) -> None:
         step.adapt()
 
+    def default_topology(self, size: int) -> Schedule:
+        # With no drift correction, only fast mixing keeps the ranks together.
+        return symmetric_exponential(size, base=2)
+
     def check(self, step: Step) -> None:
         step.require_static_graph()
 
@@ -68,10 +76,7 @@ class _OnWindows(Algorithm):
         if step.optimizer.force_barrier:
             step.barrier()
 
-    def step(self, step: Step) -> None:
-        step.evaluate()
-        if (written := self._writes.find(step.parameters())) and self._windows.are_open:
-            self._drop_slots(written)
+    def _mix(self, step: Step) -> None:
         if step.is_due and step.communicates:
             step.has_combined = True
             step.windows(self._prefix).load(publish=self._is_read)
@@ -79,7 +84,14 @@ class _OnWindows(Algorithm):
             self._transfer(step)
             self._meet(step)
             self._update()
-        self._adapt(step)
+
+    def step(self, step: Step) -> None:
+        step.evaluate()
+        if (written := self._writes.find(step.parameters())) and self._windows.are_open:
+            self._drop_slots(written)
+        first, second = (self._mix, self._adapt) if self.mixes_first else (self._adapt, self._mix)
+        first(step)
+        second(step)
         self._writes.note(step.parameters())
 
 
@@ -98,15 +110,15 @@ class _Averaging(_OnWindows):
 
 
 class WinPut(_Averaging):
-    """Put x at the out-neighbours, or those of `optimizer.dst_weights`; x <- adapt(W x), with the
-    latest x that has come from each in-neighbour."""
+    """adapt; put x at the out-neighbours, or those of `optimizer.dst_weights`; x <- W x, with the
+    latest x that has come from each in-neighbour. It suits only ranks whose data are alike."""
 
     def _transfer(self, step: Step) -> None:
         self._windows.put(self._edges(step, "dst_weights", incoming=False))
 
 
 class PullGet(_Averaging):
-    """Get x from the in-neighbours, or those of `optimizer.src_weights`; x <- adapt(W x). A
+    """adapt; get x from the in-neighbours, or those of `optimizer.src_weights`; x <- W x. A
     neighbour in mid-step gives some elements from before that step and some from after."""
 
     _is_read = True
@@ -117,7 +129,7 @@ class PullGet(_Averaging):
 
 class PushSum(_OnWindows):
     """Each rank has a weight p. It gives shares of (p x, p) to its out-neighbours, adds those that
-    have come, and goes on from the ratio: x <- sum(p x) / sum(p). The inner step then moves p x, so
+    have come, and goes on from the ratio: x <- sum(p x) / sum(p). The inner step moves p x, so
     that each rank's data counts alike on any strongly connected graph. The shares are
     `optimizer.self_weight` and `dst_weights`; by default equal."""
 

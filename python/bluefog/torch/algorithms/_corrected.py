@@ -5,6 +5,7 @@ all drop theirs together, and build them up again.
 """
 
 from bluefog._gossip.needs import Drift, Needs
+from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
@@ -37,17 +38,18 @@ class ExactDiffusion(Algorithm):
 
 
 class GradientTracking(Algorithm):
-    """y = g + c; c <- W y - g; x <- adapt(W x), with y as the gradient. arXiv 1607.03218.
+    """y = W (g + c); c <- y - g; x <- W adapt(x), with y as the gradient. arXiv 1609.05877.
 
-    y tends to the mean gradient of all ranks. It is sent too, which doubles the traffic.
+    y tends to the mean gradient of all ranks. It is sent too, which doubles the traffic. If the
+    ranks' data differ much, a graph with one peer a round is too sparse; `DriftCorrected` is not.
     """
 
     needs = Algorithm.needs | Needs.BALANCED
     only_mixes = True
     compressions = (Cast,)
 
-    def before_forward(self, step: Step) -> None:
-        step.start_combining()
+    def default_topology(self, size: int) -> Schedule:
+        return symmetric_exponential(size)
 
     def step(self, step: Step) -> None:
         step.evaluate()
@@ -56,8 +58,6 @@ class GradientTracking(Algorithm):
         held = {p for group in step.param_groups() for p in group["params"]}
         pairs = zip(step.parameters(), step.state("correction"), strict=True)
         corrections = {x: c for x, c in pairs if x in held}
-        # The inner optimizer still needs this step's c once the next has been worked out.
-        current = {x: c.clone() for x, c in corrections.items()}
         if step.is_due:
             is_finite = step.unscale()
             gradients = [
@@ -68,6 +68,8 @@ class GradientTracking(Algorithm):
             step.mix("tracker", list(corrections.values()))
             for c, g in gradients:
                 c.sub_(g)
-        step.combine()
         # Skip parameters that no rank seems to use: a zero gradient would still apply decay.
-        step.adapt(lambda: {x: c for x, c in current.items() if x.grad is not None or c.any()})
+        step.adapt(
+            lambda: {x: c.clone() for x, c in corrections.items() if x.grad is not None or c.any()}
+        )
+        step.combine()

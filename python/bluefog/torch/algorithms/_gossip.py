@@ -30,7 +30,8 @@ class DriftCorrected(AdaptThenCombine):
 
 class AdaptWithCombine(Algorithm):
     """x <- adapt(W x), with the gradient taken at x. The exchange overlaps forward and backward,
-    at the cost of two copies of the parameters."""
+    at the cost of two copies of the parameters. With SGD on data that differ between the ranks, it
+    needs `drift_correction=True`."""
 
     only_mixes = True
     drift = Drift.IF_ADAPTIVE

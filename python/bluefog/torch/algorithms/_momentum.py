@@ -37,7 +37,8 @@ class QuasiGlobalMomentum(Algorithm):
     optimizer's step stands for lr g, times 1 - beta so that steady steps keep their length.
 
     Args:
-        beta: By default SGD's momentum if it has one, and otherwise 0.9.
+        beta: By default SGD's momentum, or 0.9 if it has none. Around any other optimizer 0.5,
+            since this momentum then comes on top of the optimizer's own.
         mu: By default beta.
     """
 
@@ -64,7 +65,9 @@ class QuasiGlobalMomentum(Algorithm):
 
     def _factors(self, group: dict[str, Any], is_sgd: bool) -> tuple[float, float, float]:
         """The factor of the inner step, the factor of m, and mu, for one parameter group."""
-        beta = (is_sgd and group["momentum"]) or 0.9 if self.beta is None else self.beta
+        beta = self.beta
+        if beta is None:
+            beta = (group["momentum"] or 0.9) if is_sgd else 0.5
         mu = beta if self.mu is None else self.mu
         if not is_sgd:
             return 1 - beta, beta, mu

@@ -94,7 +94,10 @@ class DiLoCo(_Outer):
 @dataclass
 class NoLoCo(_Outer):
     """After `inner_steps` steps, m <- outer_momentum m + outer_lr (W x - z) and z <- z + m, and the
-    rank goes on from its own z. By default W pairs the ranks at random. arXiv 2506.10911."""
+    rank goes on from its own z. By default W pairs the ranks at random. arXiv 2506.10911.
+
+    One peer in many steps is too few if the ranks' data differ much.
+    """
 
     outer_momentum: float = 0.5
 
