@@ -47,7 +47,7 @@ pub use bluefog_membership as membership;
 pub use bluefog_membership::{Machines, Rank, Subgroup, View, ViewNumber};
 pub use bluefog_rendezvous as rendezvous;
 pub use bluefog_tensor::{
-    Codec, CodecError, DType, Device, Element, Pool, Region, Shape, Stream, Tensor,
+    Codec, CodecError, DType, Device, Element, Heard, Pool, Region, Shape, Stream, Tensor, Trackers,
 };
 pub use bluefog_trace::Ending;
 pub use communicator::{Communicator, Waiter};

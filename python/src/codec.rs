@@ -13,7 +13,7 @@ use crate::operation::Operation;
 #[pyclass(frozen, module = "bluefog._native")]
 pub struct Codec(bluefog_core::Codec);
 
-fn exception(error: CodecError) -> PyErr {
+pub fn exception(error: CodecError) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 

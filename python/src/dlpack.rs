@@ -79,6 +79,28 @@ pub struct Floats {
     pub shape: Shape,
 }
 
+impl Floats {
+    fn of(tensor: &Tensor, extents: &[i64], strides: &[i64]) -> Option<Self> {
+        let dtype = TYPES.iter().find(|entry| entry.1 == tensor.dtype)?.0;
+        if tensor.device[0] != CPU[0] || tensor.data.is_null() {
+            return None;
+        }
+        let mut count = 1;
+        for (index, &extent) in extents.iter().enumerate().rev() {
+            if extent > 1 && strides.get(index).is_some_and(|&stride| stride != count) {
+                return None;
+            }
+            count *= extent;
+        }
+        (count > 0).then(|| Self {
+            address: tensor.data as usize + tensor.byte_offset as usize,
+            len: count as usize * dtype.size(),
+            dtype,
+            shape: extents.iter().map(|&extent| extent as usize).collect(),
+        })
+    }
+}
+
 /// A framework's functions.
 pub struct Api {
     to_object: ToObject,
@@ -105,11 +127,15 @@ impl Api {
         }
     }
 
-    /// What a tensor holds, unless that is anything but [`Floats`].
+    /// Calls `visit` with a tensor's description, extents and strides, if DLPack can give those.
     ///
     /// # Safety
     /// `object` must be an instance of the class that gave this API.
-    pub unsafe fn read(&self, object: &Bound<'_, PyAny>) -> Option<Floats> {
+    unsafe fn describe<T>(
+        &self,
+        object: &Bound<'_, PyAny>,
+        visit: impl FnOnce(&Tensor, &[i64], &[i64]) -> Option<T>,
+    ) -> Option<T> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: we hold the GIL, and the caller vouches for the object.
         if unsafe { (self.from_object)(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
@@ -118,28 +144,37 @@ impl Api {
         }
         // SAFETY: success means that it has been filled in.
         let tensor = unsafe { tensor.assume_init() };
-        let dtype = TYPES.iter().find(|entry| entry.1 == tensor.dtype)?.0;
-        if tensor.device[0] != CPU[0] || tensor.data.is_null() {
-            return None;
-        }
         let [extents, strides] = [tensor.shape, tensor.strides].map(|list| match list.is_null() {
             true => &[][..],
             // SAFETY: each list has `ndim` entries, and lasts until Python next runs.
             false => unsafe { slice::from_raw_parts(list, tensor.ndim as usize) },
         });
-        let mut count = 1;
-        for (index, &extent) in extents.iter().enumerate().rev() {
-            if extent > 1 && strides.get(index).is_some_and(|&stride| stride != count) {
-                return None;
-            }
-            count *= extent;
-        }
-        (count > 0).then(|| Floats {
-            address: tensor.data as usize + tensor.byte_offset as usize,
-            len: count as usize * dtype.size(),
-            dtype,
-            shape: extents.iter().map(|&extent| extent as usize).collect(),
-        })
+        visit(&tensor, extents, strides)
+    }
+
+    /// What a tensor holds, unless that is anything but [`Floats`].
+    ///
+    /// # Safety
+    /// As for `describe`.
+    pub unsafe fn read(&self, object: &Bound<'_, PyAny>) -> Option<Floats> {
+        // SAFETY: the caller's promise.
+        unsafe { self.describe(object, Floats::of) }
+    }
+
+    /// Appends numbers that tell the object, its address and its form.
+    ///
+    /// # Safety
+    /// As for `describe`.
+    pub unsafe fn identify(&self, object: &Bound<'_, PyAny>, words: &mut Vec<i64>) -> Option<()> {
+        let append = |tensor: &Tensor, extents: &[i64], strides: &[i64]| {
+            let (address, dtype) = (tensor.data as i64 + tensor.byte_offset as i64, tensor.dtype);
+            words.extend([object.as_ptr() as i64, address, dtype.code.into(), dtype.bits.into()]);
+            words.push(tensor.ndim.into());
+            words.extend(extents.iter().chain(strides));
+            Some(())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.describe(object, append) }
     }
 
     /// A tensor with the dtype and shape of `like`, which owns `region`.

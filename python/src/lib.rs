@@ -17,6 +17,7 @@ mod start;
 mod stats;
 mod timeline;
 mod topology;
+mod trackers;
 mod waiter;
 mod window;
 
@@ -38,6 +39,7 @@ mod _native {
         start::{Launcher, Reservation},
         timeline::{Span, Timeline},
         topology::{Graph, PeerRounds, Schedule},
+        trackers::Trackers,
         window::{PushSum, Reading, Window},
     };
     #[pymodule_export]

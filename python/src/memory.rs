@@ -65,6 +65,12 @@ impl View {
         self.spans.iter().any(|span| span.0.max(address) < (span.0 + span.1).min(address + len))
     }
 
+    /// `None` unless it views floats in the host's memory.
+    fn is_finite(view: &Bound<'_, Self>) -> PyResult<Option<bool>> {
+        let tensor = Self::tensor(view)?;
+        Ok(view.py().detach(|| tensor.is_finite()))
+    }
+
     /// Several dense tensors as one flat one. A span is an address and a number of elements.
     #[staticmethod]
     fn bucket(

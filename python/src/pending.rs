@@ -67,6 +67,13 @@ impl Pending {
         handed.map(|()| is_running)
     }
 
+    /// As `abandon`, but to gossip on the peers this rank is merely absent.
+    fn withdraw(&self, py: Python<'_>) -> PyResult<()> {
+        let (communicator, handle) = (communicator(&self.job)?, self.take()?);
+        py.detach(|| communicator.withdraw(handle));
+        Ok(())
+    }
+
     /// Ends the operation, unless it has been waited for.
     fn abandon(&self, py: Python<'_>) {
         if let (Ok(communicator), Ok(handle)) = (communicator(&self.job), self.take()) {

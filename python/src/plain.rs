@@ -10,6 +10,7 @@ use bluefog_core::{Pool, Region, Tensor};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::dlpack::{Api, Floats};
 use crate::job::Job;
@@ -92,6 +93,22 @@ impl PlainTensors {
             return Ok(None);
         };
         Ok(Some(((view(input)?, Some(View::of_floats(result.clone(), output))), result)))
+    }
+
+    /// Bytes that change when a tensor is replaced, moves or changes its form. It takes any
+    /// tensors that DLPack can describe.
+    fn fingerprint<'py>(
+        &self,
+        py: Python<'py>,
+        tensors: Vec<Bound<'py, PyAny>>,
+    ) -> Option<Bound<'py, PyBytes>> {
+        let (api, mut words) = (self.api.as_ref()?, Vec::new());
+        for tensor in &tensors {
+            tensor.get_type().is_subclass(self.class.bind(py)).ok()?.then_some(())?;
+            // SAFETY: the API is that of a base of the tensor's class.
+            unsafe { api.identify(tensor, &mut words) }?;
+        }
+        Some(PyBytes::new(py, bytemuck::cast_slice(&words)))
     }
 
     /// All of a blocking `neighbor_allreduce`, or else none of it.

@@ -11,6 +11,7 @@ from torch import nn, optim
 
 import bluefog.torch as bf
 from bluefog import topology
+from bluefog.torch._step.drift import DriftCorrection
 from bluefog.torch.algorithms import ALGORITHMS, DiLoCo, NoLoCo
 from training.fixture import everyones
 
@@ -275,3 +276,39 @@ def test_a_step_sends_little_more_than_the_model(dtype, most):
         optimizer.step()
     size = sum(parameter.nbytes for parameter in model.parameters())
     assert 1 < (bf.bytes_sent() - before) / 20 / size < most
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
+def test_the_fused_passes_give_the_bits_of_torch_s_operations(dtype, monkeypatch):
+    def program():
+        model = nn.ParameterList(
+            torch.zeros(shape, dtype=dtype) for shape in [(3, 70), (), (0,), (64,)]
+        )
+        inner = optim.SGD(model.parameters(), 0.1)
+        optimizer = bf.GossipOptimizer(inner, model, topology=topology.ring(4))
+        for step in range(6):
+            for place, p in enumerate(model):
+                p.grad = torch.randn_like(p) if (step + place + bf.rank()) % 3 else None
+            optimizer.step()
+        return [p.tolist() for p in model]
+
+    def unfused(self, parameters, rate, boost, _):
+        return self._by_operations(parameters, rate, boost, exchanges=True)
+
+    fused = bf.simulate(4, program)
+    monkeypatch.setattr(DriftCorrection, "_in_two_passes", unfused)
+    assert fused == bf.simulate(4, program)
+
+
+def test_a_gradient_that_the_inner_optimizer_keeps_is_not_overwritten():
+    def program():
+        x, kept = nn.Parameter(torch.zeros(100_000)), []
+        inner = optim.SGD([x], 0.1)
+        inner.register_step_pre_hook(lambda *_: kept.append(x.grad.detach()))
+        optimizer = bf.GossipOptimizer(inner, nn.ParameterList([x]))
+        for step in range(3):
+            x.grad = torch.full_like(x, step)
+            optimizer.step()
+        return [it.unique().tolist() for it in kept]
+
+    assert bf.simulate(2, program)[0] == [[0], [1], [2]]

@@ -134,7 +134,10 @@ impl CallLog {
                     || step.snapshot != next.snapshot
                     || matches!(
                         fault,
-                        Fault::Abandoned { .. } | Fault::Aborted { .. } | Fault::Stall { .. }
+                        Fault::Abandoned { .. }
+                            | Fault::Aborted { .. }
+                            | Fault::Stall { .. }
+                            | Fault::Withdrawn { .. }
                     ) =>
             {
                 Err(fault.clone())

@@ -64,12 +64,18 @@ pub enum Fault {
     /// A peer has completed the collective, and so will not start it again.
     #[error("a peer has completed this call with other members")]
     Finished,
+    /// A rank has stopped waiting for this one, which goes on without it.
+    #[error("rank {rank} has not waited for this call")]
+    Withdrawn { rank: Rank },
 }
 
 impl Fault {
     /// Whether it only means that a peer takes no part.
     pub fn is_absence(&self) -> bool {
-        matches!(self, Self::Draining { .. } | Self::Absent { .. } | Self::OtherView)
+        matches!(
+            self,
+            Self::Draining { .. } | Self::Absent { .. } | Self::OtherView | Self::Withdrawn { .. }
+        )
     }
 
     /// Lower rank first, so that both ends say the same.
@@ -119,6 +125,7 @@ impl Error {
             | Fault::Needed { rank }
             | Fault::Draining { rank }
             | Fault::Absent { rank }
+            | Fault::Withdrawn { rank }
             | Fault::Link { rank, .. } => Cause::PeerLost(rank),
             Fault::Stall { rank, .. } => Cause::Stall(rank),
             Fault::Device { .. } => Cause::Device,

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bluefog_engine::{DeviceCall, Engine, Handle, Operation, RankContext, Stats, ops};
+use bluefog_engine::{DeviceCall, Engine, Fault, Handle, Operation, RankContext, Stats, ops};
 use bluefog_links::{Links, ShmLink};
 use crossbeam_utils::atomic::AtomicCell;
 
@@ -176,6 +176,13 @@ impl Communicator {
     /// Ends an operation without its result. Peers that depend on it get an error.
     pub fn abandon(&self, handle: Handle) {
         self.driver.update(|engine| engine.abandon(&handle));
+        self.driver.wait_for_gpu(&handle);
+    }
+
+    /// The same, but to gossip on the peers this rank is merely absent.
+    pub fn withdraw(&self, handle: Handle) {
+        let fault = Fault::Withdrawn { rank: self.rank() };
+        self.driver.update(|engine| engine.give_up(&handle, fault));
         self.driver.wait_for_gpu(&handle);
     }
 

@@ -7,14 +7,16 @@
 mod codec;
 mod device;
 mod dtype;
+mod finite;
 mod free_list;
 mod mix;
 mod pool;
 mod region;
+mod rows;
 mod stores;
 mod tensor;
 
-pub use codec::{Codec, CodecError};
+pub use codec::{Codec, CodecError, Heard, Trackers};
 pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use free_list::{FreeList, capacity_for};

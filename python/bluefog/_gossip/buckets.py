@@ -90,6 +90,11 @@ class Bucket:
         staged = [pair for pair in zip(tensors, dense, strict=True) if pair[0] is not pair[1]]
         self._staged, self._buffers = [t for t, _ in staged], [d for _, d in staged]
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it has no staging buffer."""
+        return not self._staged
+
     def new_buffers(self) -> tuple[list[Tensor], _native.View]:
         """Room for a result that must not overwrite the tensors."""
         buffers = [self.adapter.buffer_like(tensor, self._job) for tensor in self.dense]

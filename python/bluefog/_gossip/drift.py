@@ -9,7 +9,8 @@ of a machine then take the mean of their trackers, which gives all of them each 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,7 +29,7 @@ BOOST = 1 / RATE - 1
 UNUSED = 32
 #: Trackers travel in four bits a number, with one scale for each `BLOCK` numbers.
 BLOCK = 64
-_CODEC = Codec.four_bits()
+CODEC = Codec.four_bits()
 
 
 class Blocks(NamedTuple):
@@ -63,6 +64,19 @@ class Heard(NamedTuple):
     others: int
 
 
+class Coder(Protocol):
+    """Does the arithmetic of one exchange for some `Blocks`."""
+
+    #: The encoded tracker.
+    message: Any
+
+    def hear(self, terms: list[tuple[Any, float]]) -> None:
+        """Take the peers' messages, with their weights."""
+
+    def add_change(self, resets: bool) -> None:
+        """Add d to the tracker and the correction. If it `resets`, then zero the correction."""
+
+
 def _zero_corrections(blocks: Sequence[Blocks]) -> None:
     for each in blocks:
         each.correction[...] = 0
@@ -75,22 +89,35 @@ class DriftExchange:
         self._name, self.epoch = name, Epoch(group)
 
     def run(
-        self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any = _NOTHING, extra: Any = _NOTHING
+        self,
+        gossip: Gossip,
+        blocks: Sequence[Blocks],
+        idle: Any = _NOTHING,
+        extra: Any = _NOTHING,
+        coders: Sequence[Coder] = (),
     ) -> Heard:
         """Exchange the trackers, and update `blocks` and `idle`. `idle` has a byte for each
         parameter: the exchanges since any rank had a gradient for it, as far as this rank knows.
-        The bytes of `extra` go to the peers as they are."""
+        The bytes of `extra` go to the peers as they are. `coders` may bring a faster way, one for
+        each of `blocks`, unless the topology is hierarchical."""
         if self.epoch.follow_job(gossip):
             _zero_corrections(blocks)
         try:
-            return self._exchange(gossip, blocks, idle, extra)
+            return self._exchange(gossip, blocks, idle, extra, coders)
         except BaseException:
             # A peer may have completed the exchange, so the corrections may not cancel.
             self.epoch.number += 1
             _zero_corrections(blocks)
             raise
 
-    def _exchange(self, gossip: Gossip, blocks: Sequence[Blocks], idle: Any, extra: Any) -> Heard:
+    def _exchange(
+        self,
+        gossip: Gossip,
+        blocks: Sequence[Blocks],
+        idle: Any,
+        extra: Any,
+        coders: Sequence[Coder],
+    ) -> Heard:
         calls = [self._name, *(f"{self._name}{index}" for index in range(len(blocks)))]
         with gossip.routing.rejecting(calls, both_ways=True):
             carrier = gossip.routing.carrier(gossip.round)
@@ -103,7 +130,8 @@ class DriftExchange:
             carrier.carriers,
         )
         try:
-            headers, extras = _swap_trackers(gossip, calls, carrier, own, blocks, idle, extra)
+            shards = coders or [_Shard(gossip, each, carrier) for each in blocks]
+            headers, extras = _swap_trackers(gossip, calls, carrier, own, shards, idle, extra)
         except Exception:
             # The machine's other ranks may not have failed, and then wait for this one.
             if carrier.local_ranks is not None:
@@ -111,15 +139,13 @@ class DriftExchange:
             raise
         if carrier.local_ranks is not None:
             self._share_in_machine(gossip, blocks, [headers[it] for it in carrier.local_ranks])
-        for tracker, correction, change in blocks:
-            tracker += change
-            correction += change
         leads = {
             peer: header.round - own.round if header.rank == peer else None
             for peer, header in headers.items()
         }
-        if self.epoch.follow_peers((it.epoch for it in headers.values()), leads):
-            _zero_corrections(blocks)
+        resets = self.epoch.follow_peers((it.epoch for it in headers.values()), leads)
+        for shard in shards:
+            shard.add_change(resets)
         return Heard(extras, (1 + len(extras)) * carrier.carriers - 1)
 
     def _share_in_machine(
@@ -138,23 +164,22 @@ class DriftExchange:
 
 
 class _Shard:
-    """The rows of some `Blocks` that this rank exchanges, and their messages."""
+    """The `Coder` for any device. It encodes the rows that this rank exchanges."""
 
     def __init__(self, gossip: Gossip, blocks: Blocks, carrier: Carrier) -> None:
         """Encodes them. NaNs and infinities in the whole tracker are first set to zero."""
         self._adapter, self._exchanges = gossip.adapter, gossip.exchanges
-        tracker, self._change, xp = blocks.tracker, blocks.change, gossip.adapter.library
+        self._blocks, tracker = blocks, blocks.tracker
         gossip.adapter.zero_unless_finite(tracker)
         self._rows = carrier.rows(len(tracker))
         own, longest = (
             self._view(tracker[self._rows]),
             tracker[: self._rows.stop - self._rows.start],
         )
-        self._used = _CODEC.message_len(own)
-        self.message = self._adapter.bytes_beside(tracker, _CODEC.message_len(self._view(longest)))
+        self._used = CODEC.message_len(own)
+        self.message = self._adapter.bytes_beside(tracker, CODEC.message_len(self._view(longest)))
         self.message[self._used :] = 0
-        self.inbox = [xp.empty_like(self.message) for _ in carrier.peers]
-        self._exchanges.complete(own, _CODEC.encode(own, self._read(self.message), 0))
+        self._exchanges.complete(own, CODEC.encode(own, self._read(self.message), 0))
 
     def _view(self, array: Any) -> View:
         return self._adapter.view(array, True)
@@ -162,12 +187,19 @@ class _Shard:
     def _read(self, message: Any) -> View:
         return self._view(message[: self._used])
 
-    def find_change(self, weights: dict[int, float]) -> None:
-        """Set the change to the weighted sum of the inbox's trackers minus the own, all decoded."""
-        self._change[...] = 0
-        terms = [(self._read(self.inbox[place]), weight) for place, weight in weights.items()]
-        view = self._view(self._change[self._rows])
-        self._exchanges.complete(view, _CODEC.add(view, terms, self._read(self.message)))
+    def hear(self, terms: list[tuple[Any, float]]) -> None:
+        """Set the change to the weighted sum of the peers' trackers minus the own, all decoded."""
+        self._blocks.change[...] = 0
+        views = [(self._read(message), weight) for message, weight in terms]
+        view = self._view(self._blocks.change[self._rows])
+        self._exchanges.complete(view, CODEC.add(view, views, self._read(self.message)))
+
+    def add_change(self, resets: bool) -> None:
+        tracker, correction, change = self._blocks
+        tracker += change
+        correction += change
+        if resets:
+            correction[...] = 0
 
 
 def _swap_trackers(
@@ -175,18 +207,19 @@ def _swap_trackers(
     calls: Sequence[str],
     carrier: Carrier,
     own: _Header,
-    blocks: Sequence[Blocks],
+    shards: Sequence[Coder],
     idle: Any,
     extra: Any,
 ) -> tuple[dict[int, _Header], list[Any]]:
-    """Work out each change from the peers' trackers, and update `idle`. Returns each peer's header,
+    """Give each shard the peers' trackers, and update `idle`. Returns each peer's header,
     and that of each other rank of the machine. An absent one's is a copy of this rank's. Also
     returns the `extra` of each peer that counted."""
     peers, readers = carrier.peers, [*carrier.peers, *(carrier.local_ranks or ())]
     note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle, extra])
     notes = [np.empty_like(note) for _ in readers]
-    shards = [_Shard(gossip, each, carrier) for each in blocks]
-    swaps = [(note, notes, readers), *((it.message, it.inbox, peers) for it in shards)]
+    job, messages = gossip.group.job, [shard.message for shard in shards]
+    inboxes = [[gossip.adapter.empty_like(message, job) for _ in peers] for message in messages]
+    swaps = [(note, notes, readers), *zip(messages, inboxes, repeat(peers))]
     gossip.exchanges.run_calls(
         [_swap(gossip, carrier, name, *swap) for name, swap in zip(calls, swaps, strict=True)]
     )
@@ -198,8 +231,8 @@ def _swap_trackers(
         for place, header in enumerate(headers[: len(peers)])
         if header.rank != own.rank and (header.epoch, header.shard) == (own.epoch, own.shard)
     }
-    for shard in shards:
-        shard.find_change(weights)
+    for shard, inbox in zip(shards, inboxes, strict=True):
+        shard.hear([(inbox[place], weight) for place, weight in weights.items()])
     end = _HEADER_BYTES + len(idle)
     idle[:] = np.min([each[_HEADER_BYTES:end] for each in (note, *notes)], axis=0)
     idle += idle < UNUSED

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from bluefog import _native
 from bluefog._gossip.buckets import Bucket, Buckets, storing
@@ -83,6 +84,22 @@ class Exchanges:
             for bucket, operation in zip(buckets, operations, strict=True):
                 self.wait_for(bucket.view, operation)
                 use(bucket)
+
+    def one_by_one(
+        self,
+        buckets: Buckets,
+        operations: Sequence[_native.Pending],
+        use: Callable[[Bucket], None] = lambda _: None,
+    ) -> list[tuple[Bucket, Finish]]:
+        """As `finish`, for buckets that are finished and stored at different times."""
+
+        def finish(bucket: Bucket, operation: _native.Pending) -> None:
+            with interruptible([operation]):
+                self.wait_for(bucket.view, operation)
+            use(bucket)
+            bucket.store()
+
+        return [(b, partial(finish, b, it)) for b, it in zip(buckets, operations, strict=True)]
 
     def wait_for(self, view: _native.View, operation: _native.Pending) -> None:
         """Afterwards the framework's work sees the result. `view` is one of the operation's."""

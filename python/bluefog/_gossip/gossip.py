@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from bluefog._gossip.buckets import Buckets, Tensor, overwrite_packed
+from bluefog._gossip.buckets import Bucket, Buckets, Tensor, overwrite_packed
 from bluefog._gossip.exchanges import Exchanges, Finish
 from bluefog._gossip.kept import KeptState
 from bluefog._gossip.mean import overwrite_with_mean
+from bluefog._gossip.meetings import Meetings
 from bluefog._gossip.membership import MembershipCheck
 from bluefog._gossip.routing import Routing, mean
 from bluefog._gossip.swap import Swap, is_encoded
@@ -16,6 +17,9 @@ from bluefog._group import Group
 from bluefog._native import Codec, Operation
 from bluefog._tensors.adapter import Adapter
 from bluefog._tensors.numpy import NUMPY
+
+#: `start_mix` cuts a model into about so many buckets, of at least so many bytes.
+_STAGES, _LEAST_STAGE = 32, 128 << 10
 
 
 class Gossip:
@@ -47,7 +51,8 @@ class Gossip:
         self.group, self.tensors, self.name, self.adapter = group, tensors, name, adapter
         self.routing, self._cast = routing or Routing(group), cast
         self.kept, self.membership = KeptState(adapter), MembershipCheck()
-        self.windows = BucketWindows(group)
+        self.windows, self._meetings = BucketWindows(group), Meetings(group, name, self.routing)
+        self._is_in_stages = False
         self.rewind()
 
     def rewind(self) -> None:
@@ -55,10 +60,14 @@ class Gossip:
         #: The place in the schedule.
         self.round = 0
         self.exchanges = Exchanges(self.group.job)
+        self._meetings.forget_round()
         self._buckets: dict[tuple[str, bool], Buckets] = {}
         self._swaps: dict[tuple[str, bool], Swap] = {}
 
     def _new_buckets(self, name: str, tensors: Sequence[Tensor], **options: Any) -> Buckets:
+        if self._is_in_stages and not name:
+            stage = max(sum(it.nbytes for it in tensors) // _STAGES, _LEAST_STAGE)
+            options["limit"] = min(stage, self.group.settings.fusion_threshold)
         name = f"{self.name}.{name}".removesuffix(".")
         return Buckets(self.group, self.adapter, name, tensors, **options)
 
@@ -121,6 +130,35 @@ class Gossip:
         with self.routing.rejecting(bucket.name for bucket in buckets):
             route = self.routing.route(self.round)
         self.exchanges.run(buckets, route)
+
+    def start_mix(self) -> list[tuple[Bucket, Finish]]:
+        """As `mix`, in the background. Leave each bucket's tensors alone until you have called its
+        `Finish`. The peers must use this method too, since it cuts the buckets smaller."""
+        if not self._is_in_stages:
+            self._is_in_stages, self._buckets, self._swaps = True, {}, {}
+        tensors = self.tensors()
+        buckets = self._swap("", tensors, self._cast).buckets if self._cast else self.buckets()
+        # Staging buffers may stand for the same memory, and must then be stored together.
+        if not all(bucket.is_in_place for bucket in buckets):
+            self.mix()
+            return []
+        if self._cast:
+            return self.start_swap("", tensors, self._cast, is_awaited=False).pulls()
+        with self.routing.rejecting(bucket.name for bucket in buckets):
+            route = self.routing.route(self.round)
+        operations = self.exchanges.start(buckets, lambda it: route((it.view, None)), False)
+        return self.exchanges.one_by_one(buckets, operations)
+
+    def meet(self, max_wait: float) -> None:
+        """Drop this round's edges unless both ends come within `max_wait` seconds of each other.
+        All ranks call this once in each round, before its exchanges. It may advance `round`."""
+        self.round = self._meetings.hold(self.round, max_wait)
+
+    def is_surely_finite(self) -> bool:
+        """A quick look at `tensors()`, which works if `mix` has them in place on the host."""
+        buckets = self._buckets.get(("", False))
+        is_usable = buckets and buckets.hold(self.tensors())
+        return bool(is_usable) and all(b.is_in_place and b.view.is_finite() for b in buckets or ())
 
     def prepare_early_mix(self, tensors: Sequence[Tensor]) -> Callable[[], Finish]:
         """Returns a function that starts mixing `tensors` in the background, while the program goes
@@ -197,3 +235,4 @@ class Gossip:
             # Programs written for DDP give all ranks one rank's state.
             membership.asks_restart |= state["rank"] != self.group.rank
         self.kept, self.membership = kept, membership
+        self._meetings.forget_round()

@@ -99,6 +99,8 @@ class Routing:
         self._fixed: tuple[Schedule, Neighbourhood] | None = None
         #: The schedule last used after a loss, its lost nodes, and its rounds without them.
         self._rebuilt: tuple[Schedule, list[int], _native.Schedule] | None = None
+        #: The peers that this round leaves out, or None if no round ever does.
+        self.skipped: set[int] | None = None
 
     def _follow_size(self) -> None:
         """Make the schedules again if the job has grown. It admits no rank that they cannot fit."""
@@ -182,7 +184,8 @@ class Routing:
 
     @property
     def counts_per_edge(self) -> bool:
-        return self._group.per_edge and self.options.dst_weights is not None
+        is_dynamic = self._group.per_edge and self.options.dst_weights is not None
+        return is_dynamic or self.skipped is not None
 
     def fixed_edges(self, round: int) -> tuple[float, Edges, Edges]:
         """After `fix_topology`: the own weight, and the graph's on each edge in and out."""
@@ -197,7 +200,22 @@ class Routing:
                 "optimizer was built; pass topology=... there, rather than assigning weights or "
                 "calling set_topology later"
             )
-        return self._edges_in(schedule, round)
+        own, sources, destinations = self._edges_in(schedule, round)
+        if not (skipped := self.skipped):
+            return own, sources, destinations
+        own += sum(weight for peer, weight in sources if peer in skipped)
+        sources, destinations = (
+            [it for it in side if it[0] not in skipped] for side in (sources, destinations)
+        )
+        return own, sources, destinations
+
+    def check_may_skip(self) -> None:
+        """Raise unless `skipped` has an effect."""
+        if not (self._fixed and self.is_between_neighbours):
+            raise ValueError(
+                "a bounded wait needs a symmetric topology, and communication_type "
+                f"neighbor_allreduce, not {self.options.communication_type.name}"
+            )
 
     def static_graph(self) -> Neighbourhood:
         """For algorithms whose neighbours cannot change."""

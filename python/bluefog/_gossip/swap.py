@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from bluefog import _native
 from bluefog._gossip.buckets import Bucket, Buckets, Tensor, storing
-from bluefog._gossip.exchanges import Exchanges
+from bluefog._gossip.exchanges import Exchanges, Finish
 from bluefog._native import Codec, Operation, View
 from bluefog._tensors.adapter import adapter_for
 
@@ -95,7 +95,7 @@ def is_encoded(tensor: Tensor) -> bool:
 
 
 class Swap:
-    """The buffers for one list of tensors. After `start`: `differences`, `add_pull` or `wait`."""
+    """The buffers for one list of tensors. After `start`: `differences`, a pull or `wait`."""
 
     def __init__(self, buckets: Buckets, codec: Codec | None, exchanges: Exchanges) -> None:
         self.buckets, self._exchanges = buckets, exchanges
@@ -143,6 +143,13 @@ class Swap:
 
         with storing() as written:
             self._exchanges.finish(self.buckets, self._operations, add)
+
+    def pulls(self) -> list[tuple[Bucket, Finish]]:
+        """For each bucket, a function that waits for its pull and adds it."""
+        weights = [weight for _, weight in self._sources]
+        return self._exchanges.one_by_one(
+            self.buckets, self._operations, lambda it: self._parts[it].add_pull(it, weights)
+        )
 
     def overwrite(self, own: float, theirs: float) -> None:
         """After `wait`: make the tensors a weighted sum of the own message and the only source's,

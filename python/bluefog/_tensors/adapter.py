@@ -77,7 +77,7 @@ class Adapter(Protocol[T]):
     def memory_order(self, tensor: T) -> list[int] | None:
         """The dimensions from fastest to slowest, or None if the elements have gaps or overlap."""
 
-    def fingerprint(self, tensors: Sequence[T]) -> list[object]:
+    def fingerprint(self, tensors: Sequence[T]) -> object:
         """A value that changes when a tensor is replaced, moves or changes its form."""
 
     def placeholder(self) -> T:

@@ -8,6 +8,7 @@ mod four_bits;
 mod real;
 #[cfg(test)]
 mod tests;
+mod trackers;
 
 use std::ops::Range;
 
@@ -16,6 +17,7 @@ use rand::rngs::SmallRng;
 
 pub use self::formats::Codec;
 use self::real::Real;
+pub use self::trackers::{Heard, Trackers};
 use crate::{Alias, DType, Device, Region, Tensor};
 
 /// Why a tensor cannot be encoded or decoded.
@@ -36,6 +38,8 @@ pub enum CodecError {
     Misaligned,
     #[error("the message has {found} bytes, but this tensor's has {expected}")]
     Length { found: usize, expected: usize },
+    #[error("the trackers, corrections and gradients do not fit one another")]
+    Trackers,
 }
 
 /// The bytes of some numbers in their tensor, and in its message.

@@ -5,25 +5,28 @@ use num_traits::Float;
 
 /// `f32` or `f64`.
 pub(super) trait Real: Float + Pod + Into<f64> {
+    #[inline(always)]
     fn of(value: f64) -> Self {
         num_traits::cast(value).expect("floats always convert")
     }
 
-    fn whole(value: i16) -> Self;
+    fn whole(value: i32) -> Self;
 
     /// The lowest bits of the mantissa.
-    fn low_byte(self) -> u8;
+    fn low_bits(self) -> u32;
 }
 
 macro_rules! reals {
     ($($float:ty),*) => {$(
         impl Real for $float {
-            fn whole(value: i16) -> Self {
-                value.into()
+            #[inline(always)]
+            fn whole(value: i32) -> Self {
+                value as Self
             }
 
-            fn low_byte(self) -> u8 {
-                self.to_bits() as u8
+            #[inline(always)]
+            fn low_bits(self) -> u32 {
+                self.to_bits() as u32
             }
         }
     )*};

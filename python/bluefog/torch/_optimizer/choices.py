@@ -61,7 +61,7 @@ def _described(choice: object) -> str:
     settings = [
         f"{name}={value}"
         for name, value in (vars(choice).items() if is_dataclass(choice) else ())
-        if name[0] != "_" and isinstance(value, int | float | str)
+        if name[0] != "_" and name != "only_mixes" and isinstance(value, int | float | str)
     ]
     return "None" if choice is None else f"{type(choice).__name__}({', '.join(settings)})"
 
@@ -121,7 +121,7 @@ class Choices:
         """Whether the default topology may be a hierarchical one."""
         algorithm = self.algorithm
         # A program's subclass may do more than its base, so it must say so itself.
-        only_mixes = vars(type(algorithm)).get("only_mixes", False)
+        only_mixes = algorithm.only_mixes and "only_mixes" in vars(type(algorithm))
         return only_mixes and not (algorithm.overrides("default_topology") or self.compression)
 
     def facts(self) -> list[str]:
@@ -140,8 +140,10 @@ class Choices:
             fitting = [
                 n for n, new in COMPRESSIONS.items() if isinstance(new(), algorithm.compressions)
             ]
+            is_by_setting = "compressions" in vars(algorithm)
+            who = _described(algorithm) if is_by_setting else type(algorithm).__name__
             raise ValueError(
-                f"{type(algorithm).__name__} does not work with {type(compression).__name__}; use "
+                f"{who} does not work with {type(compression).__name__}; use "
                 f"compression={' or '.join(map(repr, fitting)) or None}, or "
                 "the default algorithm"
             )

@@ -1,7 +1,7 @@
 """Runs an algorithm's steps for one optimizer, and holds all that lasts from step to step."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from bluefog._gossip.shards import has_machines_of_several
 from bluefog._group import Group
 from bluefog.torch._optimizer.choices import Choices, taken
 from bluefog.torch._optimizer.thaws import Thaws
+from bluefog.torch._step import arrivals
 from bluefog.torch._step.drift import DriftCorrection
 from bluefog.torch._step.finite import FiniteCheck
 from bluefog.torch._step.hooks import Hooks, silenced
@@ -74,7 +75,7 @@ class Stepper:
         # A robust algorithm goes on beside a rank whose values are bad.
         if not algorithm.attackers:
             may_be_late = not (self.group.survives or algorithm.keeps_replicas)
-            inner.finite = FiniteCheck(inner.parameters, self.group.rank, may_be_late)
+            inner.finite = FiniteCheck(inner.parameters, self.gossip, may_be_late)
         self.attach_hooks()
         algorithm.begin(self.current)
 
@@ -121,6 +122,9 @@ class Stepper:
 
     def rewind(self, change: Change) -> None:
         """Drop the step under way, and go to the start of the schedule. All ranks do this."""
+        # If the last mix has failed, the cause has come to light in some other way by now.
+        with suppress(RuntimeError, TimeoutError, ValueError):
+            arrivals.settle(self.inner.parameters.candidates)
         self.gossip.rewind()
         self._reset()
         if self.inner.state:
@@ -156,6 +160,7 @@ class Stepper:
         """The whole of `optimizer.step()`."""
         self.group.check_open()
         _turns.begin_step()
+        arrivals.settle(self.inner.parameters.candidates)
         if self.group.survives:
             self.group.check_may_step(self.gossip.name)
         if action := self.before_next_step:
@@ -209,6 +214,7 @@ class Stepper:
         return state.following(self.current.parameters) if state else nullcontext()
 
     def synchronize(self) -> None:
+        arrivals.settle(self.inner.parameters.candidates)
         with torch.no_grad(), self.following():
             self.current.finish_combining()
         self.gossip.raise_failure(wait=True)

@@ -51,8 +51,10 @@ class Rank:
         program: Callable[[], Any],
         seed: int,
         step_time: Callable[[int, int], float],
+        clock: Callable[[], float],
     ) -> None:
         self.group, self._program, self._step_time = group, program, step_time
+        self._clock = clock
         self._generators, self._steps = _seeded_generators(seed, group.rank), 0
         self._last_calls = 0
         self._thread = threading.Thread(target=self._run, name=f"rank {group.rank}", daemon=True)
@@ -110,6 +112,9 @@ class Rank:
             raise _Killed
         return self._is_stalled
 
+    def now(self) -> float:
+        return self._clock()
+
     def begin_step(self) -> None:
         self._steps += 1
         self.pause(self._step_time(self.group.rank, self._steps - 1))
@@ -125,7 +130,7 @@ def run_ranks(
     settings = read_settings(os.environ)
     # Whether an exchange starts early must not depend on this machine's cores.
     settings = replace(settings, overlap="never" if settings.overlap == "never" else "always")
-    ranks = [Rank(Group(it), program, seed, step_time) for it in job.jobs()]
+    ranks = [Rank(Group(it), program, seed, step_time, lambda: job.now) for it in job.jobs()]
     for it in ranks:
         it.group.open(settings, None)
     with ExitStack() as undo:

@@ -8,56 +8,21 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from bluefog._gossip.drift import BLOCK, BOOST, RATE, UNUSED, Blocks, DriftExchange
+from bluefog._gossip.drift import BOOST, RATE, UNUSED, Blocks, Coder, DriftExchange
 from bluefog._gossip.epoch import place_in
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError
 from bluefog.torch._step.gain import Gain, sample
-from bluefog.torch._step.slopes import Slopes
+from bluefog.torch._step.slab import FusedCoder, Slab
+from bluefog.torch._step.slopes import Slopes, Sums
+from bluefog.torch._tensors.adapter import TORCH
 from bluefog.torch._tensors.norms import length
-from bluefog.torch._tensors.private_api import foreach_add, is_view
+from bluefog.torch._tensors.private_api import is_view
 
 
 def _forms(parameters: Sequence[Tensor]) -> list[object]:
     return [(id(p), p.device, p.dtype, p.shape) for p in parameters]
-
-
-class _Slab:
-    """The trackers and corrections of the parameters of one device and precision, in two arrays.
-    Each parameter starts a new block, so that it shares no 4-bit scale with another."""
-
-    def __init__(self, parameters: list[Tensor], dtype: torch.dtype, state: KeptState) -> None:
-        self.parameters = parameters
-        self._sizes = [p.numel() * (1 + p.is_complex()) for p in parameters]
-        self._rows = [-(-size // BLOCK) for size in self._sizes]
-        with torch.inference_mode(False):
-            shape, device = (sum(self._rows), BLOCK), parameters[0].device
-            self.tracker, self.correction = (
-                torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)
-            )
-        self.trackers = self._adopt(state, "tracker", self.tracker)
-        self._adopt(state, "correction", self.correction)
-
-    def _adopt(self, state: KeptState, name: str, blocks: Tensor) -> dict[Tensor, Tensor]:
-        """Move the tensors that are kept under this name into the blocks."""
-        views = self.views(blocks)
-        for p, view in views.items():
-            if (kept := state.find(name, p)) is not None:
-                view.copy_(kept)
-            state.put(name, p, view)
-        return views
-
-    def views(self, blocks: Tensor) -> dict[Tensor, Tensor]:
-        """Each parameter's part."""
-        views, start = {}, 0
-        for p, size, rows in zip(self.parameters, self._sizes, self._rows, strict=True):
-            part = blocks.as_strided([size], [1], start)
-            views[p] = (part.view(part.dtype.to_complex()) if p.is_complex() else part).view(
-                p.shape
-            )
-            start += rows * BLOCK
-        return views
 
 
 class DriftCorrection:
@@ -76,7 +41,7 @@ class DriftCorrection:
         self.gain.applies &= has_gain
         #: See `DriftExchange.run`.
         self._idle: dict[Tensor, int] = {}
-        self._slabs: list[_Slab] = []
+        self._slabs: list[Slab] = []
         self._forms: list[object] | None = None
 
     def _arrange(self, parameters: Sequence[Tensor]) -> None:
@@ -86,7 +51,7 @@ class DriftCorrection:
         for p in parameters:
             dtype = torch.promote_types(p.dtype.to_real(), torch.float32)
             kinds.setdefault((p.device, dtype), []).append(p)
-        self._slabs = [_Slab(held, dtype, self._state) for (_, dtype), held in kinds.items()]
+        self._slabs = [Slab(held, dtype, self._state) for (_, dtype), held in kinds.items()]
         self._forms = forms
         # A view would keep the whole of its old block alive.
         for name in ("tracker", "correction"):
@@ -98,13 +63,16 @@ class DriftCorrection:
         arranged = {p for slab in self._slabs for p in slab.parameters}
         return [(p, kept) for p, kept in self._state.items(name) if p not in arranged]
 
-    def slopes(self, parameters: list[Tensor], share: float, exchanges: bool) -> Slopes:
+    def slopes(
+        self, parameters: list[Tensor], share: float, exchanges: bool, may_sum: bool
+    ) -> Slopes:
         """Update the trackers from the gradients, and return what to add to each gradient.
 
         Args:
             parameters: Those that the inner optimizer is training.
             share: The part of the passes between two exchanges that these gradients stand for.
             exchanges: Whether to exchange the trackers.
+            may_sum: Whether the result may be `Sums`.
         """
         self._arrange(parameters)
         # Between local steps the ranks part, and longer steps would take them further apart.
@@ -114,35 +82,63 @@ class DriftCorrection:
         if 0 < share < 1:
             self.gain.reset()
         if share:
-            self._track(1 - (1 - RATE) ** min(share, 1))
-        blocks = [Blocks(s.tracker, s.correction, torch.empty_like(s.tracker)) for s in self._slabs]
-        has_changed = exchanges and self._try_exchange(parameters, blocks)
+            self._idle |= {p: 0 for p in parameters if p.grad is not None}
+        rate, boost = 1 - (1 - RATE) ** min(share, 1), 0 if self._minimizes else BOOST
+        is_on_host = not any(TORCH.is_on_gpu(slab.tracker) for slab in self._slabs)
+        if exchanges and is_on_host and not self._gossip.routing.is_hierarchical:
+            slopes = self._in_two_passes(parameters, rate, boost, may_sum)
+        else:
+            slopes = self._by_operations(parameters, rate, boost, exchanges)
         if probe is not None and faded is not None:
             # The mixed tracker is the running mean of what the inner optimizer gets.
             self.gain.see(probe - faded)
-        slopes: Slopes = {}
+        # Leave out parameters that no rank uses: a zero gradient would still apply weight decay.
+        for p in [p for p in slopes if self._idle.get(p, UNUSED) >= UNUSED]:
+            del slopes[p]
+        return slopes
+
+    def _blocks(self) -> list[Blocks]:
+        job = self._gossip.group.job
+        return [
+            Blocks(it.tracker, it.correction, TORCH.empty_like(it.tracker, job))
+            for it in self._slabs
+        ]
+
+    def _by_operations(
+        self, parameters: list[Tensor], rate: float, boost: float, exchanges: bool
+    ) -> Slopes:
+        for slab in self._slabs if rate else ():
+            slab.track(rate)
+        blocks, slopes = self._blocks(), {}
+        has_changed = exchanges and self._try_exchange(parameters, blocks)
         for slab, (_, correction, change) in zip(self._slabs, blocks, strict=True):
             if has_changed:
-                torch.add(correction, change, alpha=0 if self._minimizes else BOOST, out=change)
+                torch.add(correction, change, alpha=boost, out=change)
             else:
                 change.copy_(correction)
             slopes |= slab.views(change)
-        # Leave out parameters that no rank uses: a zero gradient would still apply weight decay.
-        return {p: slope for p, slope in slopes.items() if self._idle.get(p, UNUSED) < UNUSED}
+        return slopes
 
-    def _track(self, rate: float) -> None:
-        for slab in self._slabs:
-            slab.tracker.lerp_(slab.correction, rate)
-            if used := [p for p in slab.parameters if p.grad is not None]:
-                gradients: list[Any] = [p.grad for p in used]
-                foreach_add([slab.trackers[p] for p in used], gradients, alpha=rate)
-                self._idle |= dict.fromkeys(used, 0)
+    def _in_two_passes(
+        self, parameters: list[Tensor], rate: float, boost: float, may_sum: bool
+    ) -> Slopes:
+        blocks, job = self._blocks(), self._gossip.group.job
+        coders = [
+            FusedCoder(slab, it.change, job, rate=rate, boost=boost, adds_gradients=may_sum)
+            for slab, it in zip(self._slabs, blocks, strict=True)
+        ]
+        if not self._try_exchange(parameters, blocks, coders):
+            return self._by_operations(parameters, 0, boost, exchanges=False)
+        parts = (pair for coder in coders for pair in coder.parts.items())
+        return Sums(parts) if may_sum else dict(parts)
 
-    def _try_exchange(self, parameters: list[Tensor], blocks: list[Blocks]) -> bool:
+    def _try_exchange(
+        self, parameters: list[Tensor], blocks: list[Blocks], coders: Sequence[Coder] = ()
+    ) -> bool:
         idle = np.array([self._idle.get(p, UNUSED) for p in parameters], np.uint8)
         epoch = self._exchange.epoch.number
         try:
-            heard = self._exchange.run(self._gossip, blocks, idle, self.gain.note())
+            heard = self._exchange.run(self._gossip, blocks, idle, self.gain.note(), coders)
         except (TypeError, ValueError, DeviceError) as error:
             self.failure = error
             return False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from bluefog._gossip.gossip import Gossip
 from bluefog.torch._step.parameter_set import ParameterSet
 from bluefog.torch._tensors.norms import fetch_later
 from bluefog.torch._tensors.private_api import foreach_norm
@@ -27,9 +28,9 @@ def not_finite(tensors: Sequence[Tensor]) -> list[int]:
 class FiniteCheck:
     """Looks at the parameters after each inner step."""
 
-    def __init__(self, parameter_set: ParameterSet, rank: int, may_be_late: bool) -> None:
+    def __init__(self, parameter_set: ParameterSet, gossip: Gossip, may_be_late: bool) -> None:
         """With `may_be_late`, a GPU is not waited for, and its fault shows in the next step."""
-        self._set, self._rank, self._may_be_late = parameter_set, rank, may_be_late
+        self._set, self._gossip, self._may_be_late = parameter_set, gossip, may_be_late
         parameters = self._parameters()
         #: The parameters that hold infinities by design, such as a mask.
         self.unbounded = {parameters[place] for place in not_finite(parameters)}
@@ -42,6 +43,8 @@ class FiniteCheck:
     def run(self, origin: tuple[int, Tensor] | None) -> None:
         """Raise `FloatingPointError` if a parameter is not finite. `origin` is the rank and the
         parameter whose gradient has spoilt the mean, if there is one."""
+        if self._gossip.is_surely_finite():
+            return
         parameters = self._parameters()
         if self._may_be_late and parameters and parameters[0].is_cuda:
             late, self._late = self._late, fetch_later(_summary(parameters))
@@ -52,7 +55,7 @@ class FiniteCheck:
             raise FloatingPointError(self._message(spoilt, origin))
 
     def _message(self, spoilt: list[Tensor], origin: tuple[int, Tensor] | None) -> str:
-        rank, name_of = self._rank, self._set.name_of
+        rank, name_of = self._gossip.group.rank, self._set.name_of
         if origin:
             what = f"the gradient of {name_of(origin[1])} is not finite on rank {origin[0]}"
         else:

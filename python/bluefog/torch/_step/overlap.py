@@ -18,6 +18,7 @@ from bluefog._caller import warn
 from bluefog._gossip.exchanges import Finish
 from bluefog._group import Group
 from bluefog._native import Codec
+from bluefog.torch._step import arrivals
 from bluefog.torch._step.step import Combiner, Step
 from bluefog.torch._tensors.adapter import TORCH, cannot_overlap
 from bluefog.torch._tensors.private_api import version_of
@@ -85,6 +86,11 @@ class OverlappedMix(Combiner):
         parameters = step.trainable()
         if not (self.is_started and self._finish(step, parameters)) and step.communicates:
             self.gossip.mix("", parameters)
+
+    def combine_later(self, step: Step) -> None:
+        if self.is_started or not step.communicates:
+            return self.combine(step)
+        arrivals.expect(self.gossip.start_mix())
 
     def _finish(self, step: Step, parameters: Sequence[Tensor]) -> bool:
         """Decide if later exchanges may start early. If this one did, finish it and return true."""

@@ -19,6 +19,10 @@ Closure: TypeAlias = Callable[[], Any]
 Slopes: TypeAlias = dict[Tensor, Tensor]
 
 
+class Sums(Slopes):
+    """Slopes to which the gradients have been added already. They do not go with a closure."""
+
+
 class _AddedSlopes:
     def __init__(self, inner: Optimizer, find_slopes: Callable[[], Slopes]) -> None:
         self._is_sparse, self._find_slopes = isinstance(inner, SparseAdam), find_slopes
@@ -34,7 +38,8 @@ class _AddedSlopes:
         if self._slopes is None:
             self._slopes = self._find_slopes()
         sums = {x: slope if is_last else slope.clone() for x, slope in self._slopes.items()}
-        if pairs := [(y, x.grad) for x, y in sums.items() if x.grad is not None]:
+        unsummed = () if isinstance(self._slopes, Sums) else sums.items()
+        if pairs := [(y, x.grad) for x, y in unsummed if x.grad is not None]:
             foreach_add(*map(list, zip(*pairs, strict=True)))
         for x, y in sums.items():
             # Fused optimizers take the gradient to be laid out as the parameter is.

@@ -20,6 +20,7 @@ from bluefog._native import Codec
 from bluefog.topology import Schedule
 from bluefog.torch._step.gradient_mean import GradientMean
 from bluefog.torch._step.inner import InnerOptimizer
+from bluefog.torch._step.inner_state import is_from_torch
 from bluefog.torch._step.local import LocalStep
 from bluefog.torch._step.one_bit import OneBitExchange
 
@@ -40,6 +41,10 @@ class Combiner:
     def combine(self, step: Step) -> None:
         """x <- W x. The step is due."""
         raise NotImplementedError
+
+    def combine_later(self, step: Step) -> None:
+        """The same, but it may end as late as the first use of each parameter."""
+        self.combine(step)
 
     def note_load(self) -> None:
         """`optimizer.load_state_dict` has been called."""
@@ -69,6 +74,7 @@ class Step(LocalStep):
         #: Whether any other exchange of this step has been made, or has failed.
         self.has_sent = False
         self._has_regrouped: bool | None = None
+        self._has_met = False
 
     @property
     def round(self) -> int:
@@ -110,6 +116,26 @@ class Step(LocalStep):
     def barrier(self) -> None:
         """Wait for all ranks. It cannot meet a barrier of the program's."""
         self._gossip.barrier()
+
+    def require_pairs(self) -> None:
+        """Raise unless `skip_late_peer` can work."""
+        if self.topology.degree > 1:
+            why = f"a schedule with one peer a round, such as base_k(n), not {self.topology!r}"
+        elif not is_from_torch(self._inner.plain):
+            why = f"one of torch's own optimizers, not {type(self._inner.plain).__name__}"
+        elif self.group.may_grow:
+            why = "a job that takes no newcomers, since those need all ranks at the same step"
+        else:
+            return
+        raise ValueError(f"a bounded wait needs {why}")
+
+    def skip_late_peer(self, max_wait: float) -> None:
+        """Leave out this round's edge, at both ends, unless the peer comes within so many seconds.
+        Call it first in each step. It may advance `round`, and it needs `Needs.SYMMETRIC`."""
+        self.evaluate()
+        if self.is_due and not self._has_met:
+            self._gossip.meet(max_wait)
+            self._has_met = True
 
     def require_static_graph(self) -> None:
         """Raise if the topology changes from round to round."""
@@ -162,13 +188,14 @@ class Step(LocalStep):
             self.combine()
 
     @torch.no_grad()
-    def combine(self) -> None:
-        """x <- W x, with this round's weights and the optimizer's compression, once in a step."""
+    def combine(self, waits: bool = True) -> None:
+        """x <- W x, with this round's weights and the optimizer's compression, once in a step.
+        Unless it `waits`, the first use of each parameter does. All ranks must choose the same."""
         if self.has_combined or not self.is_due:
             return
         self.has_combined = True
         with self._with_inner_state(self._gossip.mix):
-            self._combiner.combine(self)
+            (self._combiner.combine if waits else self._combiner.combine_later)(self)
 
     def _sends(self) -> bool:
         sends = self.is_due and self.communicates

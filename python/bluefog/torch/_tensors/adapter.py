@@ -191,7 +191,9 @@ class TorchAdapter:
             expected *= tensor.size(dimension)
         return order
 
-    def fingerprint(self, tensors: Sequence[Tensor]) -> list[object]:
+    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
+        if quick := self.plain and self.plain.fingerprint(tensors):
+            return quick
         return [(id(t), t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
 
     def placeholder(self) -> Tensor:

@@ -31,13 +31,13 @@ class Algorithm(ABC):
     """How one optimizer steps and communicates. `step` must work even if no pass hook has run."""
 
     #: The conditions that the topology must meet.
-    needs: ClassVar[Needs] = Needs.AVERAGES | Needs.CONNECTED
+    needs: Needs = Needs.AVERAGES | Needs.CONNECTED
     #: The kinds of compression that it accepts. `Choco` applies to `Step.combine` alone.
-    compressions: ClassVar[tuple[type[Compression], ...]] = (Cast, Choco)
+    compressions: tuple[type[Compression], ...] = (Cast, Choco)
     #: Whether it takes a `topology`.
     uses_topology: ClassVar[bool] = True
     #: Whether only `Step.combine` and `Step.mix` use the topology, which may then be hierarchical.
-    only_mixes: ClassVar[bool] = False
+    only_mixes: bool = False
     #: When its gradients get drift correction.
     drift: ClassVar[Drift] = Drift.NEVER
     #: Multiplies the optimizer's `num_steps_per_communication`. If that is 1, it counts steps.

@@ -2,27 +2,54 @@
 
 from dataclasses import dataclass
 
-from bluefog._arguments import as_count
+from bluefog._arguments import as_count, as_number
 from bluefog._gossip.needs import Drift, Needs
 from bluefog.torch._step.step import Step
 from bluefog.torch.algorithms._base import Algorithm
+from bluefog.torch.compression import Cast
 
 
+@dataclass(eq=False)
 class AdaptThenCombine(Algorithm):
-    """x <- W adapt(x). With SGD it needs no extra memory."""
+    """x <- W adapt(x). With SGD it needs no extra memory.
+
+    Args:
+        overlap: Whether `step()` returns before the mix has ended. The first use of each parameter
+            then waits for it, so the transfer hides behind the next forward pass. A view of a
+            parameter that was made earlier does not wait; call `optimizer.synchronize()` first.
+        max_wait: After so many seconds without its peer a rank goes on, and both skip that round.
+    """
+
+    overlap: bool = False
+    max_wait: float | None = None
 
     only_mixes = True
     drift = Drift.IF_ADAPTIVE
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {self.overlap!r}")
+        if self.max_wait is not None:
+            self.max_wait = as_number("max_wait", self.max_wait, "(0, inf)")
+            self.needs, self.only_mixes = self.needs | Needs.SYMMETRIC, False
+        if self.overlap or self.max_wait:
+            self.compressions = (Cast,)
+
+    def check(self, step: Step) -> None:
+        if self.max_wait:
+            step.require_pairs()
+
     def step(self, step: Step) -> None:
+        if self.max_wait:
+            step.skip_late_peer(self.max_wait)
         step.adapt()
-        step.combine()
+        step.combine(waits=not self.overlap)
 
 
 class DriftCorrected(AdaptThenCombine):
     """x <- W adapt(x), where adapt gets an estimate of the mean gradient of all ranks in place of
     this rank's own. It holds up best when the ranks see different data, and it takes the learning
-    rate that suits DDP."""
+    rate that suits DDP. It has the arguments of `AdaptThenCombine`."""
 
     only_mixes = True
     drift = Drift.ALWAYS
