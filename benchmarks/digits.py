@@ -87,7 +87,9 @@ def run(inner: str, split: str, setting: str, seed: int) -> dict[str, float] | N
         own = training.select(torch.arange(bf.rank(), len(training.labels), bf.size()))
     model = Transformer()
     torch.manual_seed(seed * bf.size() + bf.rank())
-    options = settings()[setting] | ({"drift_correction": True} if inner == CORRECTED else {})
+    options = settings()[setting]
+    if inner == CORRECTED:
+        options["drift_correction"] = True
     try:
         optimizer = bf.GossipOptimizer(OPTIMIZERS[inner](model), model, **options)
     except ValueError:

@@ -103,6 +103,18 @@ def test_by_name_they_mix_after_the_inner_step_and_on_a_dense_graph(algorithm):
     assert model.weight.item() == pytest.approx(weights @ [r - 0.1 * r * r for r in range(8)])
 
 
+@pytest.mark.ranks(4)
+def test_an_algorithm_without_a_static_default_gets_windows_on_the_static_graph():
+    class Own(bf.algorithms.Algorithm):
+        def step(self, step):
+            self.sources = step.windows().topology.in_neighbours
+
+    model, inner = one_weight(0)
+    optimizer = bf.GossipOptimizer(inner, model, algorithm=(own := Own()))
+    optimizer.step()
+    assert sorted(own.sources) == sorted(bf.in_neighbor_ranks())
+
+
 @pytest.mark.ranks(5)
 def test_the_topology_argument_must_be_static():
     model, inner = one_weight(bf.rank())

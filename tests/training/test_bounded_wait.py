@@ -82,6 +82,41 @@ def test_the_slow_rank_s_data_count_in_full_under_drift_correction():
     assert [value for _, value in results] == pytest.approx([1.5] * 4, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    "slowness",
+    [
+        [1, 1, 3, 3],
+        *(
+            pytest.param(it, marks=pytest.mark.thorough)
+            for it in ([1, 1, 2, 9], [1] * 6 + [5] * 2, [1] * 4 + [3] * 4, [1, 3, 3, 3, 3, 3, 3, 3])
+        ),
+    ],
+    ids=str,
+)
+def test_slow_ranks_do_not_keep_to_themselves(slowness):
+    size = len(slowness)
+    results = bf.simulate(size, run, AdaptThenCombine, 120, 1, step_time=lambda r, _: slowness[r])
+    assert [value for _, value in results] == pytest.approx([(size - 1) / 2] * size, abs=0.1)
+
+
+def test_one_long_pause_is_not_waited_out_twice():
+    def program():
+        _, optimizer = build(AdaptThenCombine(max_wait=1))
+        for step in range(12):
+            bf.simulate_work(1000 * (step == 5 and bf.rank() == 0))
+            optimizer.step()
+        bf.barrier()
+
+    assert bf.simulate(4, program, step_time=1).seconds < 1030
+
+
+@pytest.mark.ranks(2)
+def test_a_loop_in_which_all_take_the_same_steps_refuses_it():
+    x, optimizer = build(DriftCorrected(max_wait=1))
+    with pytest.raises(ValueError, match="all ranks take the same steps"):
+        next(iter(bf.steps(3, nn.ParameterList([x]), optimizer)))
+
+
 @pytest.mark.thorough
 def test_a_rank_that_recovers_is_waited_for_again():
     def program():

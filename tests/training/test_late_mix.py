@@ -1,8 +1,11 @@
 """`overlap=True`: the mix goes on after `step()`, and the first use of a parameter waits for it."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -116,12 +119,56 @@ def test_synchronize_serves_views_that_were_made_earlier():
 
 @pytest.mark.thorough
 @pytest.mark.ranks(2)
-def test_compiled_models_wait_too():
-    def result(overlap):
-        model, optimizer = build(overlap, lambda: nn.Sequential(nn.Linear(128, 4096), nn.Tanh()))
-        return flat(train(torch.compile(model, backend="aot_eager"), optimizer, 8).parameters())
+def test_a_compiled_model_stays_compiled():
+    calls = []
 
-    assert torch.equal(result(True), result(False))
+    def backend(graph, _):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    def result(overlap):
+        model, optimizer = build(overlap, lambda: nn.Sequential(nn.Linear(128, 64), nn.Tanh()))
+        return flat(
+            train(torch.compile(model, backend=backend, fullgraph=True), optimizer).parameters()
+        )
+
+    with pytest.warns(UserWarning, match="no effect on a model under torch.compile"):
+        ours = result(True)
+    assert len(calls) == 4
+    assert torch.equal(ours, result(False))
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_has_not_waited_is_reported():
+    model, optimizer = build(True, lambda: nn.Linear(128, 1, bias=False))
+    train(model, optimizer, 1)
+    model.weight.grad = torch.func.grad(lambda weight: weight.square().sum())(model.weight)
+    with pytest.warns(UserWarning, match=r"call optimizer.synchronize\(\) before"):
+        optimizer.step()
+
+
+def test_a_simulated_rank_can_return_its_model():
+    first, second = bf.simulate(2, lambda: train(*build(True), 1))
+    assert torch.equal(flat(first.parameters()), flat(second.parameters()))
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_dropped_in_mid_mix_is_freed():
+    parameter = weakref.ref(next(train(*build(True), 1).parameters()))
+    bf.barrier()
+    build(False)
+    gc.collect()
+    assert parameter() is None
+
+
+@pytest.mark.ranks(2)
+def test_subclasses_keep_their_own_arguments():
+    @dataclass
+    class Scaled(DriftCorrected):
+        factor: float
+
+    model = nn.Linear(1, 1)
+    bf.GossipOptimizer(optim.SGD(model.parameters()), model, algorithm=Scaled(0.5)).step()
+    assert not is_waiting(model)
 
 
 class Working(nn.Linear):

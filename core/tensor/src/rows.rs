@@ -5,8 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use crate::stores::{WORD, stream_words};
-use crate::{Region, Stores};
+use crate::Region;
 
 /// One run of the host's memory, as rows of `N` elements.
 #[derive(Clone, Copy)]
@@ -50,19 +49,12 @@ impl<'a, T: Pod, const N: usize> Rows<'a, T, N> {
         row
     }
 
-    /// Overwrites a whole row. The caller fences the stores.
+    /// Overwrites a whole row.
     #[inline(always)]
-    pub fn set(self, index: usize, row: [T; N], stores: Stores) {
+    pub fn set(self, index: usize, row: [T; N]) {
         assert!(index < self.len / N, "a row outside the region");
-        let (start, len) = (self.address.wrapping_add(index * N), size_of_val(&row));
-        // SAFETY: the row lies within the run, and a streamed one is whole words at an aligned place.
-        unsafe {
-            if stores == Stores::Streamed && (start.addr() | len).is_multiple_of(WORD) {
-                stream_words(row.as_ptr().cast(), start.cast(), len);
-            } else {
-                start.cast::<[T; N]>().write_unaligned(row);
-            }
-        }
+        // SAFETY: the row lies within the run.
+        unsafe { self.address.add(index * N).cast::<[T; N]>().write_unaligned(row) }
     }
 }
 

@@ -5,8 +5,10 @@ second is its vote: whether the peer's first came in time. An edge is used only 
 for it. A rank waits for a vote only from a peer that has come, and is therefore about to vote.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from enum import Enum, auto
+from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,19 +23,27 @@ from bluefog._tensors.numpy import NUMPY
 _STRIKES = 2
 #: A rank then waits for it only this share of its own step, except at one in so many meetings.
 _GRACE, _RETRY = 0.02, 64
-#: A rank that is catching up goes through at most so many rounds in which it has no peer.
-_MOST_IDLE = 16
-#: Stands for the note of an absent peer.
-_ABSENT = -1
+#: A rank that is catching up passes through at most so many rounds without waiting.
+_MOST_PASSED = 32
+
+
+class _Note(NamedTuple):
+    """What a rank tells its peer in either call."""
+
+    rank: float
+    #: In the first call, whether it will wait. In the second, its vote.
+    is_willing: float
+    #: If it is catching up: its usual step is too long for a peer whose own is shorter than this.
+    pace: float = 0.0
 
 
 class _Outcome(Enum):
     MET = auto()
-    #: This rank has stopped waiting.
+    #: The peer has not come in time.
     GAVE_UP = auto()
     #: The peer had stopped waiting, and gone on.
     MISSED = auto()
-    #: The round has no peer for this rank.
+    #: The round has no peer for this rank, or one that has passed through it to catch up.
     IDLE = auto()
 
 
@@ -46,10 +56,13 @@ class Meetings:
 
     def forget_round(self) -> None:
         """The round has been set, perhaps to another on each rank. All ranks call this."""
-        #: When the last `hold` ended.
+        #: When the last `hold` ended, and the times between the last few.
         self._left: float | None = None
+        self._steps: deque[float] = deque(maxlen=3)
         #: For each peer, the meetings since the last one for which it was in time.
         self._strikes: Counter[int] = Counter()
+        #: The steps since this rank last met anyone.
+        self._alone = 0
 
     def hold(self, round: int, max_wait: float) -> int:
         """Tell the routing whom to leave out. Returns the round, which is a later one if the peers
@@ -58,61 +71,73 @@ class Meetings:
         if self._left is None:
             places = self._group.allgather_object((round, self._series), f"{self._name}.round")
             round, self._series = max(it[0] for it in places), max(it[1] for it in places) + 1
-            self._left = _turns.now()
-        step, first, idle = _turns.now() - self._left, round, 0
+        else:
+            self._steps.append(_turns.now() - self._left)
+        peers, step = self._peers(round), median_low(self._steps or [0])
+        is_slow = any(n >= _STRIKES and n % _RETRY for n in map(self._strikes.__getitem__, peers))
+        outcome = self._meet(peers, min(_GRACE * step, max_wait) if is_slow else max_wait, step, 0)
+        if outcome is _Outcome.MISSED:
+            round, outcome = self._catch_up(round, set(peers), max_wait, step)
+        self._left, self._alone = _turns.now(), 0 if outcome is _Outcome.MET else self._alone + 1
+        return round
+
+    def _catch_up(
+        self, round: int, ahead: set[int], max_wait: float, step: float
+    ) -> tuple[int, _Outcome]:
+        """Skip to the first round that a peer who is `ahead` has yet to reach. Other peers are not
+        waited for: two slow ranks would find each other, and never mix with the rest again."""
+        passed = 0
         while True:
-            self._routing.skipped = set()
-            peers = self._routing.carrier(round).peers
-            if round > first:
-                # It has skipped to a round that its peer may need a step or more to reach.
-                seconds = max_wait + step * (1 + idle)
-            else:
-                seconds = (
-                    min(_GRACE * step, max_wait) if any(map(self._is_slow, peers)) else max_wait
-                )
-            outcome = self._meet(peers, seconds, step - max_wait if round > first else 0, step)
-            idle += outcome is _Outcome.IDLE
-            is_passing = outcome is _Outcome.IDLE and round > first and idle <= _MOST_IDLE
-            if outcome is not _Outcome.MISSED and not is_passing:
-                self._left = _turns.now()
-                return round
             round += 1
             self._group.update_view()
+            peers = self._peers(round)
+            waits = passed >= _MOST_PASSED or not ahead.isdisjoint(peers)
+            seconds = max_wait + step * (1 + passed) if waits else None
+            outcome = self._meet(peers, seconds, step, step - max_wait)
+            if outcome is _Outcome.MISSED:
+                ahead, passed = ahead.union(peers), 0
+            elif outcome is _Outcome.MET or waits:
+                return round, outcome
+            else:
+                passed += 1
 
-    def _is_slow(self, peer: int) -> bool:
-        return self._strikes[peer] >= _STRIKES and self._strikes[peer] % _RETRY != 0
+    def _peers(self, round: int) -> list[int]:
+        self._routing.skipped = set()
+        return self._routing.carrier(round).peers
 
-    def _meet(self, peers: list[int], seconds: float, pace: float, step: float) -> _Outcome:
-        """`step` is how long this rank has taken since its last meeting. It was too late for any
-        peer whose own step is shorter than `pace`."""
-        paces = self._swap("comes", peers, max(pace, 0), seconds)
-        has_come = paces is not None and _ABSENT not in paces.values()
-        votes = self._swap("votes", peers, has_come, None if has_come else 0)
-        met = {peer for peer, vote in (votes or {}).items() if has_come and vote == 1}
+    def _meet(self, peers: list[int], seconds: float | None, step: float, pace: float) -> _Outcome:
+        """One round's two calls. Without `seconds`, this rank is only passing through."""
+        rank = self._group.rank
+        notes = self._swap("comes", peers, _Note(rank, seconds is not None, pace), seconds or 0)
+        has_come = notes is not None and len(notes) == len(peers)
+        votes = self._swap("votes", peers, _Note(rank, has_come), None if has_come else 0)
+        met = {peer for peer, vote in (votes or {}).items() if has_come and vote.is_willing}
         self._routing.skipped = set(peers) - met
-        if paces is None:
-            self._strikes.update(peers)
+        if notes is None:
+            self._strikes.update(peers if seconds is not None else ())
             return _Outcome.GAVE_UP
-        for peer, theirs in paces.items():
-            self._strikes[peer] = self._strikes[peer] + 1 if theirs > step else 0
+        passing = {peer for peer, note in notes.items() if not note.is_willing}
+        for peer in notes.keys() - passing:
+            self._strikes[peer] = self._strikes[peer] + 1 if notes[peer].pace > step else 0
         if met:
             return _Outcome.MET
-        return _Outcome.MISSED if set(peers) - set(self._group.job.draining()) else _Outcome.IDLE
+        # A rank that all its peers keep passing is behind them too.
+        excused = {*self._group.job.draining(), *(passing if self._alone < _STRIKES else ())}
+        return _Outcome.IDLE if excused.issuperset(peers) else _Outcome.MISSED
 
     def _swap(
-        self, what: str, peers: list[int], number: float, seconds: float | None
-    ) -> dict[int, float] | None:
-        """The peers' numbers, or None if they have not all come within so long."""
-        own, *theirs = np.full((1 + len(peers), 2), [self._group.rank, number], np.float64)
+        self, what: str, peers: list[int], note: _Note, seconds: float | None
+    ) -> dict[int, _Note] | None:
+        """The notes of the peers that are not absent, or None unless all come within so long."""
+        own, *theirs = notes = np.array([note] * (1 + len(peers)), np.float64)
         ends, views = [(peer, 1.0) for peer in peers], [NUMPY.view(it, True) for it in theirs]
-        swap = Operation.neighbor_swap(
-            NUMPY.view(own, True), views, Weights(1.0, ends, ends, []), False
-        )
+        edges = Weights(1.0, ends, ends, [])
+        swap = Operation.neighbor_swap(NUMPY.view(own, True), views, edges, False)
         call = self._group.job.start(swap, f"{self._name}.{what}{self._series}", True)
         with interruptible([call]):
             if seconds is not None and not _turns.wait_until(call.poll, seconds):
                 call.withdraw()
                 return None
             call.wait()
-        pairs = zip(peers, theirs, strict=True)
-        return {peer: float(said) if rank == peer else _ABSENT for peer, (rank, said) in pairs}
+        # For an absent peer, a swap gives a rank its own note.
+        return {int(it[0]): _Note(*it) for it in notes.tolist() if it[0] != note.rank}

@@ -221,7 +221,7 @@ class Routing:
         """For algorithms whose neighbours cannot change."""
         group = self._group
         self.refuse_hierarchy("this algorithm")
-        if (schedule := self._own_schedule()) is None:
+        if (schedule := self._own_schedule()) is None or not (self._schedule or schedule.is_static):
             return group.topology
         if not schedule.is_static:
             raise ValueError(f"this algorithm needs a static graph, not {schedule!r}")

@@ -1,16 +1,14 @@
 //! Drift correction's arithmetic on the host: one pass before its exchange, and one after.
 //!
 //! docs/drift.md has the method. The products are fused with the sums where torch's operations fuse
-//! them, so that both ways give the same bits.
+//! them, so that both ways give the same bits. No store bypasses the cache: beside the others, such
+//! stores made the second pass take more than twice as long.
 
 use super::four_bits::{ROW, ROW_LEN, decode_row, encode_row};
 use super::real::Real;
 use super::{Codec, CodecError};
+use crate::Tensor;
 use crate::rows::{Rows, vectorized};
-use crate::{Stores, Tensor};
-
-/// With the arrays that are read beside it, a result of this size does not stay in the cache.
-const LARGE_RESULT: usize = 4 << 20;
 
 /// The trackers t and corrections c of some parameters, each of which starts a row of 64 numbers.
 pub struct Trackers {
@@ -110,8 +108,8 @@ impl Trackers {
                             let new = rate.mul_add(g[at], rate.mul_add(c[at] - t[at], t[at]));
                             t[at] = if new.abs() < T::infinity() { new } else { T::zero() };
                         }
-                        tracker.set(row, t, Stores::Cached);
-                        message.set(row, encode_row(&t), Stores::Cached);
+                        tracker.set(row, t);
+                        message.set(row, encode_row(&t));
                     },
                 )
             },
@@ -119,8 +117,6 @@ impl Trackers {
     }
 
     fn correct_as<T: Real>(&self, heard: &Heard, boost: f64, result: &Tensor) {
-        let is_large = result.region.len() >= LARGE_RESULT;
-        let stores = if is_large { Stores::Streamed } else { Stores::Cached };
         let (tracker, correction) = (rows(&self.tracker), rows(&self.correction));
         let (boost, result, own) = (T::of(boost), rows(result), rows(&heard.own));
         let terms: Vec<(Rows<u8, ROW_LEN>, T)> =
@@ -143,13 +139,12 @@ impl Trackers {
                             c[at] = if heard.resets { T::zero() } else { c[at] + d[at] };
                             g[at] = boost.mul_add(d[at], c[at]) + g[at];
                         }
-                        tracker.set(row, t, Stores::Cached);
-                        correction.set(row, c, Stores::Cached);
-                        result.set(row, g, stores);
+                        tracker.set(row, t);
+                        correction.set(row, c);
+                        result.set(row, g);
                     },
                 )
             },
         );
-        stores.fence();
     }
 }

@@ -115,6 +115,11 @@ class _Loop:
 
     def _set_up(self, cleanup: ExitStack, phase: int) -> None:
         group = self._group
+        if any(getattr(it.algorithm, "max_wait", None) for it in self._state.steppers):
+            raise ValueError(
+                "in bf.steps all ranks take the same steps, so max_wait cannot help; leave it out, "
+                "or end a loop of your own by the clock"
+            )
         group.loop_optimizers = {stepper.gossip.name for stepper in self._state.steppers}
         cleanup.callback(setattr, group, "loop_optimizers", None)
         if self._share:

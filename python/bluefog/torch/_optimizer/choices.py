@@ -17,7 +17,7 @@ from bluefog._gossip.routing import Routing
 from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.topology._family import Family, set_family
 from bluefog.torch._tensors.shards import describe_shards, place_of
-from bluefog.torch.algorithms import ALGORITHMS, Algorithm
+from bluefog.torch.algorithms import ALGORITHMS, AdaptThenCombine, Algorithm
 from bluefog.torch.compression import COMPRESSIONS, Compression, as_compression
 
 #: The algorithm objects that an optimizer already uses. They hold state, so cannot be shared.
@@ -56,14 +56,16 @@ def _corrects_drift(algorithm: Algorithm, inner: Optimizer, choice: bool | None)
     return algorithm.drift is Drift.ALWAYS if choice is None else choice
 
 
+def _settings(choice: object) -> str:
+    """Those of a dataclass that are plain values, or those that plain gossip was given."""
+    names = ["overlap", "max_wait"] if isinstance(choice, AdaptThenCombine) else []
+    names = list(vars(choice)) if is_dataclass(choice) else names
+    values = ((name, vars(choice).get(name)) for name in names if name[0] != "_")
+    return ", ".join(f"{name}={it}" for name, it in values if isinstance(it, int | float | str))
+
+
 def _described(choice: object) -> str:
-    """Its class, and if it is a dataclass its plain settings."""
-    settings = [
-        f"{name}={value}"
-        for name, value in (vars(choice).items() if is_dataclass(choice) else ())
-        if name[0] != "_" and name != "only_mixes" and isinstance(value, int | float | str)
-    ]
-    return "None" if choice is None else f"{type(choice).__name__}({', '.join(settings)})"
+    return "None" if choice is None else f"{type(choice).__name__}({_settings(choice)})"
 
 
 def _form(parameter: Tensor) -> str:
@@ -140,12 +142,12 @@ class Choices:
             fitting = [
                 n for n, new in COMPRESSIONS.items() if isinstance(new(), algorithm.compressions)
             ]
-            is_by_setting = "compressions" in vars(algorithm)
-            who = _described(algorithm) if is_by_setting else type(algorithm).__name__
+            who, way_out = type(algorithm).__name__, "the default algorithm"
+            if "compressions" in vars(algorithm):
+                who, way_out = _described(algorithm), f"leave out {_settings(algorithm)}"
             raise ValueError(
                 f"{who} does not work with {type(compression).__name__}; use "
-                f"compression={' or '.join(map(repr, fitting)) or None}, or "
-                "the default algorithm"
+                f"compression={' or '.join(map(repr, fitting)) or None}, or {way_out}"
             )
         if compression or not algorithm.only_mixes:
             routing.refuse_hierarchy(type(compression or algorithm).__name__)

@@ -160,7 +160,7 @@ class Stepper:
         """The whole of `optimizer.step()`."""
         self.group.check_open()
         _turns.begin_step()
-        arrivals.settle(self.inner.parameters.candidates)
+        arrivals.settle(self.inner.parameters.candidates, is_step=not closure)
         if self.group.survives:
             self.group.check_may_step(self.gossip.name)
         if action := self.before_next_step:

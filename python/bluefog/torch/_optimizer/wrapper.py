@@ -221,7 +221,7 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         self._stepper.attach_hooks()
 
     def synchronize(self) -> None:
-        """Complete the exchange that the forward pass started, if any; `step` does this anyway.
+        """Complete the exchange that runs in the background, if any; `step` does this anyway.
         On a GPU, also wait for the last exchange, and raise if it has failed."""
         self._stepper.synchronize()
 

@@ -15,6 +15,7 @@ from bluefog import _native, _threads, _turns
 from bluefog._default_group import simulated
 from bluefog._group import Group
 from bluefog._process.settings import read_settings
+from bluefog.torch._step import arrivals
 
 #: The simulated seconds that any call takes, so that time passes in a loop that polls.
 _CALL = 1e-5
@@ -88,7 +89,9 @@ class Rank:
             simulated.set(self.group)
             _turns.player.set(self)
             _threads.act_as_main()
-            self.result = self._program()
+            result = self._program()
+            arrivals.settle_simulated()
+            self.result = result
         except SystemExit as exit:
             self.error = exit if exit.code else None
         except BaseException as error:

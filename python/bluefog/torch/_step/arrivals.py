@@ -4,18 +4,21 @@ Until then the parameter has a class of its own, whose `__torch_function__` sees
 it. So it does not matter which module, hook or loop uses it first, or in what order.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from threading import Lock
 from typing import Any, SupportsIndex
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from bluefog._caller import warn
 from bluefog._gossip.buckets import Bucket
 from bluefog._gossip.exchanges import Finish
-from bluefog.torch._tensors.private_api import ignoring_subclasses, not_compiled
+from bluefog._turns import player
+from bluefog.torch._tensors.private_api import has_been_compiled, ignoring_subclasses, not_compiled
 
 #: These do not touch a parameter's values, and loops use them before the forward pass.
 _HARMLESS = {
@@ -29,23 +32,32 @@ _HARMLESS = {
 }
 
 
+#: The attribute in which a parameter has its `_Arrival`.
+_AWAITED = "_bluefog_arrival"
+
+
 class _Arrival:
     """One bucket's mix."""
 
     def __init__(self, parameters: list[Tensor], finish: Finish) -> None:
-        self._parameters, self._finish, self._lock = parameters, finish, Lock()
+        self.parameters, self._finish, self._lock = parameters, finish, Lock()
+        self.player = player.get()
+        _all.add(self)
 
     def watch(self) -> bool:
-        """False if some parameter has a class of its own already."""
-        if any(type(p) is not Parameter for p in self._parameters):
+        """False if some parameter must keep its class."""
+        if any(map(has_been_compiled, self.parameters)):
+            warn("overlap=True has no effect on a model under torch.compile; leave it out")
             return False
-        for p in self._parameters:
-            _awaited[id(p)], p.__class__ = self, _Arriving
+        if any(type(p) is not Parameter for p in self.parameters):
+            return False
+        for p in self.parameters:
+            vars(p)[_AWAITED], p.__class__ = self, _Arriving
         return True
 
     def wait(self) -> None:
         with self._lock:
-            parameters, self._parameters = self._parameters, []
+            parameters, self.parameters = self.parameters, []
             try:
                 with ignoring_subclasses(), torch.no_grad():
                     if parameters:
@@ -53,20 +65,26 @@ class _Arrival:
             finally:
                 for p in parameters:
                     if type(p) is _Arriving:
-                        p.__class__ = Parameter
-                        del _awaited[id(p)]
+                        p.__class__ = Parameter  # type: ignore[assignment]
+                        del vars(p)[_AWAITED]
 
 
-#: By the id of a parameter.
-_awaited: dict[int, _Arrival] = {}
+_all: WeakSet[_Arrival] = WeakSet()
 
 
-def _wait_for(values: Iterable[object]) -> None:
+def _arrivals_of(values: Iterable[object]) -> Iterator[_Arrival]:
     for value in values:
-        if isinstance(value, list | tuple):
-            _wait_for(value)
-        elif arrival := _awaited.get(id(value)):
-            arrival.wait()
+        if type(value) is _Arriving and (arrival := vars(value).get(_AWAITED)):
+            yield arrival
+        elif isinstance(value, list | tuple):
+            yield from _arrivals_of(value)
+
+
+def _wait_for(arrivals: Iterable[_Arrival]) -> None:
+    """If one raises, the others still end."""
+    with ExitStack() as stack:
+        for arrival in dict.fromkeys(arrivals):
+            stack.callback(arrival.wait)
 
 
 class _Arriving(Parameter):
@@ -82,30 +100,40 @@ class _Arriving(Parameter):
         if function in _HARMLESS:
             with ignoring_subclasses():
                 return function(*args, **kwargs or {})
-        _wait_for([args, *(kwargs or {}).values()])
+        _wait_for(_arrivals_of([args, *(kwargs or {}).values()]))
         return function(*args, **kwargs or {})
 
     # A copy would get this class.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _wait_for([self])
+        _wait_for(_arrivals_of([self]))
         return self.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        _wait_for([self])
+        _wait_for(_arrivals_of([self]))
         return self.__reduce_ex__(protocol)
 
 
 def expect(mixes: Iterable[tuple[Bucket, Finish]]) -> None:
     """Finish each mix at the first use of one of its parameters."""
     arrivals = [_Arrival(bucket.tensors, finish) for bucket, finish in mixes]
-    for arrival in [it for it in arrivals if not it.watch()]:
-        arrival.wait()
+    _wait_for([it for it in arrivals if not it.watch()])
 
 
-def settle(parameters: Callable[[], Iterable[Tensor]]) -> None:
-    """Wait for all that is on its way to these. If one mix raises, the others still end."""
-    if _awaited:
-        with ExitStack() as stack:
-            for arrival in dict.fromkeys(filter(None, map(_awaited.get, map(id, parameters())))):
-                stack.callback(arrival.wait)
+def settle(parameters: Callable[[], Iterable[Tensor]], is_step: bool = False) -> None:
+    """Wait for all that is on its way to these."""
+    if not _all:
+        return
+    arrivals = dict.fromkeys(_arrivals_of(parameters()))
+    gradients = [p.grad for it in arrivals for p in it.parameters if is_step]
+    _wait_for(arrivals)
+    if any(gradient is not None and gradient.to_dense().any() for gradient in gradients):
+        warn(
+            "under overlap=True, a gradient was computed without waiting for its parameter's mix, "
+            "as by torch.func or TorchScript; call optimizer.synchronize() before the forward pass"
+        )
+
+
+def settle_simulated() -> None:
+    """Wait for all of this simulated rank's, so that its program can return a model."""
+    _wait_for([it for it in _all if it.player is player.get()])

@@ -109,7 +109,7 @@ class DriftCorrection:
     ) -> Slopes:
         for slab in self._slabs if rate else ():
             slab.track(rate)
-        blocks, slopes = self._blocks(), {}
+        blocks, slopes = self._blocks(), Slopes()
         has_changed = exchanges and self._try_exchange(parameters, blocks)
         for slab, (_, correction, change) in zip(self._slabs, blocks, strict=True):
             if has_changed:

@@ -49,6 +49,11 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+def has_been_compiled(parameter: Tensor) -> bool:
+    """Whether a graph of `torch.compile` has it as an input."""
+    return hasattr(parameter, "_dynamo_static_input_type")
+
+
 def stages_of(scheduler: object) -> Iterable[LRScheduler]:
     """The stages of a `SequentialLR` or `ChainedScheduler`, whose state includes theirs."""
     return getattr(scheduler, "_schedulers", ())

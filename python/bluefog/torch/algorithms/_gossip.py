@@ -9,31 +9,29 @@ from bluefog.torch.algorithms._base import Algorithm
 from bluefog.torch.compression import Cast
 
 
-@dataclass(eq=False)
 class AdaptThenCombine(Algorithm):
     """x <- W adapt(x). With SGD it needs no extra memory.
 
     Args:
         overlap: Whether `step()` returns before the mix has ended. The first use of each parameter
-            then waits for it, so the transfer hides behind the next forward pass. A view of a
-            parameter that was made earlier does not wait; call `optimizer.synchronize()` first.
+            then waits for it, so the transfer hides behind the next forward pass. `torch.func`,
+            `torch.tensor(p)` and earlier views do not wait; call `optimizer.synchronize()` first.
         max_wait: After so many seconds without its peer a rank goes on, and both skip that round.
     """
 
-    overlap: bool = False
-    max_wait: float | None = None
-
     only_mixes = True
     drift = Drift.IF_ADAPTIVE
+    overlap = False
+    max_wait: float | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.overlap, bool):
-            raise TypeError(f"overlap must be True or False, not {self.overlap!r}")
-        if self.max_wait is not None:
-            self.max_wait = as_number("max_wait", self.max_wait, "(0, inf)")
+    def __init__(self, *, overlap: bool = False, max_wait: float | None = None) -> None:
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}")
+        if overlap:
+            self.overlap, self.compressions = True, (Cast,)
+        if max_wait is not None:
+            self.max_wait, self.compressions = as_number("max_wait", max_wait, "(0, inf)"), (Cast,)
             self.needs, self.only_mixes = self.needs | Needs.SYMMETRIC, False
-        if self.overlap or self.max_wait:
-            self.compressions = (Cast,)
 
     def check(self, step: Step) -> None:
         if self.max_wait:
