@@ -28,6 +28,7 @@ __all__ = [
     "Simulation",
     "Span",
     "Timeline",
+    "Trackers",
     "View",
     "Weights",
     "Window",

@@ -89,7 +89,7 @@ def gradient_tracking(simulated):
     for x in own:
         kept, g = simulated.kept(x, y=0 * precise(x), g=0), gradient(x).nan_to_num() * is_finite
         if simulated.is_due:
-            kept.y, kept.g = simulated.mixed(kept.y + g - kept.g), g
+            kept.y, kept.g = simulated.mixed(kept.y - kept.g + g), g
         offsets[x] = kept.y - kept.g
 
     def track():

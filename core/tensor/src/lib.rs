@@ -15,8 +15,9 @@ mod region;
 mod rows;
 mod stores;
 mod tensor;
+mod trackers;
 
-pub use codec::{Codec, CodecError, Heard, Trackers};
+pub use codec::{Codec, CodecError};
 pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use free_list::{FreeList, capacity_for};
@@ -25,3 +26,4 @@ pub use pool::Pool;
 pub use region::{Alias, Region};
 pub use stores::Stores;
 pub use tensor::{Shape, Tensor};
+pub use trackers::{Heard, Trackers};

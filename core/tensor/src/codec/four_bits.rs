@@ -8,14 +8,14 @@
 
 use super::real::Real;
 
-pub(super) const ROW: usize = 64;
-pub(super) const ROW_LEN: usize = PACKED + 2;
+pub(crate) const ROW: usize = 64;
+pub(crate) const ROW_LEN: usize = PACKED + 2;
 const PACKED: usize = ROW / 2;
 /// The root of the highest level.
 const TOP: u8 = 7;
 
 #[inline(always)]
-pub(super) fn encode_row<T: Real>(row: &[T; ROW]) -> [u8; ROW_LEN] {
+pub(crate) fn encode_row<T: Real>(row: &[T; ROW]) -> [u8; ROW_LEN] {
     let (top, least) = (T::of(TOP.into()), T::of(1e-36));
     // Adding this rounds to a whole number, which is then the sum's lowest bits.
     let shift = T::epsilon().recip() * T::of(1.5);
@@ -42,7 +42,7 @@ pub(super) fn encode_row<T: Real>(row: &[T; ROW]) -> [u8; ROW_LEN] {
 }
 
 #[inline(always)]
-pub(super) fn decode_row<T: Real>(bytes: &[u8; ROW_LEN]) -> [T; ROW] {
+pub(crate) fn decode_row<T: Real>(bytes: &[u8; ROW_LEN]) -> [T; ROW] {
     let scale = u32::from(u16::from_ne_bytes([bytes[PACKED], bytes[PACKED + 1]])) << 16;
     let unit = T::of((f32::from_bits(scale) / f32::from(TOP * TOP)).into());
     let number = |level: i32| {
@@ -57,7 +57,7 @@ pub(super) fn decode_row<T: Real>(bytes: &[u8; ROW_LEN]) -> [T; ROW] {
     row
 }
 
-pub(super) fn encode<T: Real>(v: &[T], bytes: &mut Vec<u8>) {
+pub(crate) fn encode<T: Real>(v: &[T], bytes: &mut Vec<u8>) {
     for numbers in v.chunks(ROW) {
         let mut row = [T::zero(); ROW];
         row[..numbers.len()].copy_from_slice(numbers);
@@ -65,7 +65,7 @@ pub(super) fn encode<T: Real>(v: &[T], bytes: &mut Vec<u8>) {
     }
 }
 
-pub(super) fn decode<T: Real>(bytes: &[u8], v: &mut [T]) {
+pub(crate) fn decode<T: Real>(bytes: &[u8], v: &mut [T]) {
     for (bytes, numbers) in bytes.as_chunks().0.iter().zip(v.chunks_mut(ROW)) {
         numbers.copy_from_slice(&decode_row(bytes)[..numbers.len()]);
     }

@@ -4,11 +4,10 @@
 //! tensors of a bucket are encoded one by one, each in pieces, and no piece depends on another.
 
 mod formats;
-mod four_bits;
-mod real;
+pub(crate) mod four_bits;
+pub(crate) mod real;
 #[cfg(test)]
 mod tests;
-mod trackers;
 
 use std::ops::Range;
 
@@ -17,7 +16,6 @@ use rand::rngs::SmallRng;
 
 pub use self::formats::Codec;
 use self::real::Real;
-pub use self::trackers::{Heard, Trackers};
 use crate::{Alias, DType, Device, Region, Tensor};
 
 /// Why a tensor cannot be encoded or decoded.
@@ -93,7 +91,7 @@ impl Codec {
     }
 
     /// The bytes in each of the tensor's real numbers.
-    fn width(self, tensor: &Tensor) -> Result<usize, CodecError> {
+    pub(crate) fn width(self, tensor: &Tensor) -> Result<usize, CodecError> {
         match (self, tensor.dtype) {
             (Self::Quantized { levels: levels @ (0 | 128..) }, _) => {
                 Err(CodecError::Levels(levels))

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use num_traits::Float;
 
 /// `f32` or `f64`.
-pub(super) trait Real: Float + Pod + Into<f64> {
+pub(crate) trait Real: Float + Pod + Into<f64> {
     #[inline(always)]
     fn of(value: f64) -> Self {
         num_traits::cast(value).expect("floats always convert")

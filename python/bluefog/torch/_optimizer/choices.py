@@ -1,5 +1,6 @@
 """Converts the arguments of `GossipOptimizer`, and checks that they are compatible."""
 
+from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import takewhile
@@ -68,6 +69,15 @@ def _described(choice: object) -> str:
     return "None" if choice is None else f"{type(choice).__name__}({_settings(choice)})"
 
 
+def _default_schedule(algorithm: Algorithm, needs: Needs, size: int) -> Schedule:
+    schedule = algorithm.default_topology(size)
+    if Needs.STATIC in needs and not schedule.is_static:
+        schedule = symmetric_exponential(size)
+    # An algorithm's default may be of another family at another size.
+    set_family(schedule, Family("the default", partial(_default_schedule, algorithm, needs)))
+    return schedule
+
+
 def _form(parameter: Tensor) -> str:
     form = "lazy" if is_lazy(parameter) else f"{parameter.dtype} of shape {list(parameter.shape)}"
     return form + " and frozen" * (not parameter.requires_grad)
@@ -112,12 +122,8 @@ class Choices:
             )
         if not self.is_checked:
             return None
-        schedule = self.algorithm.default_topology(size)
-        is_unfit = Needs.STATIC in self._needs and not schedule.is_static
-        schedule = symmetric_exponential(size) if is_unfit else schedule
-        # An algorithm's default may be of another family at another size.
-        set_family(schedule, Family("the default", partial(self.default_topology, given=None)))
-        return schedule
+        # A window outlives its optimizer and keeps its graph, so that must not hold the algorithm.
+        return _default_schedule(copy(self.algorithm), self._needs, size)
 
     def suits_hierarchy(self) -> bool:
         """Whether the default topology may be a hierarchical one."""

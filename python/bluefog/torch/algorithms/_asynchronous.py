@@ -19,7 +19,7 @@ from bluefog._gossip.windows import BucketWindows
 from bluefog._group.neighbourhood import Edges
 from bluefog.topology import Schedule, symmetric_exponential
 from bluefog.torch._step.step import Step
-from bluefog.torch._tensors.norms import Writes
+from bluefog.torch._tensors.norms import Writes, length
 from bluefog.torch.algorithms._base import Algorithm, Change
 from bluefog.torch.algorithms._weighted import LEAST_WEIGHT, adapt_weighted
 
@@ -43,7 +43,7 @@ class _OnWindows(Algorithm):
     @abstractmethod
     def _transfer(self, step: Step) -> None: ...
 
-    def _update(self) -> None:
+    def _update(self, step: Step) -> None:
         self._windows.mix()
 
     def _drop_slots(self, written: list[Tensor]) -> None:
@@ -83,7 +83,7 @@ class _OnWindows(Algorithm):
             self._meet(step)
             self._transfer(step)
             self._meet(step)
-            self._update()
+            self._update(step)
 
     def step(self, step: Step) -> None:
         step.evaluate()
@@ -126,6 +126,15 @@ class PullGet(_Averaging):
     def _transfer(self, step: Step) -> None:
         self._windows.get(self._edges(step, "src_weights", incoming=True))
 
+    def _update(self, step: Step) -> None:
+        """A neighbour may have been read after its step has made a NaN, and before it noticed."""
+        xs = step.parameters()
+        earlier = [x.clone() for x in xs]
+        super()._update(step)
+        if math.isinf(length(xs)):
+            for x, own in zip(xs, earlier, strict=True):
+                x.copy_(x.where(x.isfinite(), own))
+
 
 class PushSum(_OnWindows):
     """Each rank has a weight p. It gives shares of (p x, p) to its out-neighbours, adds those that
@@ -153,7 +162,7 @@ class PushSum(_OnWindows):
         # A rank whose p is tiny sends nothing until it receives more, so p x never underflows.
         self._windows.give(own, shares, LEAST_WEIGHT)
 
-    def _update(self) -> None:
+    def _update(self, step: Step) -> None:
         self._windows.collect()
 
     def _adapt(self, step: Step) -> None:

@@ -64,7 +64,8 @@ class GradientTracking(Algorithm):
                 (c, x.grad) for x, c in corrections.items() if is_finite and x.grad is not None
             ]
             for c, g in gradients:
-                c.add_(g)
+                # A NaN must reach only this rank's own step, which then raises.
+                c.add_(g).nan_to_num_(0, 0, 0)
             step.mix("tracker", list(corrections.values()))
             for c, g in gradients:
                 c.sub_(g)

@@ -4,11 +4,10 @@
 //! them, so that both ways give the same bits. No store bypasses the cache: beside the others, such
 //! stores made the second pass take more than twice as long.
 
-use super::four_bits::{ROW, ROW_LEN, decode_row, encode_row};
-use super::real::Real;
-use super::{Codec, CodecError};
-use crate::Tensor;
+use crate::codec::four_bits::{ROW, ROW_LEN, decode_row, encode_row};
+use crate::codec::real::Real;
 use crate::rows::{Rows, vectorized};
+use crate::{Codec, CodecError, Tensor};
 
 /// The trackers t and corrections c of some parameters, each of which starts a row of 64 numbers.
 pub struct Trackers {
