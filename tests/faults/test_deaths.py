@@ -317,6 +317,7 @@ def test_every_optimizer_trains_on_while_ranks_die(tmp_path, device, monkeypatch
         errors = {{name: (model.weight - 1).abs().max() for name, model in zip(names, models)}}
         # Ranks agree only within the precision of the wire.
         limits = dict.fromkeys(names, 1e-3) | {{"bfloat16": torch.finfo(torch.bfloat16).eps}}
+        limits["one_bit_gossip"] = 0.03
         print([name for name in names if not errors[name] <= limits[name]])
         gpu.__exit__(None, None, None)
     """

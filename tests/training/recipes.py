@@ -72,6 +72,12 @@ def on_uneven_graph(algorithm):
     return wrap
 
 
+def on_base_k(algorithm):
+    """On a complete graph an unused row's tracker is zero or a rounding error, which SparseAdam
+    tells apart. Few ranks make a denser default graph complete."""
+    return lambda *given, **options: named(algorithm)(*given, topology=base_k(bf.size()), **options)
+
+
 def in_step(wrapper):
     """An asynchronous optimizer, made deterministic."""
 
@@ -120,7 +126,9 @@ RECIPES = {
     "hierarchical": Recipe(wrap_hierarchically, adapt_then_combine, between_machines),
     "allreduce": Recipe(bf.DistributedAllreduceOptimizer, adapt_with_combine, everyone),
     "exact_diffusion": Recipe(named("exact_diffusion"), equations.exact_diffusion, STATIC),
-    "gradient_tracking": Recipe(named("gradient_tracking"), equations.gradient_tracking, STATIC),
+    "gradient_tracking": Recipe(
+        on_base_k("gradient_tracking"), equations.gradient_tracking, DEFAULT
+    ),
     "stochastic_gradient_push": Recipe(
         on_uneven_graph("stochastic_gradient_push"),
         partial(equations.gradient_push, delay=0),

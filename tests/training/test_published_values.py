@@ -86,6 +86,10 @@ def test_gradient_tracking():
         y, earlier = w @ (y + A * (x - B) - earlier), A * (x - B)
         x = w @ (x - 0.05 * y)
     assert problem.run() == near(x)
+    by_default, dense = (
+        Problem("gradient_tracking", it) for it in (None, topology.symmetric_exponential(8))
+    )
+    assert by_default.run(3).tolist() == dense.run(3).tolist()
 
 
 @pytest.mark.thorough
