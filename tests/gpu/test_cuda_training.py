@@ -115,7 +115,8 @@ def test_after_a_failure_on_the_gpu_the_corrections_add_up_to_zero_again():
                 errors += 1
         bf.barrier()
         assert model.weight.isfinite().all()
-    assert 0 < errors <= 2
+    # Another rank hears of it only if it has a transfer under way.
+    assert (bf.rank() == 0) <= errors <= 2
     correction = optimizer._stepper.inner.drift._slabs[0].correction
     assert correction.abs().max() > 0.1
     assert bf.allreduce(correction).abs().max() < 1e-6
