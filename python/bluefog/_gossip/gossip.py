@@ -10,7 +10,7 @@ from bluefog._gossip.kept import KeptState
 from bluefog._gossip.mean import overwrite_with_mean
 from bluefog._gossip.meetings import Meetings
 from bluefog._gossip.membership import MembershipCheck
-from bluefog._gossip.routing import Routing, mean
+from bluefog._gossip.routing import Route, Routing, mean
 from bluefog._gossip.swap import Swap, is_encoded
 from bluefog._gossip.windows import BucketWindows, free_unused_windows
 from bluefog._group import Group
@@ -127,9 +127,12 @@ class Gossip:
             swap = self.start_swap(name, self.tensors() if tensors is None else tensors, self._cast)
             return swap.add_pull(swap.buckets)
         buckets = self.buckets(name, tensors)
+        self.exchanges.run(buckets, self._route(buckets))
+
+    def _route(self, buckets: Buckets) -> Route:
+        """This round's. If there is none, the peers hear why in place of these buckets' calls."""
         with self.routing.rejecting(bucket.name for bucket in buckets):
-            route = self.routing.route(self.round)
-        self.exchanges.run(buckets, route)
+            return self.routing.route(self.round)
 
     def start_mix(self) -> list[tuple[Bucket, Finish]]:
         """As `mix`, in the background. Leave each bucket's tensors alone until you have called its
@@ -144,8 +147,7 @@ class Gossip:
             return []
         if self._cast:
             return self.start_swap("", tensors, self._cast, is_awaited=False).pulls()
-        with self.routing.rejecting(bucket.name for bucket in buckets):
-            route = self.routing.route(self.round)
+        route = self._route(buckets)
         operations = self.exchanges.start(buckets, lambda it: route((it.view, None)), False)
         return self.exchanges.one_by_one(buckets, operations)
 
@@ -157,8 +159,9 @@ class Gossip:
     def is_surely_finite(self) -> bool:
         """A quick look at `tensors()`, which works if `mix` has them in place on the host."""
         buckets = self._buckets.get(("", False))
-        is_usable = buckets and buckets.hold(self.tensors())
-        return bool(is_usable) and all(b.is_in_place and b.view.is_finite() for b in buckets or ())
+        if buckets is None or not buckets.hold(self.tensors()):
+            return False
+        return all(bucket.is_in_place and bucket.view.is_finite() for bucket in buckets)
 
     def prepare_early_mix(self, tensors: Sequence[Tensor]) -> Callable[[], Finish]:
         """Returns a function that starts mixing `tensors` in the background, while the program goes

@@ -89,9 +89,12 @@ class _OnWindows(Algorithm):
         step.evaluate()
         if (written := self._writes.find(step.parameters())) and self._windows.are_open:
             self._drop_slots(written)
-        first, second = (self._mix, self._adapt) if self.mixes_first else (self._adapt, self._mix)
-        first(step)
-        second(step)
+        if self.mixes_first:
+            self._mix(step)
+            self._adapt(step)
+        else:
+            self._adapt(step)
+            self._mix(step)
         self._writes.note(step.parameters())
 
 
