@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -68,12 +69,12 @@ def wait_until(condition):
 
 
 class Job:
-    """A running bfrun, with `folder` as its working directory and a private TMPDIR inside."""
+    """A running bfrun, with `folder` as its working directory and a private TMPDIR."""
 
     def __init__(self, folder, arguments, *, env=None, launcher=(BFRUN,), **options):
         self.folder = folder
-        self.temporary = folder / "tmp"
-        self.temporary.mkdir(exist_ok=True)
+        # Not in `folder`: a DataLoader's socket lies in here, and its path may have only 107 bytes.
+        self.temporary = Path(tempfile.mkdtemp(prefix="job-"))
         ours = ("OMP_", "OMPI_", "PYTHONUNBUFFERED", "SLURM")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         marks = {"TMPDIR": str(self.temporary), "TEST_JOB": str(folder)}
@@ -94,6 +95,7 @@ class Job:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.__exit__(None, None, None)
+        shutil.rmtree(self.temporary, ignore_errors=True)
 
     def processes(self):
         """All that this job started, wherever they have moved in the process tree."""

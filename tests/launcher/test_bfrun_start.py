@@ -96,8 +96,8 @@ def test_arguments_and_variables_arrive_unchanged(tmp_path, flags):
 
 
 def test_the_users_path_and_tmpdir_survive_mpirun(tmp_path):
-    seen = environment(tmp_path, ["--mpi"], env={"PATH": "/usr/bin:/bin"})
-    assert (seen["PATH"], seen["TMPDIR"]) == ("/usr/bin:/bin", str(tmp_path / "tmp"))
+    seen = environment(tmp_path, ["--mpi"], env={"PATH": "/usr/bin:/bin", "TMPDIR": str(tmp_path)})
+    assert (seen["PATH"], seen["TMPDIR"]) == ("/usr/bin:/bin", str(tmp_path))
 
 
 @each_start
