@@ -194,13 +194,18 @@ class View:
 @final
 class PlainTensors:
     def __new__(
-        cls, kind: type, empty_like: Callable[[Any], Any], pin: Callable[[Any], object]
+        cls,
+        kind: type,
+        empty_like: Callable[[Any], Any],
+        pin: Callable[[Any], object],
+        mark_changed: Callable[[Any], object],
     ) -> PlainTensors: ...
     def operands(
         self, tensor: Any, in_place: bool, pin: bool, job: Job
     ) -> tuple[tuple[View, View | None], Any] | None: ...
     def fingerprint(self, tensors: Sequence[Any]) -> bytes | None: ...
-    def gossip(self, tensor: Any, weights: Weights, job: Job) -> Any | None: ...
+    def gossip(self, tensor: Any, weights: Weights, in_place: bool, job: Job) -> Any | None: ...
+    def mean(self, tensor: Any, in_place: bool, job: Job) -> Any | None: ...
 
 @final
 class Memory:

@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 
 use bluefog_core::ops::{self, Operands};
-use bluefog_core::{Pool, Region, Tensor};
+use bluefog_core::{Operation, Pool, Region, Tensor};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -26,6 +26,7 @@ pub struct PlainTensors {
     class: Py<PyAny>,
     empty_like: Py<PyAny>,
     pin: Py<PyAny>,
+    mark_changed: Py<PyAny>,
 }
 
 impl PlainTensors {
@@ -53,6 +54,57 @@ impl PlainTensors {
         };
         Ok(self.read(&result).map(|output| (input, result, output)))
     }
+
+    /// The operands of a blocking call, and the tensor that will hold its result.
+    ///
+    /// # Safety
+    /// Both tensors must outlive the operands.
+    unsafe fn borrow<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        in_place: bool,
+        job: &Job,
+    ) -> PyResult<Option<(Operands, Bound<'py, PyAny>)>> {
+        let borrow = |Floats { address, len, dtype, shape }| {
+            // SAFETY: the caller's promise.
+            Tensor::new(unsafe { Region::from_raw([(address as *mut u8, len)], ()) }, dtype, shape)
+        };
+        Ok(match in_place {
+            true => self
+                .accept(tensor)?
+                .and_then(|it| Some((Operands::in_place(borrow(it)?), tensor.clone()))),
+            false => self.with_result(tensor, job)?.and_then(|(input, result, output)| {
+                Some((Operands::new(borrow(input)?, borrow(output)?)?, result))
+            }),
+        })
+    }
+
+    /// All of a blocking call, or else none of it.
+    fn run<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        in_place: bool,
+        job: &Job,
+        operation: impl FnOnce(Operands) -> Operation,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = tensor.py();
+        // SAFETY: the operation has let go of the tensors when `run_now` returns.
+        let (operands, result) = match unsafe { self.borrow(tensor, in_place, job) } {
+            Ok(Some(borrowed)) => borrowed,
+            Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
+            // The long way meets the error again, and tells the peers.
+            _ => return Ok(None),
+        };
+        // A panic would leave the operation in the engine, so it must leak them.
+        let held = ManuallyDrop::new((tensor.clone(), result));
+        let ran = job.run_now(py, operation(operands));
+        let (_, result) = ManuallyDrop::into_inner(held);
+        ran?;
+        if in_place && !tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+            self.mark_changed.call1(py, (tensor,))?;
+        }
+        Ok(Some(result))
+    }
 }
 
 /// DLPack shows neither a pending negation, nor a storage that has been cut short.
@@ -68,8 +120,13 @@ fn is_as_it_seems(tensor: &Bound<'_, PyAny>, floats: &Floats) -> PyResult<bool> 
 #[pymethods]
 impl PlainTensors {
     #[new]
-    fn new(kind: Bound<'_, PyAny>, empty_like: Py<PyAny>, pin: Py<PyAny>) -> Self {
-        Self { api: Api::of(&kind), class: kind.unbind(), empty_like, pin }
+    fn new(
+        kind: Bound<'_, PyAny>,
+        empty_like: Py<PyAny>,
+        pin: Py<PyAny>,
+        mark_changed: Py<PyAny>,
+    ) -> Self {
+        Self { api: Api::of(&kind), class: kind.unbind(), empty_like, pin, mark_changed }
     }
 
     /// The views for a call, and the tensor that will hold its result.
@@ -111,31 +168,24 @@ impl PlainTensors {
         Some(PyBytes::new(py, bytemuck::cast_slice(&words)))
     }
 
-    /// All of a blocking `neighbor_allreduce`, or else none of it.
+    /// A blocking `neighbor_allreduce`, unless it declines.
     fn gossip<'py>(
         &self,
         tensor: &Bound<'py, PyAny>,
         weights: &Weights,
+        in_place: bool,
         job: &Job,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (input, result, output) = match self.with_result(tensor, job) {
-            Ok(Some(prepared)) => prepared,
-            Err(error) if !error.is_instance_of::<PyException>(tensor.py()) => return Err(error),
-            // The long way meets the error again, and tells the peers.
-            _ => return Ok(None),
-        };
-        let borrow = |Floats { address, len, dtype, shape }| {
-            // SAFETY: both tensors outlive the operation, which has ended when `run_now` returns.
-            Tensor::new(unsafe { Region::from_raw([(address as *mut u8, len)], ()) }, dtype, shape)
-        };
-        let tensors = borrow(input).zip(borrow(output));
-        let Some(operands) = tensors.and_then(|(x, y)| Operands::new(x, y)) else {
-            return Ok(None);
-        };
-        // A panic would leave the operation in the engine, so it must leak them.
-        let held = ManuallyDrop::new((tensor.clone(), result));
-        let ran = job.run_now(tensor.py(), ops::neighbor_allreduce(operands, weights.0.clone()));
-        let (_, result) = ManuallyDrop::into_inner(held);
-        ran.map(|_| Some(result))
+        self.run(tensor, in_place, job, |it| ops::neighbor_allreduce(it, weights.0.clone()))
+    }
+
+    /// The same for `allreduce`.
+    fn mean<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        in_place: bool,
+        job: &Job,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.run(tensor, in_place, job, |operands| ops::allreduce(operands, true))
     }
 }

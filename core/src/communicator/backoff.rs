@@ -32,6 +32,8 @@ pub(super) fn backoff(idle: Duration, rings_doorbell: bool) -> Duration {
 #[derive(Default)]
 pub(super) struct Contention {
     until: AtomicCell<Option<Instant>>,
+    /// Whether the last yield let another thread run, which may be the peer that is awaited.
+    is_crowded: AtomicCell<bool>,
 }
 
 impl Contention {
@@ -42,17 +44,20 @@ impl Contention {
     /// How long to spin meanwhile, before sleeping.
     const SPIN: Duration = Duration::from_micros(5);
 
-    /// How long to spin in any case: a peer that is in step answers sooner than a yield returns.
-    const MOMENT: Duration = Duration::from_micros(1);
+    /// How long to spin on a core that no one else wants, since a peer that is in step answers
+    /// sooner than a yield returns. A yield that takes longer than this has let someone else run.
+    const MOMENT: Duration = Duration::from_micros(3);
 
     /// Passes a moment, `idle` after the last news. Returns false if it is time to sleep instead.
     pub fn pause(&self, now: Instant, idle: Duration) -> bool {
         if self.until.load().is_some_and(|until| now < until) {
             return idle < Self::SPIN;
         }
-        if (Self::MOMENT..CALLER_PATIENCE).contains(&idle) {
+        if (self.is_crowded.load() || idle >= Self::MOMENT) && idle < CALLER_PATIENCE {
             thread::yield_now();
-            if now.elapsed() > Self::SLICE {
+            let away = now.elapsed();
+            self.is_crowded.store(away > Self::MOMENT);
+            if away > Self::SLICE {
                 self.until.store(Some(Instant::now() + Self::MEMORY));
             }
         }

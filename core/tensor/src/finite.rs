@@ -13,13 +13,13 @@ fn has_full_exponent<T>(region: &Region, exponent: T) -> bool
 where
     T: Pod + Eq + From<bool> + BitAnd<Output = T> + BitOr<Output = T>,
 {
-    Rows::<T, LANES>::of(region).any(|rows| {
+    Rows::<[T; LANES], 1>::of(region).any(|rows| {
         vectorized(
             #[inline(always)]
             || {
                 let mut found = [T::zeroed(); LANES];
-                for index in 0..rows.count() {
-                    for (found, bits) in found.iter_mut().zip(rows.get(index)) {
+                for index in 0..=rows.whole.len() {
+                    for (found, bits) in found.iter_mut().zip(rows.get(index)[0].get()) {
                         *found = *found | T::from(bits & exponent == exponent);
                     }
                 }

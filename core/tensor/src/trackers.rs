@@ -4,9 +4,8 @@
 //! them, so that both ways give the same bits. No store bypasses the cache: beside the others, such
 //! stores made the second pass take more than twice as long.
 
-use crate::codec::four_bits::{ROW, ROW_LEN, decode_row, encode_row};
-use crate::codec::real::Real;
-use crate::rows::{Rows, vectorized};
+use crate::codec::four_bits::{Code, LANES, PARTS, Part, ROW};
+use crate::rows::{Place, Rows, vectorized};
 use crate::{Codec, CodecError, Tensor};
 
 /// The trackers t and corrections c of some parameters, each of which starts a row of 64 numbers.
@@ -30,16 +29,28 @@ pub struct Heard {
 }
 
 fn rows<T: bytemuck::Pod, const N: usize>(tensor: &Tensor) -> Rows<'_, T, N> {
-    Rows::of(&tensor.region).next().unwrap_or(Rows::EMPTY)
+    Rows::of(&tensor.region).next().unwrap_or(Rows::empty())
+}
+
+type Row<P> = [Place<P>; PARTS];
+
+/// Calls a method with the fastest [`Part`] for numbers of this many bytes.
+macro_rules! by_width {
+    ($width:expr, $trackers:ident.$method:ident $arguments:tt) => {
+        match $width {
+            #[cfg(target_arch = "x86_64")]
+            4 if crate::rows::has_avx2() => $trackers.$method::<crate::codec::four_bits::avx2::Avx2> $arguments,
+            4 => $trackers.$method::<[f32; LANES]> $arguments,
+            _ => $trackers.$method::<[f64; LANES]> $arguments,
+        }
+    };
 }
 
 impl Trackers {
     /// t <- t + rate (g + c - t), or zero where that is not finite. Encodes t into `message`.
     pub fn track(&mut self, rate: f64, message: &mut Tensor) -> Result<(), CodecError> {
-        match self.check(&self.correction, [&*message])? {
-            4 => self.track_as::<f32>(rate, message),
-            _ => self.track_as::<f64>(rate, message),
-        }
+        let width = self.check(&self.correction, [&*message])?;
+        by_width!(width, self.track_as(rate, message));
         Ok(())
     }
 
@@ -51,10 +62,9 @@ impl Trackers {
         boost: f64,
         result: &mut Tensor,
     ) -> Result<(), CodecError> {
-        match self.check(result, heard.terms.iter().map(|term| &term.0).chain([&heard.own]))? {
-            4 => self.correct_as::<f32>(heard, boost, result),
-            _ => self.correct_as::<f64>(heard, boost, result),
-        }
+        let width =
+            self.check(result, heard.terms.iter().map(|term| &term.0).chain([&heard.own]))?;
+        by_width!(width, self.correct_as(heard, boost, result));
         Ok(())
     }
 
@@ -84,65 +94,64 @@ impl Trackers {
 
     /// Calls `visit` with the number of each row, and its t, c and g.
     #[inline(always)]
-    fn for_each_row<T: Real>(&self, mut visit: impl FnMut(usize, [T; ROW], [T; ROW], [T; ROW])) {
-        let (tracker, correction, mut first) = (rows(&self.tracker), rows(&self.correction), 0);
-        for (count, gradient) in &self.gradients {
-            let gradient = gradient.as_ref().map_or(Rows::EMPTY, rows);
-            for row in first..first + count {
-                visit(row, tracker.get(row), correction.get(row), gradient.get(row - first));
-            }
-            first += count;
-        }
-    }
-
-    fn track_as<T: Real>(&self, rate: f64, message: &Tensor) {
-        let (rate, tracker, message) = (T::of(rate), rows(&self.tracker), rows(message));
+    fn for_each_row<P: Part>(&self, mut visit: impl FnMut(usize, [&Row<P>; 3])) {
+        let (tracker, correction) = (rows(&self.tracker).whole, rows(&self.correction).whole);
         vectorized(
             #[inline(always)]
-            || {
-                self.for_each_row::<T>(
-                    #[inline(always)]
-                    |row, mut t, c, g| {
-                        for at in 0..ROW {
-                            let new = rate.mul_add(g[at], rate.mul_add(c[at] - t[at], t[at]));
-                            t[at] = if new.abs() < T::infinity() { new } else { T::zero() };
-                        }
-                        tracker.set(row, t);
-                        message.set(row, encode_row(&t));
-                    },
-                )
+            move || {
+                let mut first = 0;
+                for (count, gradient) in &self.gradients {
+                    let gradient = gradient.as_ref().map_or(Rows::empty(), rows);
+                    for row in first..first + count {
+                        visit(row, [&tracker[row], &correction[row], gradient.get(row - first)]);
+                    }
+                    first += count;
+                }
+            },
+        )
+    }
+
+    fn track_as<P: Part>(&self, rate: f64, message: &Tensor) {
+        let (rate, message) = (P::splat(rate), rows::<Code, 1>(message).whole);
+        self.for_each_row::<P>(
+            #[inline(always)]
+            move |row, [t, c, g]| {
+                let mut new = [P::zeroed(); PARTS];
+                for at in 0..PARTS {
+                    let faded = rate.mul_add(c[at].get().sub(t[at].get()), t[at].get());
+                    new[at] = rate.mul_add(g[at].get(), faded).finite_or_zero();
+                    t[at].set(new[at]);
+                }
+                message[row][0].set(P::encode(new));
             },
         );
     }
 
-    fn correct_as<T: Real>(&self, heard: &Heard, boost: f64, result: &Tensor) {
-        let (tracker, correction) = (rows(&self.tracker), rows(&self.correction));
-        let (boost, result, own) = (T::of(boost), rows(result), rows(&heard.own));
-        let terms: Vec<(Rows<u8, ROW_LEN>, T)> =
-            heard.terms.iter().map(|(message, weight)| (rows(message), T::of(*weight))).collect();
-        vectorized(
+    fn correct_as<P: Part>(&self, heard: &Heard, boost: f64, result: &Tensor) {
+        let (boost, resets) = (P::splat(boost), heard.resets);
+        let (result, own) = (rows(result).whole, rows::<Code, 1>(&heard.own).whole);
+        let terms = heard.terms.iter().map(|it| (rows::<Code, 1>(&it.0).whole, P::splat(it.1)));
+        let terms = &Vec::from_iter(terms)[..];
+        self.for_each_row::<P>(
             #[inline(always)]
-            || {
-                self.for_each_row::<T>(
-                    #[inline(always)]
-                    |row, mut t, mut c, mut g| {
-                        let (own, mut d) = (decode_row::<T>(&own.get(row)), [T::zero(); ROW]);
-                        for &(message, weight) in &terms {
-                            let theirs = decode_row::<T>(&message.get(row));
-                            for at in 0..ROW {
-                                d[at] = d[at] + weight * (theirs[at] - own[at]);
-                            }
+            move |row, [t, c, g]| {
+                let (own, result): (_, &Row<P>) = (own[row][0].get(), &result[row]);
+                let mut d = [P::zeroed(); PARTS];
+                for &(message, weight) in terms {
+                    let theirs = message[row][0].get();
+                    for index in 0..PARTS / 2 {
+                        let (theirs, own) = (P::decode(&theirs, index), P::decode(&own, index));
+                        for (half, at) in [(0, index), (1, index + PARTS / 2)] {
+                            d[at] = d[at].add(weight.mul(theirs[half].sub(own[half])));
                         }
-                        for at in 0..ROW {
-                            t[at] = t[at] + d[at];
-                            c[at] = if heard.resets { T::zero() } else { c[at] + d[at] };
-                            g[at] = boost.mul_add(d[at], c[at]) + g[at];
-                        }
-                        tracker.set(row, t);
-                        correction.set(row, c);
-                        result.set(row, g);
-                    },
-                )
+                    }
+                }
+                for at in 0..PARTS {
+                    let corrected = if resets { P::zeroed() } else { c[at].get().add(d[at]) };
+                    t[at].set(t[at].get().add(d[at]));
+                    c[at].set(corrected);
+                    result[at].set(boost.mul_add(d[at], corrected).add(g[at].get()));
+                }
             },
         );
     }

@@ -1,5 +1,6 @@
 """Public functions such as `bf.allreduce`. Each calls that method of a `Group`."""
 
+from bluefog._api.short_cuts import with_short_cut as _quick
 from bluefog._default_group import of_default_group as _of_all
 from bluefog._default_group import of_group as _function
 from bluefog._default_group import replayed as _replayed
@@ -7,8 +8,8 @@ from bluefog._gossip import models as _models
 from bluefog._group import Group as _Group
 from bluefog.compat import spellings as _spellings
 
-allreduce = _replayed(_Group.allreduce)
-allreduce_ = _replayed(_Group.allreduce_)
+allreduce = _quick(_replayed(_Group.allreduce), is_gossip=False, in_place=False)
+allreduce_ = _quick(_replayed(_Group.allreduce_), is_gossip=False, in_place=True)
 allreduce_nonblocking = _replayed(_Group.allreduce_nonblocking)
 allreduce_nonblocking_ = _replayed(_Group.allreduce_nonblocking_)
 allgather = _replayed(_Group.allgather)
@@ -25,8 +26,12 @@ broadcast_parameters = _function(_models.broadcast_parameters)
 allreduce_parameters = _function(_models.allreduce_parameters)
 
 # These also take their weights as Bluefog 0.2.2 did.
-neighbor_allreduce = _spellings.between_ranks(_Group.neighbor_allreduce)
-neighbor_allreduce_ = _spellings.between_ranks(_Group.neighbor_allreduce_)
+neighbor_allreduce = _quick(
+    _spellings.between_ranks(_Group.neighbor_allreduce), is_gossip=True, in_place=False
+)
+neighbor_allreduce_ = _quick(
+    _spellings.between_ranks(_Group.neighbor_allreduce_), is_gossip=True, in_place=True
+)
 neighbor_allreduce_nonblocking = _spellings.between_ranks(_Group.neighbor_allreduce_nonblocking)
 neighbor_allreduce_nonblocking_ = _spellings.between_ranks(_Group.neighbor_allreduce_nonblocking_)
 hierarchical_neighbor_allreduce = _spellings.between_machines(

@@ -1,43 +1,16 @@
 """Operations between neighbours. A rank waits only for the ranks on its own edges."""
 
-from collections.abc import Callable, Iterable
-from functools import partial, wraps
-from typing import Any, SupportsFloat, SupportsIndex, TypeVar, cast
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
 from bluefog._arguments import as_index, as_ranks, as_weight
 from bluefog._group.base import CountedEdges, GroupState
 from bluefog._group.calls import Mode, Plan, blocking, nonblocking
 from bluefog._group.neighbourhood import Side, WeightMap
-from bluefog._native import Operation, Weights
-from bluefog._tensors.adapter import adapters
+from bluefog._native import Operation
 
 T = TypeVar("T")
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-_ROUND_OF_A_SCHEDULE = {"self_weight", "src_weights", "dst_weights"}
-
-
-def _with_fast_path(general: Method) -> Method:
-    """Makes the two usual forms of `neighbor_allreduce` one native call each."""
-
-    @wraps(general)
-    def method(group: GroupState, /, *args: Any, **options: Any) -> Any:
-        weights = None
-        if not options:
-            weights = group.topology.default
-        elif options.keys() == _ROUND_OF_A_SCHEDULE and not group.per_edge:
-            sides = options["src_weights"], options["dst_weights"]
-            weights = Weights.plain(options["self_weight"], *sides, group.size)
-        if weights and len(args) == 1:
-            adapter = adapters.get(type(args[0]))
-            result = adapter and adapter.plain and adapter.plain.gossip(args[0], weights, group.job)
-            if result is not None:
-                if group.survives:
-                    group.update_view()
-                return result
-        return general(group, *args, **options)
-
-    return cast(Method, method)
 
 
 def _dynamic_edges(src: str, dst: str, group: GroupState, given: dict[str, Any]) -> CountedEdges:
@@ -174,7 +147,7 @@ class Neighbors(GroupState):
         views, finish = mode.operands(self.job, tensor)
         return Operation.pair_gossip(views, peer, own, other), name, finish
 
-    neighbor_allreduce = _with_fast_path(blocking(_neighbor_allreduce, edges=weighted_edges))
+    neighbor_allreduce = blocking(_neighbor_allreduce, edges=weighted_edges)
     neighbor_allreduce_ = blocking(_neighbor_allreduce, True, weighted_edges)
     neighbor_allreduce_nonblocking = nonblocking(_neighbor_allreduce, edges=weighted_edges)
     neighbor_allreduce_nonblocking_ = nonblocking(_neighbor_allreduce, True, weighted_edges)

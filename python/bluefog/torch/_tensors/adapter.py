@@ -77,7 +77,9 @@ def _on_memory(memory: _native.Memory, dtype: torch.dtype, shape: tuple[int, ...
 class TorchAdapter:
     """See `Adapter`."""
 
-    plain: _native.PlainTensors | None = _native.PlainTensors(Tensor, torch.empty_like, _pinned)
+    plain: _native.PlainTensors | None = _native.PlainTensors(
+        Tensor, torch.empty_like, _pinned, increment_version
+    )
     library: Any = torch
 
     def contents(self, tensor: Tensor, to_average: bool) -> Contents:
