@@ -25,10 +25,14 @@ class Trainer(NamedTuple):
     wrapped: nn.Module
     #: None if the wrapper steps by itself.
     optimizer: Optimizer | None
+    #: Whether it uses `backward_and_step`.
+    is_fused: bool = False
 
     def step(self, loss: Loss) -> None:
         if self.optimizer:
             self.optimizer.zero_grad()
+        if self.is_fused and isinstance(self.optimizer, bf.GossipOptimizer):
+            return self.optimizer.backward_and_step(loss(self.wrapped))
         loss(self.wrapped).backward()
         if self.optimizer:
             self.optimizer.step()
@@ -41,9 +45,9 @@ def alone(model: nn.Module, make: MakeOptimizer) -> Trainer:
     return Trainer(model, model, make(list(model.parameters())))
 
 
-def ours(model: nn.Module, make: MakeOptimizer, **settings: Any) -> Trainer:
+def ours(model: nn.Module, make: MakeOptimizer, is_fused: bool = False, **settings: Any) -> Trainer:
     optimizer = bf.GossipOptimizer(make(list(model.parameters())), model, **settings)
-    return Trainer(model, model, optimizer)
+    return Trainer(model, model, optimizer, is_fused)
 
 
 def ddp(model: nn.Module, make: MakeOptimizer, megabytes: float = 25) -> Trainer:

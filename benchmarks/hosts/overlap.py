@@ -27,10 +27,16 @@ def multiply(times: float) -> None:
 
 def wrappers() -> dict[str, Wrapper]:
     gossip = partial(ours, topology=one_peer_exponential(WORLD.size))
+    default, plain = (
+        lambda *given, kind=kind, **more: gossip(*given, algorithm=kind(overlap=True), **more)
+        for kind in (DriftCorrected, AdaptThenCombine)
+    )
     return {
         "the default": gossip,
-        "the default, overlap": partial(gossip, algorithm=DriftCorrected(overlap=True)),
-        "adapt_then_combine, overlap": partial(gossip, algorithm=AdaptThenCombine(overlap=True)),
+        "the default, overlap": default,
+        "the default, backward_and_step": partial(default, is_fused=True),
+        "adapt_then_combine, overlap": plain,
+        "adapt_then_combine, backward_and_step": partial(plain, is_fused=True),
         "adapt_with_combine": partial(gossip, algorithm="adapt_with_combine"),
     }
 

@@ -298,6 +298,13 @@ impl Job {
         }
     }
 
+    /// Takes the place of gossip under this name, in which the peers then do without this rank.
+    fn skip(&self, py: Python<'_>, name: &str) {
+        if let Ok(communicator) = communicator(&self.0) {
+            py.detach(|| communicator.start(self.placed(ops::skipped().named(Some(name)))));
+        }
+    }
+
     /// Fails every rank's calls until it resumes.
     fn abort(&self, py: Python<'_>, reason: &str, note: &str) -> PyResult<()> {
         let communicator = communicator(&self.0)?;

@@ -192,6 +192,10 @@ class Buckets:
         """Whether these are the tensors in the buckets, and none has moved or changed its form."""
         return self._fingerprint == self._adapter.fingerprint(tensors)
 
+    def are_surely_finite(self) -> bool:
+        """A quick look, which works if the tensors are in place on the host."""
+        return all(bucket.is_in_place and bucket.view.is_finite() for bucket in self)
+
     def in_order(self, results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         """Flatten one list of results for each bucket into one list, in the order of `tensors`."""
         found = {

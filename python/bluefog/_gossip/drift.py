@@ -8,18 +8,19 @@ Under a hierarchical topology each rank exchanges only its shard with the other 
 of a machine then take the mean of their trackers, which gives all of them each shard's change.
 """
 
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from bluefog._gossip.epoch import Epoch
+from bluefog._gossip.exchanges import Call
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.shards import Carrier
+from bluefog._gossip.tracker_swap import Header, TrackerSwap
 from bluefog._group import Group
 from bluefog._native import Codec, Operation, View, Weights
-from bluefog._tensors.adapter import adapter_for
 
 #: The weight of the newest gradient in the tracker's running mean.
 RATE = 0.2
@@ -41,17 +42,6 @@ class Blocks(NamedTuple):
     change: Any
 
 
-class _Header(NamedTuple):
-    rank: int
-    epoch: int
-    round: int
-    degree: int
-    #: See `Carrier`.
-    shard: int
-    carriers: int
-
-
-_HEADER_BYTES = 4 * len(_Header._fields)
 _NOTHING = np.zeros(0, np.uint8)
 
 
@@ -86,7 +76,7 @@ class DriftExchange:
     """One optimizer's exchanges of trackers, along the edges of its `Gossip`."""
 
     def __init__(self, group: Group, name: str) -> None:
-        self._name, self.epoch = name, Epoch(group)
+        self.name, self.epoch = name, Epoch(group)
 
     def run(
         self,
@@ -100,56 +90,52 @@ class DriftExchange:
         parameter: the exchanges since any rank had a gradient for it, as far as this rank knows.
         The bytes of `extra` go to the peers as they are. `coders` may bring a faster way, one for
         each of `blocks`, unless the topology is hierarchical."""
+        calls = [self.name, *(f"{self.name}{index}" for index in range(len(blocks)))]
+        with self.swap(gossip, blocks, calls) as swap:
+            carrier = swap.carrier
+            try:
+                coders = coders or [ShardCoder(gossip, each, carrier) for each in blocks]
+                note = swap.note(self.name, idle, extra)
+                named = zip(calls[1:], coders, strict=True)
+                parcels = [swap.message(name, coder.message) for name, coder in named]
+                gossip.exchanges.run_calls([it.call for it in (note, *parcels)])
+                bodies = swap.read(note)
+                for coder, parcel in zip(coders, parcels, strict=True):
+                    coder.hear(swap.terms(parcel.inbox))
+            except Exception:
+                # The machine's other ranks may not have failed, and then wait for this one.
+                if carrier.local_ranks is not None:
+                    _machine_means(gossip, self.name, [it.tracker + 0 for it in blocks])
+                raise
+            spread_idle(idle, [body[: len(idle)] for body in bodies])
+            if carrier.local_ranks is not None:
+                others = [swap.headers[rank] for rank in carrier.local_ranks]
+                self._share_in_machine(gossip, blocks, others)
+            resets = swap.follow_epochs()
+            for coder in coders:
+                coder.add_change(resets)
+        extras = [body[len(idle) :] for body, _ in swap.terms(bodies)]
+        return Heard(extras, (1 + len(extras)) * carrier.carriers - 1)
+
+    @contextmanager
+    def swap(
+        self, gossip: Gossip, blocks: Sequence[Blocks], calls: Iterable[str]
+    ) -> Iterator[TrackerSwap]:
+        """The block is one exchange, whose calls have these names."""
         if self.epoch.follow_job(gossip):
             _zero_corrections(blocks)
         try:
-            return self._exchange(gossip, blocks, idle, extra, coders)
+            with gossip.routing.rejecting(calls, both_ways=True):
+                carrier = gossip.routing.carrier(gossip.round)
+            yield TrackerSwap(gossip, carrier, self.epoch)
         except BaseException:
             # A peer may have completed the exchange, so the corrections may not cancel.
             self.epoch.number += 1
             _zero_corrections(blocks)
             raise
 
-    def _exchange(
-        self,
-        gossip: Gossip,
-        blocks: Sequence[Blocks],
-        idle: Any,
-        extra: Any,
-        coders: Sequence[Coder],
-    ) -> Heard:
-        calls = [self._name, *(f"{self._name}{index}" for index in range(len(blocks)))]
-        with gossip.routing.rejecting(calls, both_ways=True):
-            carrier = gossip.routing.carrier(gossip.round)
-        own = _Header(
-            gossip.group.rank,
-            self.epoch.number,
-            gossip.round,
-            len(carrier.peers),
-            carrier.shard,
-            carrier.carriers,
-        )
-        try:
-            shards = coders or [_Shard(gossip, each, carrier) for each in blocks]
-            headers, extras = _swap_trackers(gossip, calls, carrier, own, shards, idle, extra)
-        except Exception:
-            # The machine's other ranks may not have failed, and then wait for this one.
-            if carrier.local_ranks is not None:
-                _machine_means(gossip, self._name, [it.tracker + 0 for it in blocks])
-            raise
-        if carrier.local_ranks is not None:
-            self._share_in_machine(gossip, blocks, [headers[it] for it in carrier.local_ranks])
-        leads = {
-            peer: header.round - own.round if header.rank == peer else None
-            for peer, header in headers.items()
-        }
-        resets = self.epoch.follow_peers((it.epoch for it in headers.values()), leads)
-        for shard in shards:
-            shard.add_change(resets)
-        return Heard(extras, (1 + len(extras)) * carrier.carriers - 1)
-
     def _share_in_machine(
-        self, gossip: Gossip, blocks: Sequence[Blocks], others: Sequence[_Header]
+        self, gossip: Gossip, blocks: Sequence[Blocks], others: Sequence[Header]
     ) -> None:
         """Make each change one that leads to the machine's mean of the changed trackers."""
         # All must be in one epoch for that. What a peer of an earlier one has given is void.
@@ -158,12 +144,12 @@ class DriftExchange:
             _zero_corrections(blocks)
             for each in blocks:
                 each.change[...] = 0
-        means = _machine_means(gossip, self._name, [it.tracker + it.change for it in blocks])
+        means = _machine_means(gossip, self.name, [it.tracker + it.change for it in blocks])
         for (tracker, _, change), mean in zip(blocks, means, strict=True):
             gossip.adapter.library.subtract(mean, tracker, out=change)
 
 
-class _Shard:
+class ShardCoder:
     """The `Coder` for any device. It encodes the rows that this rank exchanges."""
 
     def __init__(self, gossip: Gossip, blocks: Blocks, carrier: Carrier) -> None:
@@ -202,47 +188,16 @@ class _Shard:
             correction[...] = 0
 
 
-def _swap_trackers(
-    gossip: Gossip,
-    calls: Sequence[str],
-    carrier: Carrier,
-    own: _Header,
-    shards: Sequence[Coder],
-    idle: Any,
-    extra: Any,
-) -> tuple[dict[int, _Header], list[Any]]:
-    """Give each shard the peers' trackers, and update `idle`. Returns each peer's header,
-    and that of each other rank of the machine. An absent one's is a copy of this rank's. Also
-    returns the `extra` of each peer that counted."""
-    peers, readers = carrier.peers, [*carrier.peers, *(carrier.local_ranks or ())]
-    note = np.concatenate([np.array(own, np.uint32).view(np.uint8), idle, extra])
-    notes = [np.empty_like(note) for _ in readers]
-    job, messages = gossip.group.job, [shard.message for shard in shards]
-    inboxes = [[gossip.adapter.empty_like(message, job) for _ in peers] for message in messages]
-    swaps = [(note, notes, readers), *zip(messages, inboxes, repeat(peers))]
-    gossip.exchanges.run_calls(
-        [_swap(gossip, carrier, name, *swap) for name, swap in zip(calls, swaps, strict=True)]
-    )
-
-    headers = [_Header(*theirs[:_HEADER_BYTES].view(np.uint32).tolist()) for theirs in notes]
-    # The weights are Metropolis's. A shard's change is meant for all carriers, who then share it.
-    weights = {
-        place: min(header.carriers, own.carriers) / (1 + max(header.degree, own.degree))
-        for place, header in enumerate(headers[: len(peers)])
-        if header.rank != own.rank and (header.epoch, header.shard) == (own.epoch, own.shard)
-    }
-    for shard, inbox in zip(shards, inboxes, strict=True):
-        shard.hear([(inbox[place], weight) for place, weight in weights.items()])
-    end = _HEADER_BYTES + len(idle)
-    idle[:] = np.min([each[_HEADER_BYTES:end] for each in (note, *notes)], axis=0)
+def spread_idle(idle: Any, theirs: Sequence[Any]) -> None:
+    """Update `idle` by one exchange, from the peers' own. See `DriftExchange.run`."""
+    idle[:] = np.min([idle, *theirs], axis=0)
     idle += idle < UNUSED
-    return dict(zip(readers, headers, strict=True)), [notes[place][end:] for place in weights]
 
 
 def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:
     """Overwrite each array with its mean over the machine's ranks, and return them."""
     group, alone = gossip.group, Weights(1.0, [], [], [])
-    calls: list[tuple[View, Operation, str]] = []
+    calls: list[Call] = []
     for array in arrays:
         rows = max(group.settings.fusion_threshold, 1 << 20) // (BLOCK * array.itemsize)
         for start in range(0, len(array), rows):
@@ -251,18 +206,3 @@ def _machine_means(gossip: Gossip, name: str, arrays: list[Any]) -> list[Any]:
             calls.append((view, operation, f"{name}.machine{len(calls)}"))
     gossip.exchanges.run_calls(calls)
     return arrays
-
-
-def _swap(
-    gossip: Gossip,
-    carrier: Carrier,
-    name: str,
-    message: Any,
-    inbox: Sequence[Any],
-    peers: Sequence[int],
-) -> tuple[View, Operation, str]:
-    """The call that sends the message to all the peers, and fills the inbox with theirs."""
-    ends = [(peer, 1.0) for peer in peers]
-    own, *theirs = (adapter_for(each).view(each, True) for each in (message, *inbox))
-    edges, per_edge = Weights(1.0, ends, ends, []), gossip.routing.counts_per_edge
-    return own, Operation.neighbor_swap(own, theirs, edges, per_edge, carrier.draining), name

@@ -10,6 +10,8 @@ from bluefog._gossip.routing import Route
 
 #: Completes an exchange that runs in the background.
 Finish = Callable[[], None]
+#: An operation, after one of its views and before its name.
+Call = tuple[_native.View, _native.Operation, str | None]
 
 
 @contextmanager
@@ -94,8 +96,7 @@ class Exchanges:
         """As `finish`, for buckets that are finished and stored at different times."""
 
         def finish(bucket: Bucket, operation: _native.Pending) -> None:
-            with interruptible([operation]):
-                self.wait_for(bucket.view, operation)
+            self._finish_one(bucket.view, operation)
             use(bucket)
             bucket.store()
 
@@ -108,10 +109,17 @@ class Exchanges:
         else:
             operation.wait()
 
-    def run_calls(
-        self, calls: Sequence[tuple[_native.View, _native.Operation, str | None]]
-    ) -> None:
-        """Start operations, each with one of its views and its name, and wait for them."""
+    def start_call(self, call: Call) -> Finish:
+        """Start an operation in the background."""
+        view, operation, name = call
+        return partial(self._finish_one, view, self._job.start(operation, name))
+
+    def _finish_one(self, view: _native.View, operation: _native.Pending) -> None:
+        with interruptible([operation]):
+            self.wait_for(view, operation)
+
+    def run_calls(self, calls: Sequence[Call]) -> None:
+        """Start operations, and wait for them."""
         operations = [self._job.start(operation, name, True) for _, operation, name in calls]
         with interruptible(operations):
             for (view, *_), operation in zip(calls, operations, strict=True):

@@ -10,16 +10,14 @@ from bluefog._gossip.kept import KeptState
 from bluefog._gossip.mean import overwrite_with_mean
 from bluefog._gossip.meetings import Meetings
 from bluefog._gossip.membership import MembershipCheck
-from bluefog._gossip.routing import Route, Routing, mean
+from bluefog._gossip.routing import Routing, mean
+from bluefog._gossip.stages import Stage, cut
 from bluefog._gossip.swap import Swap, is_encoded
 from bluefog._gossip.windows import BucketWindows, free_unused_windows
 from bluefog._group import Group
-from bluefog._native import Codec, Operation
+from bluefog._native import Codec, Operation, Weights
 from bluefog._tensors.adapter import Adapter
 from bluefog._tensors.numpy import NUMPY
-
-#: `start_mix` cuts a model into about so many buckets, of at least so many bytes.
-_STAGES, _LEAST_STAGE = 32, 128 << 10
 
 
 class Gossip:
@@ -52,7 +50,6 @@ class Gossip:
         self.routing, self._cast = routing or Routing(group), cast
         self.kept, self.membership = KeptState(adapter), MembershipCheck()
         self.windows, self._meetings = BucketWindows(group), Meetings(group, name, self.routing)
-        self._is_in_stages = False
         self.rewind()
 
     def rewind(self) -> None:
@@ -63,11 +60,10 @@ class Gossip:
         self._meetings.forget_round()
         self._buckets: dict[tuple[str, bool], Buckets] = {}
         self._swaps: dict[tuple[str, bool], Swap] = {}
+        #: The stages, after the buckets that hold the same tensors.
+        self._stages: tuple[Buckets | None, list[Stage]] = None, []
 
     def _new_buckets(self, name: str, tensors: Sequence[Tensor], **options: Any) -> Buckets:
-        if self._is_in_stages and not name:
-            stage = max(sum(it.nbytes for it in tensors) // _STAGES, _LEAST_STAGE)
-            options["limit"] = min(stage, self.group.settings.fusion_threshold)
         name = f"{self.name}.{name}".removesuffix(".")
         return Buckets(self.group, self.adapter, name, tensors, **options)
 
@@ -95,9 +91,10 @@ class Gossip:
             swap = self._swaps[name, staged] = Swap(buckets, codec, self.exchanges)
         return swap
 
-    def _prepare_swap(self, swap: Swap) -> Callable[[bool], None]:
-        edges = self.routing.averaging_weights(self.round), self.routing.counts_per_edge
-        return partial(swap.start, *edges, (self.round, self.group.rank))
+    def _swap_edges(self) -> tuple[Weights, bool, tuple[int, int]]:
+        """This round's arguments of `Swap.start`."""
+        weights = self.routing.averaging_weights(self.round)
+        return weights, self.routing.counts_per_edge, (self.round, self.group.rank)
 
     def start_swap(
         self,
@@ -113,8 +110,8 @@ class Gossip:
         if not keep:
             del self._swaps[name, False]
         with self.routing.rejecting(bucket.name for bucket in swap.buckets):
-            start = self._prepare_swap(swap)
-        start(is_awaited)
+            edges = self._swap_edges()
+        swap.start(*edges, is_awaited)
         return swap
 
     def start_differences(self, name: str, tensors: Sequence[Tensor], is_awaited: bool) -> Swap:
@@ -127,29 +124,40 @@ class Gossip:
             swap = self.start_swap(name, self.tensors() if tensors is None else tensors, self._cast)
             return swap.add_pull(swap.buckets)
         buckets = self.buckets(name, tensors)
-        self.exchanges.run(buckets, self._route(buckets))
-
-    def _route(self, buckets: Buckets) -> Route:
-        """This round's. If there is none, the peers hear why in place of these buckets' calls."""
         with self.routing.rejecting(bucket.name for bucket in buckets):
-            return self.routing.route(self.round)
+            route = self.routing.route(self.round)
+        self.exchanges.run(buckets, route)
 
-    def start_mix(self) -> list[tuple[Bucket, Finish]]:
-        """As `mix`, in the background. Leave each bucket's tensors alone until you have called its
-        `Finish`. The peers must use this method too, since it cuts the buckets smaller."""
-        if not self._is_in_stages:
-            self._is_in_stages, self._buckets, self._swaps = True, {}, {}
-        tensors = self.tensors()
-        buckets = self._swap("", tensors, self._cast).buckets if self._cast else self.buckets()
-        # Staging buffers may stand for the same memory, and must then be stored together.
-        if not all(bucket.is_in_place for bucket in buckets):
-            self.mix()
-            return []
+    def stages(self, ordered: Callable[[Sequence[Tensor]], list[Tensor]]) -> list[Stage]:
+        """The tensors in stages, which follow one another as `ordered` says. It is empty if they
+        cannot be mixed apart: staging buffers may stand for the same memory."""
+        if (whole := self.buckets()) is not self._stages[0]:
+            is_in_place = all(bucket.is_in_place for bucket in whole)
+            runs = list(cut(ordered(whole.tensors))) if is_in_place else []
+            self._stages = whole, [self._stage(at, it, len(runs)) for at, it in enumerate(runs)]
+        return self._stages[1]
+
+    def _stage(self, index: int, tensors: Sequence[Tensor], count: int) -> Stage:
+        buckets = self._new_buckets(f"stage{index}", tensors, tag=count)
+        return Stage(buckets, self._cast and Swap(buckets, self._cast, self.exchanges))
+
+    def prepare_stage_mix(self) -> Callable[[Stage], list[tuple[Bucket, Finish]]]:
+        """Returns a function that starts this round's `mix` of one stage in the background. Leave
+        each bucket's tensors alone until you have called its `Finish`. The peers must mix in stages
+        too. If this method raises, they have been told nothing."""
         if self._cast:
-            return self.start_swap("", tensors, self._cast, is_awaited=False).pulls()
-        route = self._route(buckets)
-        operations = self.exchanges.start(buckets, lambda it: route((it.view, None)), False)
-        return self.exchanges.one_by_one(buckets, operations)
+            edges = self._swap_edges()
+
+            def start(stage: Stage) -> list[tuple[Bucket, Finish]]:
+                assert stage.swap
+                stage.swap.start(*edges, False)
+                return stage.swap.pulls()
+
+            return start
+        route, exchanges = self.routing.route(self.round), self.exchanges
+        return lambda stage: exchanges.one_by_one(
+            stage.buckets, exchanges.start(stage.buckets, lambda it: route((it.view, None)), False)
+        )
 
     def meet(self, max_wait: float) -> None:
         """Drop this round's edges unless both ends come within `max_wait` seconds of each other.
@@ -161,7 +169,7 @@ class Gossip:
         buckets = self._buckets.get(("", False))
         if buckets is None or not buckets.hold(self.tensors()):
             return False
-        return all(bucket.is_in_place and bucket.view.is_finite() for bucket in buckets)
+        return buckets.are_surely_finite()
 
     def prepare_early_mix(self, tensors: Sequence[Tensor]) -> Callable[[], Finish]:
         """Returns a function that starts mixing `tensors` in the background, while the program goes
@@ -172,10 +180,10 @@ class Gossip:
             return partial(self.exchanges.start_early, buckets, route)
         # Encoding reads a tensor at once, so only the others need staging.
         swap = self._swap("", tensors, self._cast, staged=not all(map(is_encoded, tensors)))
-        start_swap = self._prepare_swap(swap)
+        edges = self._swap_edges()
 
         def start() -> Finish:
-            start_swap(False)
+            swap.start(*edges, False)
             return lambda: swap.add_pull(self._swap("", tensors, self._cast).buckets)
 
         return start

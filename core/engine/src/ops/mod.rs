@@ -27,7 +27,7 @@ pub use window::{PushSum, SlotFacts, Update, Window, Write};
 
 use bluefog_tensor::{Alias, Tensor};
 
-use crate::{Kind, Operation, Rank, Signature};
+use crate::{Fault, Kind, Operation, Rank, Signature};
 
 /// Copies the input to the output, on this rank alone.
 pub fn copy(operands: Operands) -> Operation {
@@ -58,7 +58,14 @@ pub fn rejected(reason: String) -> Operation {
     Operation::new(Signature::new(Kind::ANY, None), |call| async move { Err(call.reject(reason)) })
 }
 
-/// The same for a call that counts on its edges, as far as they are known.
+/// Stands for gossip that this rank leaves out. To its peers in that call it is absent.
+pub fn skipped() -> Operation {
+    Operation::new(Signature::new(Kind::ANY, None), |call| async move {
+        Err(Fault::Withdrawn { rank: call.context().rank })
+    })
+}
+
+/// As [`rejected`], for a call that counts on its edges, as far as they are known.
 pub fn rejected_on_edges(reason: String, sources: &[Rank], destinations: &[Rank]) -> Operation {
     rejected(reason).on_edges([sources.into(), destinations.into()]).per_edge()
 }

@@ -1,7 +1,7 @@
 """Runs an algorithm's steps for one optimizer, and holds all that lasts from step to step."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from bluefog.torch._step import arrivals
 from bluefog.torch._step.drift import DriftCorrection
 from bluefog.torch._step.finite import FiniteCheck
 from bluefog.torch._step.hooks import Hooks, silenced
+from bluefog.torch._step.in_backward import StepInBackward, can_step_in_backward
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.inner_state import InnerState, is_from_torch
 from bluefog.torch._step.overlap import OverlappedMix
@@ -55,6 +56,8 @@ class Stepper:
         self._alike: set[Tensor] | None = None
         #: Whether the program is inside `no_sync`.
         self.is_muted = False
+        #: That of `running_backward`, if the step is to run backward.
+        self._loss: Tensor | None = None
         self._reset()
         self.algorithm.check(self.current)
 
@@ -160,7 +163,7 @@ class Stepper:
         """The whole of `optimizer.step()`."""
         self.group.check_open()
         _turns.begin_step()
-        arrivals.settle(self.inner.parameters.candidates, is_step=not closure)
+        unused = arrivals.settle(self.inner.parameters.candidates)
         if self.group.survives:
             self.group.check_may_step(self.gossip.name)
         if action := self.before_next_step:
@@ -171,8 +174,12 @@ class Stepper:
         try:
             with silenced(), torch.no_grad(), self.following(), self.combiner.around_step(step):
                 self.attach_hooks()
-                self.algorithm.step(step)
-                self._check_parameters(step)
+                with nullcontext() if closure else self.inner.parameters.unchanging():
+                    if self._loss is None:
+                        self.algorithm.step(step)
+                    else:
+                        self._step_in_backward(step, self._loss)
+                    self._check_parameters(step)
         except BaseException:
             # A step that fails before its exchange can be taken again; the peers still wait for it.
             if step.has_combined or step.has_sent:
@@ -187,7 +194,32 @@ class Stepper:
         self.gossip.raise_failure()
         if failure:
             raise failure
+        arrivals.warn_of_gradients(() if closure else unused)
         return step.loss
+
+    @contextmanager
+    def running_backward(self, loss: Tensor) -> Iterator[None]:
+        """The block is a step. Backward runs within it if that hides anything, or else before."""
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be a tensor, not {type(loss).__name__}")
+        is_plain = self.choices.period == 1 and self.current.communicates and not self.is_muted
+        is_sound = loss.requires_grad and loss.numel() == 1
+        if is_plain and is_sound and self.algorithm.steps_in_stages():
+            self._loss = loss
+        else:
+            loss.backward()
+        try:
+            yield
+        finally:
+            self._loss = None
+
+    def _step_in_backward(self, step: Step, loss: Tensor) -> None:
+        if can_step_in_backward(self.inner, self.gossip):
+            step.has_combined = True
+            StepInBackward(self.inner, self.gossip).run(loss)
+        else:
+            loss.backward()
+            self.algorithm.step(step)
 
     def _check_parameters(self, step: Step) -> None:
         """Handle parameters that were added, frozen or unfrozen since the optimizer was made."""

@@ -190,6 +190,13 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         self._guard_models()
         return self._stepper.step(closure, arguments)
 
+    def backward_and_step(self, loss: torch.Tensor) -> None:
+        """`loss.backward()` and then `step()`, with the same result. Under `overlap=True` each part
+        of the model steps, and starts its mix, as soon as backward has passed it. If one rank calls
+        this in a step, all must."""
+        with self._stepper.running_backward(loss):
+            self.step()
+
     def _guard_models(self) -> None:
         if self._has_own_state:
             guard_models(self._stepper.inner.parameters.models)

@@ -120,14 +120,19 @@ def expect(mixes: Iterable[tuple[Bucket, Finish]]) -> None:
     _wait_for([it for it in arrivals if not it.watch()])
 
 
-def settle(parameters: Callable[[], Iterable[Tensor]], is_step: bool = False) -> None:
-    """Wait for all that is on its way to these."""
+def settle(parameters: Callable[[], Iterable[Tensor]]) -> list[Tensor]:
+    """Wait for all that is on its way to these. Returns those for which nothing had waited."""
     if not _all:
-        return
+        return []
     arrivals = dict.fromkeys(_arrivals_of(parameters()))
-    gradients = [p.grad for it in arrivals for p in it.parameters if is_step]
+    unused = [p for it in arrivals for p in it.parameters]
     _wait_for(arrivals)
-    if any(gradient is not None and gradient.to_dense().any() for gradient in gradients):
+    return unused
+
+
+def warn_of_gradients(unused: Iterable[Tensor]) -> None:
+    """Takes the result of `settle`."""
+    if any(p.grad is not None and p.grad.to_dense().any() for p in unused):
         warn(
             "under overlap=True, a gradient was computed without waiting for its parameter's mix, "
             "as by torch.func or TorchScript; call optimizer.synchronize() before the forward pass"

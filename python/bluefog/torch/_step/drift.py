@@ -1,22 +1,25 @@
 """Drift correction of a torch optimizer's gradients. `bluefog._gossip.drift` has the exchange."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from bluefog._gossip.drift import BOOST, RATE, UNUSED, Blocks, Coder, DriftExchange
+from bluefog._gossip.drift import BOOST, RATE, Blocks, Coder, DriftExchange, Heard
 from bluefog._gossip.epoch import place_in
+from bluefog._gossip.exchanges import Call, Finish
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError
+from bluefog.torch._step.drift_stages import DriftStages, call_names
 from bluefog.torch._step.gain import Gain, sample
 from bluefog.torch._step.slab import FusedCoder, Slab
 from bluefog.torch._step.slopes import Slopes, Sums
-from bluefog.torch._tensors.adapter import TORCH
+from bluefog.torch._step.usage import Usage
 from bluefog.torch._tensors.norms import length
 from bluefog.torch._tensors.private_api import is_view
 
@@ -39,10 +42,11 @@ class DriftCorrection:
         self._first_lengths: list[float] = []
         self.gain = Gain(inner)
         self.gain.applies &= has_gain
-        #: See `DriftExchange.run`.
-        self._idle: dict[Tensor, int] = {}
+        self._usage = Usage()
         self._slabs: list[Slab] = []
         self._forms: list[object] | None = None
+        #: The slabs of each stage, after the ids of its parameters.
+        self._stages: tuple[list[list[int]], list[list[Slab]]] = [], []
 
     def _arrange(self, parameters: Sequence[Tensor]) -> None:
         if self._forms == (forms := _forms(parameters)):
@@ -51,8 +55,11 @@ class DriftCorrection:
         for p in parameters:
             dtype = torch.promote_types(p.dtype.to_real(), torch.float32)
             kinds.setdefault((p.device, dtype), []).append(p)
-        self._slabs = [Slab(held, dtype, self._state) for (_, dtype), held in kinds.items()]
-        self._forms = forms
+        self._slabs = [
+            Slab.adopting(held, dtype, self._state) for (_, dtype), held in kinds.items()
+        ]
+        self._forms, self._stages = forms, ([], [])
+        self._usage.arrange(parameters)
         # A view would keep the whole of its old block alive.
         for name in ("tracker", "correction"):
             for p, kept in self._left_out(name):
@@ -75,83 +82,105 @@ class DriftCorrection:
             may_sum: Whether the result may be `Sums`.
         """
         self._arrange(parameters)
-        # Between local steps the ranks part, and longer steps would take them further apart.
-        gauged = self._slabs if self.gain.applies and exchanges and share >= 1 else []
-        probe = max((sample(slab.tracker) for slab in gauged), key=len, default=None)
-        faded = None if probe is None else probe * (1 - RATE)
         if 0 < share < 1:
             self.gain.reset()
         if share:
-            self._idle |= {p: 0 for p in parameters if p.grad is not None}
+            self._usage.note_gradients()
         rate, boost = 1 - (1 - RATE) ** min(share, 1), 0 if self._minimizes else BOOST
-        is_on_host = not any(TORCH.is_on_gpu(slab.tracker) for slab in self._slabs)
-        if exchanges and is_on_host and not self._gossip.routing.is_hierarchical:
-            slopes = self._in_two_passes(parameters, rate, boost, may_sum)
-        else:
-            slopes = self._by_operations(parameters, rate, boost, exchanges)
-        if probe is not None and faded is not None:
-            # The mixed tracker is the running mean of what the inner optimizer gets.
-            self.gain.see(probe - faded)
-        # Leave out parameters that no rank uses: a zero gradient would still apply weight decay.
-        for p in [p for p in slopes if self._idle.get(p, UNUSED) >= UNUSED]:
+        is_on_host = all(slab.is_on_host for slab in self._slabs)
+        # Between local steps the ranks part, and longer steps would take them further apart.
+        with self._gauging(exchanges and share >= 1):
+            if exchanges and is_on_host and not self._gossip.routing.is_hierarchical:
+                slopes = self._in_two_passes(rate, boost, may_sum)
+            else:
+                slopes = self._by_operations(rate, boost, exchanges)
+        for p in self._usage.unused():
             del slopes[p]
         return slopes
 
-    def _blocks(self) -> list[Blocks]:
-        job = self._gossip.group.job
-        return [
-            Blocks(it.tracker, it.correction, TORCH.empty_like(it.tracker, job))
-            for it in self._slabs
-        ]
+    @contextmanager
+    def _gauging(self, is_wanted: bool) -> Iterator[None]:
+        """Show the gain what the inner optimizer gets. The mixed tracker is its running mean."""
+        gauged = self._slabs if self.gain.applies and is_wanted else []
+        probe = max((sample(slab.tracker) for slab in gauged), key=len, default=None)
+        faded = None if probe is None else probe * (1 - RATE)
+        yield
+        if probe is not None and faded is not None:
+            self.gain.see(probe - faded)
 
-    def _by_operations(
-        self, parameters: list[Tensor], rate: float, boost: float, exchanges: bool
-    ) -> Slopes:
+    def _blocks(self) -> list[Blocks]:
+        return [slab.blocks(self._gossip.group.job) for slab in self._slabs]
+
+    def _by_operations(self, rate: float, boost: float, exchanges: bool) -> Slopes:
         for slab in self._slabs if rate else ():
             slab.track(rate)
         blocks, slopes = self._blocks(), Slopes()
-        has_changed = exchanges and self._try_exchange(parameters, blocks)
-        for slab, (_, correction, change) in zip(self._slabs, blocks, strict=True):
-            if has_changed:
-                torch.add(correction, change, alpha=boost, out=change)
-            else:
-                change.copy_(correction)
-            slopes |= slab.views(change)
+        has_changed = exchanges and self._try_exchange(blocks)
+        for slab, each in zip(self._slabs, blocks, strict=True):
+            slopes.update(slab.slopes(each, boost if has_changed else None))
         return slopes
 
-    def _in_two_passes(
-        self, parameters: list[Tensor], rate: float, boost: float, may_sum: bool
-    ) -> Slopes:
+    def _in_two_passes(self, rate: float, boost: float, may_sum: bool) -> Slopes:
         blocks, job = self._blocks(), self._gossip.group.job
         coders = [
             FusedCoder(slab, it.change, job, rate=rate, boost=boost, adds_gradients=may_sum)
             for slab, it in zip(self._slabs, blocks, strict=True)
         ]
-        if not self._try_exchange(parameters, blocks, coders):
-            return self._by_operations(parameters, 0, boost, exchanges=False)
-        parts = (pair for coder in coders for pair in coder.parts.items())
+        if not self._try_exchange(blocks, coders):
+            return self._by_operations(0, boost, exchanges=False)
+        parts = chain.from_iterable(coder.parts() for coder in coders)
         return Sums(parts) if may_sum else dict(parts)
 
-    def _try_exchange(
-        self, parameters: list[Tensor], blocks: list[Blocks], coders: Sequence[Coder] = ()
-    ) -> bool:
-        idle = np.array([self._idle.get(p, UNUSED) for p in parameters], np.uint8)
-        epoch = self._exchange.epoch.number
+    def _try_exchange(self, blocks: list[Blocks], coders: Sequence[Coder] = ()) -> bool:
+        idle, note = self._usage.idle, self.gain.note()
         try:
-            heard = self._exchange.run(self._gossip, blocks, idle, self.gain.note(), coders)
+            with self._following_epoch():
+                self._hear(self._exchange.run(self._gossip, blocks, idle, note, coders))
         except (TypeError, ValueError, DeviceError) as error:
             self.failure = error
             return False
+        if self._minimizes:
+            self._refuse_divergence()
+        return True
+
+    @contextmanager
+    def _following_epoch(self) -> Iterator[None]:
+        """If the corrections start again in the block, those of frozen parameters do too."""
+        epoch = self._exchange.epoch.number
+        try:
+            yield
         finally:
             if self._exchange.epoch.number != epoch:
                 for p, _ in self._left_out("correction"):
                     self._state.forget("correction", p)
-        self._idle.update(zip(parameters, idle.tolist(), strict=True))
+
+    def _hear(self, heard: Heard) -> None:
         others = self._gossip.group.size - len(self._gossip.group.view.lost) - 1
         self.gain.hear(heard.extras, heard.others / others if others else 1)
-        if self._minimizes:
-            self._refuse_divergence()
-        return True
+
+    def plan_stages(self, parameters: list[Tensor], stages: list[list[Tensor]]) -> Iterator[str]:
+        """Call this before `in_stages`. Gives the names of that exchange's calls."""
+        self._arrange(parameters)
+        if self._stages[0] != (ids := [list(map(id, stage)) for stage in stages]):
+            parts = [[slab.part(held) for slab in self._slabs] for held in map(set, ids)]
+            self._stages = ids, [list(filter(None, each)) for each in parts]
+        return call_names(self._exchange.name, self._stages[1])
+
+    @contextmanager
+    def in_stages(self, start: Callable[[Call], Finish]) -> Iterator[DriftStages]:
+        """As `slopes` for a whole step, with the gain applied. `start` starts its calls."""
+        gossip, exchange = self._gossip, self._exchange
+        blocks = [Blocks(slab.tracker, slab.correction, None) for slab in self._slabs]
+        with (
+            self.gain.applied(),
+            self._gauging(True),
+            self._following_epoch(),
+            exchange.swap(gossip, blocks, ()) as swap,
+        ):
+            slabs, note = self._stages[1], self.gain.note()
+            stages = DriftStages(gossip, swap, self._usage, exchange.name, slabs, note, start)
+            yield stages
+            self._hear(Heard(stages.extras, len(stages.extras)))
 
     def _refuse_divergence(self) -> None:
         size = length(slab.tracker for slab in self._slabs)
@@ -167,14 +196,14 @@ class DriftCorrection:
         return {
             "place": place_in(self._gossip.group),
             "epoch": self._exchange.epoch.number,
-            "idle": [self._idle.get(p, UNUSED) for p in parameters],
+            "idle": self._usage.of(parameters),
             "gain": self.gain.state_dict(),
             **self._state.state_dict(parameters),
         }
 
     def load_state_dict(self, saved: dict[str, Any], parameters: Sequence[Tensor]) -> None:
         """Call this only on a new `DriftCorrection`."""
-        self._idle = dict(zip(parameters, saved["idle"], strict=False))
+        self._usage.others = dict(zip(parameters, saved["idle"], strict=False))
         self._exchange.epoch.number = saved["epoch"]
         if "gain" in saved:
             self.gain.load_state_dict(saved["gain"])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from bluefog._gossip.buckets import Buckets
 from bluefog._gossip.gossip import Gossip
 from bluefog.torch._step.parameter_set import ParameterSet
 from bluefog.torch._tensors.norms import fetch_later
@@ -34,8 +35,8 @@ class FiniteCheck:
         parameters = self._parameters()
         #: The parameters that hold infinities by design, such as a mask.
         self.unbounded = {parameters[place] for place in not_finite(parameters)}
-        #: Gives the `_summary` of the last step's parameters.
-        self._late: Callable[[], Tensor] | None = None
+        #: Gives the `_summary` of the last step's parameters: of each stage, or with None of all.
+        self._late: dict[str | None, Callable[[], Tensor]] = {}
 
     def _parameters(self) -> list[Tensor]:
         return [p for p in self._set.trainable() if not p.is_meta]
@@ -43,11 +44,19 @@ class FiniteCheck:
     def run(self, origin: tuple[int, Tensor] | None) -> None:
         """Raise `FloatingPointError` if a parameter is not finite. `origin` is the rank and the
         parameter whose gradient has spoilt the mean, if there is one."""
-        if self._gossip.is_surely_finite():
-            return
-        parameters = self._parameters()
+        if not self._gossip.is_surely_finite():
+            self._look_at(self._parameters(), None, origin)
+
+    def run_on(self, stage: Buckets) -> None:
+        """The same for some of the parameters."""
+        if not stage.are_surely_finite():
+            self._look_at(stage.tensors, next(iter(stage)).name, None)
+
+    def _look_at(
+        self, parameters: list[Tensor], key: str | None, origin: tuple[int, Tensor] | None
+    ) -> None:
         if self._may_be_late and parameters and parameters[0].is_cuda:
-            late, self._late = self._late, fetch_later(_summary(parameters))
+            late, self._late[key] = self._late.get(key), fetch_later(_summary(parameters))
             if not late or late().isfinite():
                 return
         spoilt = [parameters[place] for place in not_finite(parameters)]

@@ -190,8 +190,7 @@ class LocalStep:
         """The terms to add to the gradients. Only a step's first call tracks and exchanges."""
         assert self._inner.drift
         is_first, self._has_tracked = not self._has_tracked, True
-        held = set(self._inner.parameters.own())
         share = (self.passes - self.earlier_passes) / self._period * (is_first and has_gradients)
         may_sum = bool(share) and self.closure is None
-        trained = [p for p in self.trainable() if p in held]
+        trained = self._inner.parameters.trained()
         return self._inner.drift.slopes(trained, share, is_first and self.is_due, may_sum)

@@ -6,7 +6,7 @@ exchange is a *rehearsal*: it starts in `step()`, and checks that it could have 
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from operator import attrgetter
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bluefog import _native
 from bluefog._caller import warn
+from bluefog._gossip.buckets import Bucket
 from bluefog._gossip.exchanges import Finish
 from bluefog._group import Group
 from bluefog._native import Codec
@@ -88,9 +89,16 @@ class OverlappedMix(Combiner):
             self.gossip.mix("", parameters)
 
     def combine_later(self, step: Step) -> None:
-        if self.is_started or not step.communicates:
+        if self.is_started or not (step.communicates and (stages := step.stages())):
             return self.combine(step)
-        arrivals.expect(self.gossip.start_mix())
+        with self.gossip.routing.rejecting(it.name for stage in stages for it in stage.buckets):
+            start = self.gossip.prepare_stage_mix()
+        mixes: list[tuple[Bucket, Finish]] = []
+        with ExitStack() as stack:
+            stack.callback(arrivals.expect, mixes)
+            # Every stage makes its calls even if one is refused, so that the next mix matches.
+            for stage in reversed(stages):
+                stack.callback(lambda it: mixes.extend(start(it)), stage)
 
     def _finish(self, step: Step, parameters: Sequence[Tensor]) -> bool:
         """Decide if later exchanges may start early. If this one did, finish it and return true."""

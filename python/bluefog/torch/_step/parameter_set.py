@@ -1,6 +1,7 @@
 """Which parameters an optimizer trains and mixes. A program may change that at any time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, filterfalse
 from operator import is_
 from typing import TypeAlias
@@ -110,6 +111,9 @@ class ParameterSet:
         self._own: list[Tensor] = []
         self._others = self._of_models
         self._shards: list[Shard] = []
+        self._places = {id(p): place for place, p in enumerate(self._of_models)}
+        #: Inside `unchanging`.
+        self._trainable: list[Tensor] | None = None
         #: The tensors that stay each rank's own.
         self.local = self._exclude([exclude] if isinstance(exclude, Part) else exclude)
 
@@ -157,7 +161,19 @@ class ParameterSet:
         """All parameters of the optimizer and models, in an order independent of other wrappers."""
         return [*self.own(), *self._others]
 
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """In the block the program does not run, so `trainable` need look only once."""
+        trainable = self.trainable()
+        self._trainable = None if self._shards else trainable
+        try:
+            yield
+        finally:
+            self._trainable = None
+
     def trainable(self) -> list[Tensor]:
+        if self._trainable is not None:
+            return self._trainable.copy()
         # Some loops freeze a module again between backward and step. `isinstance` would run
         # Python code in the metaclass of `Parameter`.
         return [
@@ -165,6 +181,15 @@ class ParameterSet:
             for p in self.candidates()
             if (p.requires_grad or p.grad is not None) and not issubclass(type(p), _LAZY)
         ]
+
+    def in_order_of_models(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """That is about the order of a forward pass, whatever the optimizer's groups are."""
+        return sorted(parameters, key=lambda p: self._places.get(id(p), -1))
+
+    def trained(self) -> list[Tensor]:
+        """Those of `trainable` that the inner optimizer holds, in the order of the models."""
+        trainable, others = self.trainable(), set(map(id, self._others))
+        return self.in_order_of_models(p for p in trainable if id(p) not in others)
 
     def shared(self) -> list[Tensor]:
         """The parameters and buffers that start the same on all ranks."""

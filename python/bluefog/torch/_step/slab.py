@@ -1,57 +1,83 @@
 """Drift correction's state for the parameters of one device and precision, and its arithmetic."""
 
+from collections.abc import Container, Iterable
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bluefog import _native
-from bluefog._gossip.drift import BLOCK, CODEC
+from bluefog._gossip.drift import BLOCK, CODEC, Blocks
 from bluefog._gossip.kept import KeptState
 from bluefog._tensors.adapter import viewed
 from bluefog.torch._tensors.adapter import TORCH
 from bluefog.torch._tensors.private_api import foreach_add
 
 
+def _rows(parameter: Tensor) -> int:
+    return -(-parameter.numel() * (1 + parameter.is_complex()) // BLOCK)
+
+
 class Slab:
     """The trackers and the corrections, in two arrays of `BLOCK` columns. Each parameter starts a
     new row, so that it shares no 4-bit scale with another."""
 
-    def __init__(self, parameters: list[Tensor], dtype: torch.dtype, state: KeptState) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: list[Tensor], tracker: Tensor, correction: Tensor) -> None:
+        self.parameters, self.tracker, self.correction = parameters, tracker, correction
+        self.is_on_host = not TORCH.is_on_gpu(tracker)
         #: How many each parameter has.
-        self.rows = [-(-p.numel() * (1 + p.is_complex()) // BLOCK) for p in parameters]
-        *starts, count = accumulate(self.rows, initial=0)
-        #: For each parameter: whether it is complex, and the arguments of `as_strided`.
-        self._places = []
-        for p, start in zip(parameters, starts, strict=True):
-            strides = torch.empty(p.shape, device="meta").stride()
-            offset = start * BLOCK // (1 + p.is_complex())
-            self._places.append((p.is_complex(), (p.shape, strides, offset)))
+        self.rows = list(map(_rows, parameters))
+        self._starts = list(accumulate(self.rows, initial=0))
+        #: For each parameter: whether it is complex, its shape and strides, and its offset.
+        self._places = [
+            (p.is_complex(), p.shape, torch.empty(p.shape, device="meta").stride(), start * BLOCK)
+            for p, start in zip(parameters, self._starts, strict=False)
+        ]
+
+    @classmethod
+    def adopting(cls, parameters: list[Tensor], dtype: torch.dtype, state: KeptState) -> "Slab":
+        """A new one, into which the tensors of `state` are moved."""
+        shape, device = (sum(map(_rows, parameters)), BLOCK), parameters[0].device
         with torch.inference_mode(False):
-            shape, device = (count, BLOCK), parameters[0].device
-            self.tracker, self.correction = (
-                torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)
-            )
-        self._trackers = self._adopt(state, "tracker", self.tracker)
-        self._adopt(state, "correction", self.correction)
+            slab = cls(parameters, *(torch.zeros(shape, dtype=dtype, device=device) for _ in "tc"))
+        for name, blocks in ("tracker", slab.tracker), ("correction", slab.correction):
+            for p, view in zip(parameters, slab.views(blocks), strict=True):
+                if (kept := state.find(name, p)) is not None:
+                    view.copy_(kept)
+                state.put(name, p, view)
+        return slab
 
-    def _adopt(self, state: KeptState, name: str, blocks: Tensor) -> dict[Tensor, Tensor]:
-        """Move the tensors that are kept under this name into the blocks."""
-        views = self.views(blocks)
-        for p, view in views.items():
-            if (kept := state.find(name, p)) is not None:
-                view.copy_(kept)
-            state.put(name, p, view)
-        return views
+    def part(self, ids: Container[int]) -> "Slab | None":
+        """A view of the parameters with these ids, which must follow one another."""
+        if not (places := [at for at, p in enumerate(self.parameters) if id(p) in ids]):
+            return None
+        first, end = places[0], places[-1] + 1
+        rows = slice(self._starts[first], self._starts[end])
+        return Slab(self.parameters[first:end], self.tracker[rows], self.correction[rows])
 
-    def views(self, blocks: Tensor) -> dict[Tensor, Tensor]:
+    def views(self, blocks: Tensor) -> list[Tensor]:
         """Each parameter's part."""
-        arrays = blocks, blocks.view(blocks.dtype.to_complex())
-        parts = [arrays[is_complex].as_strided(*place) for is_complex, place in self._places]
-        return dict(zip(self.parameters, parts, strict=True))
+        arrays, base = (blocks, blocks.view(blocks.dtype.to_complex())), blocks.storage_offset()
+        return [
+            arrays[is_complex].as_strided(shape, strides, (base + offset) >> is_complex)
+            for is_complex, shape, strides, offset in self._places
+        ]
+
+    def blocks(self, job: _native.Job) -> Blocks:
+        return Blocks(self.tracker, self.correction, TORCH.empty_like(self.tracker, job))
+
+    def slopes(self, blocks: Blocks, boost: float | None) -> Iterable[tuple[Tensor, Tensor]]:
+        """c + boost d for each parameter, or without a boost c. It overwrites d."""
+        if boost is None:
+            blocks.change.copy_(self.correction)
+        else:
+            torch.add(self.correction, blocks.change, alpha=boost, out=blocks.change)
+        return zip(self.parameters, self.views(blocks.change), strict=True)
+
+    @cached_property
+    def _trackers(self) -> list[Tensor]:
+        return self.views(self.tracker)
 
     @cached_property
     def message(self) -> Tensor:
@@ -61,9 +87,9 @@ class Slab:
     def track(self, rate: float) -> None:
         """t <- t + rate (g + c - t)."""
         self.tracker.lerp_(self.correction, rate)
-        if used := [p for p in self.parameters if p.grad is not None]:
-            gradients: list[Any] = [p.grad for p in used]
-            foreach_add([self._trackers[p] for p in used], gradients, alpha=rate)
+        pairs = zip(self._trackers, (p.grad for p in self.parameters), strict=True)
+        if used := [pair for pair in pairs if pair[1] is not None]:
+            foreach_add(*map(list, zip(*used, strict=True)), alpha=rate)
 
 
 class FusedCoder:
@@ -82,14 +108,17 @@ class FusedCoder:
         adds_gradients: bool,
     ) -> None:
         self._result, self._boost, self._adds_gradients = result, boost, adds_gradients
-        #: Each parameter's part of `result`.
-        self.parts = slab.views(result)
-        gradients = [_gradient(p, room, job) if rate else None for p, room in self.parts.items()]
+        self._parameters, self._rooms = slab.parameters, slab.views(result)
+        gradients = [_gradient(p, room, job) if rate else None for p, room in self.parts()]
         tracker, correction = _view(slab.tracker), _view(slab.correction)
         self._trackers = _native.Trackers(tracker, correction, slab.rows, gradients)
         self.message = slab.message
         self._trackers.track(rate, _view(self.message))
         self._terms: list[tuple[_native.View, float]] = []
+
+    def parts(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each parameter, and its part of `result`."""
+        return zip(self._parameters, self._rooms, strict=True)
 
     def hear(self, terms: list[tuple[Tensor, float]]) -> None:
         self._terms = [(_view(message), weight) for message, weight in terms]
@@ -109,6 +138,9 @@ def _gradient(parameter: Tensor, room: Tensor, job: _native.Job) -> _native.View
     """The gradient in the form of `room`, to which it is copied if need be."""
     if (gradient := parameter.grad) is None:
         return None
+    plain = TORCH.plain if gradient.dtype is room.dtype else None
+    if found := plain and plain.operands(gradient, True, False, job):
+        return found[0][0]
     if gradient.layout is not torch.strided:
         gradient = room.zero_().add_(gradient)
     elif not (

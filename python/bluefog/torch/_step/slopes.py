@@ -37,17 +37,20 @@ class _AddedSlopes:
     def apply(self, is_last: bool) -> None:
         if self._slopes is None:
             self._slopes = self._find_slopes()
-        sums = {x: slope if is_last else slope.clone() for x, slope in self._slopes.items()}
+        sums = self._slopes if is_last else {x: it.clone() for x, it in self._slopes.items()}
         unsummed = () if isinstance(self._slopes, Sums) else sums.items()
         if pairs := [(y, x.grad) for x, y in unsummed if x.grad is not None]:
             foreach_add(*map(list, zip(*pairs, strict=True)))
         for x, y in sums.items():
-            # Fused optimizers take the gradient to be laid out as the parameter is.
-            dtype = getattr(x, "grad_dtype", None) or (x if x.grad is None else x.grad).dtype
-            y = y.to(dtype) if x.is_contiguous() else torch.empty_like(x, dtype=dtype).copy_(y)
-            y = y.to_sparse(1) if self._is_sparse else y
-            self._replaced.append((x, x.grad, y, version_of(y)))
-            x.grad = y
+            own = x.grad
+            dtype = getattr(x, "grad_dtype", None) or (x if own is None else own).dtype
+            if not x.is_contiguous():
+                # Fused optimizers take the gradient to be laid out as the parameter is.
+                y = torch.empty_like(x, dtype=dtype).copy_(y)
+            elif y.dtype is not dtype:
+                y = y.to(dtype)
+            x.grad = y = y.to_sparse(1) if self._is_sparse else y
+            self._replaced.append((x, own, y, version_of(y) if self._may_clear else 0))
 
     def undo(self) -> None:
         """Restore the program's gradients. If the inner step zeroed the replacements, zero them."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bluefog._gossip.buckets import Buckets, refuse_overlaps
 from bluefog._gossip.gossip import Gossip
+from bluefog._gossip.stages import Stage
 from bluefog._gossip.swap import Difference
 from bluefog._gossip.windows import BucketWindows
 from bluefog._group.neighbourhood import Edges
@@ -103,6 +104,10 @@ class Step(LocalStep):
     def buckets(self) -> Buckets:
         """The parameters, grouped for sending."""
         return self._gossip.buckets()
+
+    def stages(self) -> list[Stage]:
+        """The parameters in runs that can be mixed one by one, if there are such."""
+        return self._gossip.stages(self._inner.parameters.in_order_of_models)
 
     def draining_ranks(self) -> list[int]:
         """Those that are known to wait in `bf.join()`."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._compile import _disable_dynamo
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import keystr as keystr
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -52,6 +53,12 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def has_been_compiled(parameter: Tensor) -> bool:
     """Whether a graph of `torch.compile` has it as an input."""
     return hasattr(parameter, "_dynamo_static_input_type")
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Its own, or those for all optimizers."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
 def stages_of(scheduler: object) -> Iterable[LRScheduler]:

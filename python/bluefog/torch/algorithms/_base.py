@@ -96,6 +96,10 @@ class Algorithm(ABC):
         has not yet added. Each is a parameter, values for it, and their weight."""
         return ()
 
+    def steps_in_stages(self) -> bool:
+        """Whether `backward_and_step` may adapt and combine stage by stage, in place of `step`."""
+        return False
+
     def overrides(self, hook: str) -> bool:
         """Whether the subclass overrides `hook`. Hooks cost time, so only those are installed."""
         return getattr(type(self), hook) is not getattr(Algorithm, hook)

@@ -16,6 +16,7 @@ class AdaptThenCombine(Algorithm):
         overlap: Whether `step()` returns before the mix has ended. The first use of each parameter
             then waits for it, so the transfer hides behind the next forward pass. `torch.func`,
             `torch.tensor(p)` and earlier views do not wait; call `optimizer.synchronize()` first.
+            With `optimizer.backward_and_step(loss)` it hides behind backward too.
         max_wait: After so many seconds without its peer a rank goes on, and both skip that round.
     """
 
@@ -36,6 +37,9 @@ class AdaptThenCombine(Algorithm):
     def check(self, step: Step) -> None:
         if self.max_wait:
             step.require_pairs()
+
+    def steps_in_stages(self) -> bool:
+        return self.overlap and not self.max_wait and type(self).step is AdaptThenCombine.step
 
     def step(self, step: Step) -> None:
         if self.max_wait:

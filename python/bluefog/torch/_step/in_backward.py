@@ -1,0 +1,160 @@
+"""Takes a step while backward runs: each stage adapts, and starts its mix, once it has gradients.
+
+All ranks start the stages in one order, from the last to the first, and so never wait for one
+another in a circle. A stage with a parameter that gets no gradient waits for the end of backward,
+and so do those before it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from bluefog._gossip.buckets import Bucket
+from bluefog._gossip.exchanges import Call, Finish
+from bluefog._gossip.gossip import Gossip
+from bluefog.torch._step import arrivals
+from bluefog.torch._step.drift_stages import DriftStages
+from bluefog.torch._step.inner import InnerOptimizer
+from bluefog.torch._step.inner_state import is_from_torch
+from bluefog.torch._step.slopes import adding_slopes
+from bluefog.torch._tensors.private_api import has_step_hooks, not_compiled
+
+#: A stage's trackers travel while backward goes through this many further stages.
+_LAG = 2
+
+
+def can_step_in_backward(inner: InnerOptimizer, gossip: Gossip) -> bool:
+    """The answer is the same on all ranks."""
+    routing, plain = gossip.routing, inner.plain
+    if (
+        not is_from_torch(plain)
+        or isinstance(plain, LBFGS)
+        or inner.parameters.has_shards
+        or routing.counts_per_edge
+        or (inner.drift and routing.is_hierarchical)
+        or not gossip.stages(inner.parameters.in_order_of_models)
+    ):
+        return False
+    if has_step_hooks(plain):
+        raise ValueError(
+            "under overlap=True, backward_and_step would run the optimizer's step hooks for each "
+            "part of the model; remove them, or call loss.backward() and step() on all ranks"
+        )
+    return True
+
+
+@contextmanager
+def _holding_only(optimizer: Optimizer, chosen: list[list[Tensor]]) -> Iterator[None]:
+    """`chosen` has a list for each group."""
+    groups = optimizer.param_groups
+    held = [group["params"] for group in groups]
+    try:
+        for group, parameters in zip(groups, chosen, strict=True):
+            group["params"] = parameters
+        yield
+    finally:
+        for group, parameters in zip(groups, held, strict=True):
+            group["params"] = parameters
+
+
+class StepInBackward:
+    """One step. It has the arithmetic of `Step.adapt` and then `Step.combine`."""
+
+    def __init__(self, inner: InnerOptimizer, gossip: Gossip) -> None:
+        self._inner, self._gossip = inner, gossip
+        self._stages = stages = gossip.stages(inner.parameters.in_order_of_models)
+        self._stage_of = {id(p): at for at, it in enumerate(stages) for p in it.buckets.tensors}
+        #: For each stage and group, the inner optimizer's parameters.
+        self._held: list[list[list[Tensor]]] = [
+            [[] for _ in inner.plain.param_groups] for _ in stages
+        ]
+        #: Its excluded parameters are not mixed, and step with the first stage.
+        for index, group in enumerate(inner.plain.param_groups):
+            for p in group["params"]:
+                self._held[self._stage_of.get(id(p), 0)][index].append(p)
+        self._awaited = [{id(p) for p in it.buckets.tensors if p.requires_grad} for it in stages]
+        #: The stages from these on have been sent, and have stepped.
+        self._sent = self._stepped = len(stages)
+        self._drift: DriftStages | None = None
+        self._mixes: list[tuple[Bucket, Finish]] = []
+        #: The calls that this rank still owes its peers.
+        self._owed = {bucket.name for stage in stages for bucket in stage.buckets}
+
+    def run(self, loss: Tensor) -> None:
+        gossip, drift = self._gossip, self._inner.drift
+        parts = [stage.buckets.tensors for stage in self._stages]
+        if drift:
+            self._owed.update(drift.plan_stages(self._inner.parameters.trained(), parts))
+        with gossip.routing.rejecting(self._owed):
+            self._start_mix = gossip.prepare_stage_mix()
+            if drift:
+                gossip.routing.carrier(gossip.round)
+        with ExitStack() as stack:
+            stack.callback(arrivals.expect, self._mixes)
+            stack.callback(self._leave_the_rest)
+            if drift:
+                self._drift = stack.enter_context(drift.in_stages(self._start_call))
+            self._run_backward(loss)
+            while self._sent:
+                self._send_next()
+            if self._drift:
+                self._drift.agree_on_usage()
+            # The next forward pass needs them in this order.
+            for stage in range(self._stepped):
+                self._step(stage)
+
+    def _run_backward(self, loss: Tensor) -> None:
+        hook = self._on_gradient
+        with ExitStack() as stack:
+            for stage in self._stages:
+                for p in stage.buckets.tensors:
+                    if p.requires_grad:
+                        stack.callback(p.register_post_accumulate_grad_hook(hook).remove)
+            # On a thread of torch's own, a hook that waits would not see Ctrl-C.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+
+    @not_compiled
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if (stage := self._stage_of[id(parameter)]) >= self._sent:
+            raise RuntimeError(
+                f"backward has reached {self._inner.parameters.name_of(parameter)} again after its "
+                "step had begun, as under checkpoint(use_reentrant=True) with shared weights; pass "
+                "use_reentrant=False, or call loss.backward() and step()"
+            )
+        self._awaited[stage].discard(id(parameter))
+        # The first stage waits for the end, where the excluded parameters have their gradients too.
+        while self._sent > 1 and not self._awaited[self._sent - 1]:
+            self._send_next()
+            if self._stepped - self._sent > (_LAG if self._drift else 0):
+                self._stepped -= 1
+                self._step(self._stepped)
+
+    def _send_next(self) -> None:
+        self._sent -= 1
+        if self._drift:
+            self._drift.send(self._sent)
+
+    def _start_call(self, call: Call) -> Finish:
+        self._owed.discard(call[2] or "")
+        return self._gossip.exchanges.start_call(call)
+
+    def _step(self, index: int) -> None:
+        inner, stage = self._inner, self._stages[index]
+        slopes = self._drift and partial(self._drift.slopes, index)
+        added = adding_slopes(inner.plain, None, slopes) if slopes else nullcontext()
+        with added, _holding_only(inner.plain, self._held[index]):
+            inner.step(list, None, {}, False)
+        if inner.finite:
+            inner.finite.run_on(stage.buckets)
+        self._owed.difference_update(bucket.name for bucket in stage.buckets)
+        self._mixes += self._start_mix(stage)
+
+    def _leave_the_rest(self) -> None:
+        """After an error the peers do without this rank, and its next step matches theirs."""
+        for name in self._owed:
+            self._gossip.group.job.skip(name)
