@@ -79,6 +79,7 @@ bench bench-churn bench-cluster: export CUDA_VISIBLE_DEVICES :=
 
 bench: build
 	python benchmarks/run.py
+	$(CARGO) run --locked --release -p bluefog-tensor --example in_place
 
 # Needs what test-cluster does.
 bench-cluster: build

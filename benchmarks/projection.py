@@ -61,7 +61,7 @@ def projection() -> Iterator[tuple[str, dict[str, float]]]:
     link = Link(
         measured.latency, measured.bytes_per_millisecond * BYTES_PER_SECOND / (rate * 125e3)
     )
-    shares = latest(f"The transfer that is hidden at {link_name(rate)}")["asleep, a third forward"]
+    shares = latest(f"The transfer that is hidden at {link_name(rate)}")["16 MiB, asleep"]
     hidden = shares["adapt_with_combine"] / 100
     # In each round of the one-peer exponential graph, so many messages leave a machine.
     leaving = [min(1 << hop, GPUS_PER_MACHINE) for hop in range((GPUS - 1).bit_length())]

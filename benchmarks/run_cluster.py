@@ -12,7 +12,7 @@ from cluster.namespace_hosts import Cluster
 from tables import HOSTS, RATES
 
 HERE = Path(__file__).resolve().parent
-SCRIPTS = ("line_rate", "steps", "overlap", "straggler", "time_to_accuracy")
+SCRIPTS = ("line_rate", "steps", "straggler", "time_to_accuracy")
 MIB = 1 << 20
 #: For link.py: each path, its number of turns, and its sizes.
 PATHS = {
@@ -74,6 +74,13 @@ def compare_links(path: str, transports: list[str]) -> None:
             run(cluster, "link", transport, path, *PATHS[path])
 
 
+def measure_overlap(rate: int) -> None:
+    """On two hosts, so that each has a core for its link."""
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, 2) as cluster:
+        shape(cluster, rate)
+        run(cluster, "overlap", "tcp", rate)
+
+
 def train_language_model() -> None:
     """The example on two hosts that are far apart. Its text is the manual."""
     program = [sys.executable, str(HERE.parent / "examples/train_language_model.py")]
@@ -88,7 +95,7 @@ def train_language_model() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = "link", "language_model", *SCRIPTS
+    parts = "link", "language_model", "overlap", *SCRIPTS
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--rates", type=int, nargs="+", default=RATES, help="in Mbit/s")
     parser.add_argument("--paths", choices=PATHS, nargs="+", default=PATHS, help="for `link`")
@@ -100,6 +107,8 @@ if __name__ == "__main__":
         compare_links(path, options.links)
     if "language_model" in options.only:
         train_language_model()
+    for rate in options.rates if "overlap" in options.only else ():
+        measure_overlap(rate)
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, HOSTS) as cluster:
         for rate in options.rates:
             shape(cluster, rate)

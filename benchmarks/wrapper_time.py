@@ -1,4 +1,4 @@
-"""Measures the overhead of `GossipOptimizer` in a step of a Transformer with 200 small tensors.
+"""Measures the overhead of `GossipOptimizer` in a step of a Transformer with 200 tensors.
 
 The overhead is the calling thread's CPU time in the forward hook and in `step()`. It leaves out the
 inner optimizer's step, and the wait for the exchange, during which the sums are done.
@@ -12,16 +12,17 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import bluefog.torch as bf
 from bluefog._gossip.exchanges import Exchanges
 from bluefog.torch._step.hooks import _ForwardHook
 from timing import WORLD, report
-from trainers import regression
+from trainers import Loss, regression
 
-WIDTH, LAYERS, BATCH, TOKENS = 64, 16, 8, 32
-STEPS = 100
+LAYERS, BATCH = 16, 8
+#: For each Transformer: its width, the tokens in a sample, and the steps to take.
+SIZES = {"tiny": (64, 32, 100), "small": (256, 64, 12)}
 CASES = {
     "drift_corrected": ("drift_corrected", "never"),
     "adapt_then_combine": ("adapt_then_combine", "never"),
@@ -30,14 +31,27 @@ CASES = {
 }
 
 
-def transformer() -> nn.Module:
+def transformer(width: int) -> nn.Module:
     torch.manual_seed(0)
     layers = [
-        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True)
+        nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True)
         for _ in range(LAYERS)
     ]
-    ends = [[nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)] for _ in range(2)]
-    return nn.Sequential(*ends[0], *layers, *ends[1])
+    ends = [[nn.Linear(width, width), nn.LayerNorm(width)] for _ in range(2)]
+    model = nn.Sequential(*ends[0], *layers, *ends[1])
+    assert len(list(model.parameters())) == 200
+    return model
+
+
+class Scales(nn.Module):
+    """Many tensors, and next to no arithmetic."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.scales = nn.ParameterList(torch.ones(64) for _ in range(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.stack(list(self.parameters())).mean(0)
 
 
 class Meter:
@@ -57,11 +71,13 @@ class Meter:
         return patch.object(owner, method, timed)
 
 
-def measure(algorithm: str, overlap: str) -> dict[str, float]:
+def measure(
+    model: nn.Module, loss: Loss, count: int, algorithm: str, overlap: str
+) -> dict[str, float]:
+    """Over `count` steps."""
     os.environ["BLUEFOG_OVERLAP"] = overlap
     bf.init()
-    model, loss, meter = transformer(), regression(BATCH, TOKENS, WIDTH), Meter()
-    assert len(list(model.parameters())) == 200
+    meter = Meter()
     inner = torch.optim.AdamW(model.parameters())
     corrects = algorithm == "drift_corrected"
     optimizer = bf.GossipOptimizer(inner, model, algorithm=algorithm, drift_correction=corrects)
@@ -72,7 +88,7 @@ def measure(algorithm: str, overlap: str) -> dict[str, float]:
         meter.counting(inner, "step", -1),
         meter.counting(Exchanges, "wait_for", -1),
     ):
-        for _ in range(STEPS):
+        for _ in range(count):
             meter.seconds, start = 0.0, time.perf_counter()
             optimizer.zero_grad()
             loss(model).backward()
@@ -88,6 +104,16 @@ def measure(algorithm: str, overlap: str) -> dict[str, float]:
     return {"step": step, "wrapper": share, "percent": 100 * share / step}
 
 
+def for_each_tensor(count: int) -> dict[str, float]:
+    loss = regression(64)
+    times = {name: measure(Scales(count), loss, 7, *case) for name, case in CASES.items()}
+    return {name: 1e3 * it["wrapper"] / count for name, it in times.items()}
+
+
 if __name__ == "__main__":
-    rows = ((name, measure(*case)) for name, case in CASES.items())
-    report(f"A step of the Transformer at {WORLD.size} ranks", rows, unit="milliseconds")
+    for size, (width, tokens, steps) in SIZES.items():
+        loss = regression(BATCH, tokens, width)
+        rows = ((name, measure(transformer(width), loss, steps, *it)) for name, it in CASES.items())
+        report(f"A step of the {size} Transformer at {WORLD.size} ranks", rows, unit="milliseconds")
+    rows = ((f"{count:,} tensors", for_each_tensor(count)) for count in (200, 2_000, 20_000))
+    report("The wrapper's time for each tensor", rows)

@@ -226,3 +226,14 @@ def test_the_short_cut_takes_plain_floats_and_nothing_else(shape):
     cut.untyped_storage().resize_(20)
     others = [x.T, x[:0], x.int(), x.cfloat(), x._neg_view(), x.to_sparse(), x.to("meta"), cut]
     assert [result_for(other) for other in others] == [None] * len(others)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["allreduce_", "neighbor_allreduce_"])
+def test_autograd_notices_a_call_in_place(name):
+    x, weight = torch.full([3], float(bf.rank())), torch.ones(3, requires_grad=True)
+    loss = (x * weight).sum()
+    assert getattr(bf, name)(x) is x
+    assert x.tolist() == [0.5] * 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -242,3 +242,16 @@ def test_bad_uses_change_nothing():
         optimizer.backward_and_step(model(batch(model)))
     assert torch.equal(flat(model.parameters()), before)
     assert bf.consensus_distance(train(model, optimizer, 1)) < 1e-6
+
+
+def test_the_others_go_on_when_a_rank_dies_during_backward():
+    def working(model, number, x):
+        (y := model[number](x)).register_hook(lambda _: bf.simulate_work(1 / DEPTH))
+        return y
+
+    def program():
+        model, optimizer = build(call=working)
+        return bf.consensus_distance(train(model, optimizer, 6)), float(correction_sum(optimizer))
+
+    results = bf.simulate(3, program, step_time=0, deaths={1: 2.6})
+    assert max(*results[0], *results[2]) < 1e-5

@@ -44,9 +44,24 @@ pub struct Incoming {
     /// Received, and not yet summed or staged.
     pub chunks: VecDeque<Bytes>,
     pub(crate) credit: Credit,
+    /// The chunks up to this offset do not point into the link's buffers.
+    copied: usize,
 }
 
 impl Incoming {
+    /// Gives the link its buffers back.
+    pub(crate) fn copy_chunks(&mut self) {
+        let mut end = self.received;
+        for chunk in self.chunks.iter_mut().rev() {
+            if end <= self.copied {
+                break;
+            }
+            *chunk = Bytes::copy_from_slice(chunk);
+            end -= chunk.len();
+        }
+        self.copied = self.received;
+    }
+
     pub(crate) fn consume(&mut self, len: usize) {
         if let Some(chunk) = self.chunks.front_mut() {
             chunk.advance(len);
@@ -90,7 +105,8 @@ impl Edge {
             Action::Receive(sink) => {
                 let len = if let Sink::Copy(target) = &sink { target.len() } else { sum_len };
                 let (chunks, credit) = (VecDeque::new(), Credit::unlimited(len));
-                self.incoming = Some(Incoming { sink, len, received: 0, chunks, credit });
+                self.incoming =
+                    Some(Incoming { sink, len, received: 0, chunks, credit, copied: 0 });
             }
             Action::Decline => self.declines = true,
         }

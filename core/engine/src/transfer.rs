@@ -328,6 +328,7 @@ impl Transfer {
             }
         } else {
             self.grant(cx.outbox);
+            self.copy_stalled_chunks(cx.outbox);
         }
         while self.edges.get(self.first_open).is_some_and(Edge::is_done) {
             self.first_open += 1;
@@ -371,6 +372,21 @@ impl Transfer {
         }
         self.summed = end;
         true
+    }
+
+    /// Chunks that wait behind other transfers would keep the link's few buffers from those.
+    fn copy_stalled_chunks(&mut self, outbox: &Outbox) {
+        for edge in &mut self.edges[self.first_open..] {
+            let Some(incoming) = edge.incoming.as_mut().filter(|it| !it.chunks.is_empty()) else {
+                continue;
+            };
+            let has_found_no_room = edge.outgoing.as_ref().is_some_and(|out| {
+                out.sent == 0 && out.data.len() <= outbox.limits(edge.peer).inline
+            });
+            if incoming.credit.is_queued() || has_found_no_room {
+                incoming.copy_chunks();
+            }
+        }
     }
 
     fn grant(&mut self, outbox: &mut Outbox) {

@@ -27,6 +27,24 @@ pub(super) fn backoff(idle: Duration, rings_doorbell: bool) -> Duration {
     }
 }
 
+/// Notices when the program makes one nonblocking call after another. Waking the progress thread
+/// for each would take several times as long as the call, so it looks in at intervals instead.
+#[derive(Default)]
+pub(super) struct Burst {
+    /// When the thread last ran out of work, and how many visits the engine had had by then.
+    last: Option<(Instant, usize)>,
+}
+
+impl Burst {
+    pub const INTERVAL: Duration = Duration::from_micros(200);
+
+    /// Call this whenever there is nothing to do.
+    pub fn goes_on(&mut self, now: Instant, visits: usize) -> bool {
+        let last = self.last.replace((now, visits));
+        last.is_some_and(|(then, earlier)| visits != earlier && now - then < 3 * Self::INTERVAL)
+    }
+}
+
 /// Notices when the cores are shared with programs that never yield. A yield then gives away a
 /// whole time slice, whereas a sleeper that is woken runs at once.
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use bluefog_cuda::Cuda;
@@ -10,7 +11,7 @@ use bluefog_links::{Links, SharedDoorbells};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::{
-    BACKGROUND_PATIENCE, Contention, MIN_POLL_INTERVAL, TICK, WINDING_DOWN, backoff,
+    BACKGROUND_PATIENCE, Burst, Contention, MIN_POLL_INTERVAL, TICK, WINDING_DOWN, backoff,
 };
 
 /// How long a call that was cut short waits for its work to leave the GPU.
@@ -23,6 +24,8 @@ pub(crate) struct Driver {
     pub cuda: Arc<Cuda>,
     /// How many threads have an [`EngineGuard`]. The progress thread stands back while any has.
     callers: AtomicUsize,
+    /// How often a thread has left the engine with work for the progress thread.
+    visits: AtomicUsize,
     pub stopping: AtomicBool,
     contention: Contention,
 }
@@ -32,15 +35,20 @@ impl Driver {
         let ringing = doorbells.clone();
         let cuda = Arc::new(Cuda::new(context.clone(), move || ringing.ring_both()));
         let engine = Mutex::new(Engine::new(context.clone(), link, Some(cuda.clone())));
-        let (callers, stopping, contention) = Default::default();
-        Self { engine, cuda, doorbells, context, callers, stopping, contention }
+        let (callers, visits, stopping, contention) = Default::default();
+        Self { engine, cuda, doorbells, context, callers, visits, stopping, contention }
     }
 
     /// Acts on the engine, and leaves the consequences to whoever drives it.
     pub fn update<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let result = action(&mut self.engine.lock());
-        self.doorbells.ring_both();
+        self.hand_over();
         result
+    }
+
+    fn hand_over(&self) {
+        self.visits.fetch_add(1, Ordering::Relaxed);
+        self.doorbells.ring_both();
     }
 
     /// For what has no consequences.
@@ -79,12 +87,17 @@ impl Driver {
     /// The progress thread.
     pub fn serve(&self) {
         let doorbells = &self.doorbells;
-        let mut last_news = Instant::now();
+        let (mut last_news, mut burst) = (Instant::now(), Burst::default());
         loop {
             let service = doorbells.service.arm();
             let now = Instant::now();
+            let mut is_in_burst = || burst.goes_on(now, self.visits.load(Ordering::Relaxed));
             if self.callers.load(Ordering::SeqCst) > 0 {
-                service.sleep(TICK);
+                if is_in_burst() {
+                    thread::sleep(Burst::INTERVAL)
+                } else {
+                    service.sleep(TICK)
+                }
                 continue;
             }
             let idle = now - last_news;
@@ -107,6 +120,7 @@ impl Driver {
             }
             match traffic {
                 _ if moved => last_news = Instant::now(),
+                _ if is_in_burst() => thread::sleep(Burst::INTERVAL),
                 _ if !busy => {
                     // Only peers that have erred wait on an idle rank, and they can wait a tick.
                     service.sleep(TICK);
@@ -209,7 +223,7 @@ impl Drop for EngineGuard<'_> {
             self.engine.before_sleep(true);
         }
         if !is_quiet || needs_driving(&self.engine) {
-            self.driver.doorbells.ring_both();
+            self.driver.hand_over();
         }
     }
 }

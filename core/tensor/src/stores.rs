@@ -27,10 +27,10 @@ impl Stores {
             if self == Self::Cached {
                 return ptr::copy_nonoverlapping(source, target, len);
             }
-            let start = target.align_offset(WORD).min(len);
-            let end = len - (len - start) % WORD;
+            let start = target.align_offset(2 * WORD).min(len);
+            let end = len - (len - start) % (2 * WORD);
             ptr::copy_nonoverlapping(source, target, start);
-            stream_words(source.add(start), target.add(start), end - start);
+            stream_pairs(source.add(start), target.add(start), end - start);
             ptr::copy_nonoverlapping(source.add(end), target.add(end), len - end);
         }
     }
@@ -43,6 +43,31 @@ impl Stores {
             unsafe { std::arch::x86_64::_mm_sfence() };
         }
     }
+}
+
+/// # Safety
+/// As for [`stream_words`], with multiples of two words.
+unsafe fn stream_pairs(source: *const u8, target: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+        #[target_feature(enable = "avx")]
+        unsafe fn with_avx(source: *const u8, target: *mut u8, len: usize) {
+            for at in (0..len).step_by(2 * WORD) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    _mm256_stream_si256(
+                        target.add(at).cast(),
+                        _mm256_loadu_si256(source.add(at).cast()),
+                    );
+                }
+            }
+        }
+        // SAFETY: the CPU has the feature; the rest is the caller's promise.
+        return unsafe { with_avx(source, target, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { stream_words(source, target, len) }
 }
 
 /// # Safety
@@ -72,8 +97,9 @@ mod tests {
     #[test]
     fn a_streamed_copy_writes_its_bytes_and_no_others() {
         let source: Vec<u8> = (1..=100).collect();
-        for (start, len) in (0..=WORD).flat_map(|start| (0..=100).map(move |len| (start, len))) {
-            let (mut target, mut expected) = ([0u8; 128], [0u8; 128]);
+        for (start, len) in (0..=2 * WORD).flat_map(|start| (0..=100).map(move |len| (start, len)))
+        {
+            let (mut target, mut expected) = ([0u8; 160], [0u8; 160]);
             expected[start..start + len].copy_from_slice(&source[..len]);
             // SAFETY: both have room for `len` bytes.
             unsafe { Stores::Streamed.copy(source.as_ptr(), target[start..].as_mut_ptr(), len) };

@@ -1,8 +1,7 @@
 //! Drift correction's arithmetic on the host: one pass before its exchange, and one after.
 //!
 //! docs/drift.md has the method. The products are fused with the sums where torch's operations fuse
-//! them, so that both ways give the same bits. No store bypasses the cache: beside the others, such
-//! stores made the second pass take more than twice as long.
+//! them, so that both ways give the same bits.
 
 use crate::codec::four_bits::{Code, LANES, PARTS, Part, ROW};
 use crate::rows::{Place, Rows, vectorized};

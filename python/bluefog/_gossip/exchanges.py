@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from bluefog import _native
 from bluefog._gossip.buckets import Bucket, Buckets, storing
@@ -12,6 +13,13 @@ from bluefog._gossip.routing import Route
 Finish = Callable[[], None]
 #: An operation, after one of its views and before its name.
 Call = tuple[_native.View, _native.Operation, str | None]
+
+
+class Started(NamedTuple):
+    """A call that runs in the background."""
+
+    has_ended: Callable[[], bool]
+    finish: Finish
 
 
 @contextmanager
@@ -109,10 +117,11 @@ class Exchanges:
         else:
             operation.wait()
 
-    def start_call(self, call: Call) -> Finish:
+    def start_call(self, call: Call) -> Started:
         """Start an operation in the background."""
         view, operation, name = call
-        return partial(self._finish_one, view, self._job.start(operation, name))
+        pending = self._job.start(operation, name)
+        return Started(pending.poll, partial(self._finish_one, view, pending))
 
     def _finish_one(self, view: _native.View, operation: _native.Pending) -> None:
         with interruptible([operation]):

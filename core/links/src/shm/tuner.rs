@@ -13,7 +13,9 @@ const LEAST: usize = 32 << 10;
 /// One in this many copies tries the way that is not preferred.
 const TRIAL: u32 = 64;
 /// Streaming also slows the receiver down, so it must be this many times faster for the sender.
-const MARGIN: f32 = 2.0;
+/// Between near cores it is never faster. Between far ones it is about twice as fast if the source
+/// is not in the cache, and four times if it is.
+const MARGIN: f32 = 1.3;
 /// The most that one copy can raise an estimate, since a thread may lose its core in the middle.
 const RISE: f32 = 1.3;
 

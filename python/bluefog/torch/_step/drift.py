@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Optimizer
 
 from bluefog._gossip.drift import BOOST, RATE, Blocks, Coder, DriftExchange, Heard
 from bluefog._gossip.epoch import place_in
-from bluefog._gossip.exchanges import Call, Finish
+from bluefog._gossip.exchanges import Call, Started
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError
@@ -20,6 +20,7 @@ from bluefog.torch._step.gain import Gain, sample
 from bluefog.torch._step.slab import FusedCoder, Slab
 from bluefog.torch._step.slopes import Slopes, Sums
 from bluefog.torch._step.usage import Usage
+from bluefog.torch._tensors.adapter import TORCH
 from bluefog.torch._tensors.norms import length
 from bluefog.torch._tensors.private_api import is_view
 
@@ -45,11 +46,14 @@ class DriftCorrection:
         self._usage = Usage()
         self._slabs: list[Slab] = []
         self._forms: list[object] | None = None
+        #: It is quicker to take than the forms, but also changes when a parameter moves.
+        self._fingerprint: object = None
         #: The slabs of each stage, after the ids of its parameters.
         self._stages: tuple[list[list[int]], list[list[Slab]]] = [], []
 
     def _arrange(self, parameters: Sequence[Tensor]) -> None:
-        if self._forms == (forms := _forms(parameters)):
+        earlier, self._fingerprint = self._fingerprint, TORCH.fingerprint(parameters)
+        if earlier == self._fingerprint or self._forms == (forms := _forms(parameters)):
             return
         kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for p in parameters:
@@ -167,7 +171,7 @@ class DriftCorrection:
         return call_names(self._exchange.name, self._stages[1])
 
     @contextmanager
-    def in_stages(self, start: Callable[[Call], Finish]) -> Iterator[DriftStages]:
+    def in_stages(self, start: Callable[[Call], Started]) -> Iterator[DriftStages]:
         """As `slopes` for a whole step, with the gain applied. `start` starts its calls."""
         gossip, exchange = self._gossip, self._exchange
         blocks = [Blocks(slab.tracker, slab.correction, None) for slab in self._slabs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bluefog._gossip.drift import BOOST, RATE, Blocks, Coder, ShardCoder, spread_idle
-from bluefog._gossip.exchanges import Call, Finish
+from bluefog._gossip.exchanges import Call, Started
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.tracker_swap import TrackerSwap
 from bluefog.torch._step.slab import FusedCoder, Slab
@@ -20,7 +20,7 @@ class _Sent(NamedTuple):
     blocks: Blocks
     coder: Coder
     inbox: list[Any]
-    finish: Finish
+    started: Started
 
 
 def call_names(prefix: str, slabs: Sequence[Sequence[Slab]]) -> Iterator[str]:
@@ -47,13 +47,13 @@ class DriftStages:
         prefix: str,
         slabs: Sequence[Sequence[Slab]],
         extra: Any,
-        start: Callable[[Call], Finish],
+        start: Callable[[Call], Started],
     ) -> None:
         self._gossip, self._swap, self._usage, self._prefix = gossip, swap, usage, prefix
         self._slabs, self._start = slabs, start
         self._is_fused = all(slab.is_on_host for slab in chain(*slabs))
         self._note = swap.note(prefix, extra)
-        self._finish_note: Finish | None = start(self._note.call)
+        self._unread: Started | None = start(self._note.call)
         self._sent: dict[int, list[_Sent]] = {}
         self._resets = False
         self._unused: list[Tensor] = []
@@ -75,27 +75,31 @@ class DriftStages:
             call, inbox = self._swap.message(f"{self._prefix}{stage}.{index}", coder.message)
             self._sent[stage].append(_Sent(slab, blocks, coder, inbox, self._start(call)))
 
+    def has_come(self, stage: int) -> bool:
+        """Whether `slopes` would not wait."""
+        return all(it.started.has_ended() for it in self._sent[stage])
+
     def agree_on_usage(self) -> None:
         """Call this after the last `send`. Until then, only stages with all gradients can step."""
         self._usage.note_gradients()
         call, inbox = self._swap.message(f"{self._prefix}.idle", self._usage.idle.copy())
-        self._start(call)()
+        self._start(call).finish()
         self._read_note()
         spread_idle(self._usage.idle, inbox)
         self._unused = self._usage.unused()
 
     def _read_note(self) -> None:
-        if finish := self._finish_note:
-            self._finish_note = None
-            finish()
+        if self._unread:
+            self._unread.finish()
+            self._unread = None
             self.extras = [body for body, _ in self._swap.terms(self._swap.read(self._note))]
             self._resets = self._swap.follow_epochs()
 
     def slopes(self, stage: int) -> Slopes:
         self._read_note()
         slopes = Sums() if self._is_fused else Slopes()
-        for slab, blocks, coder, inbox, finish in self._sent.pop(stage):
-            finish()
+        for slab, blocks, coder, inbox, started in self._sent.pop(stage):
+            started.finish()
             coder.hear(self._swap.terms(inbox))
             coder.add_change(self._resets)
             slopes.update(

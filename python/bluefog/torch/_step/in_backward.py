@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from bluefog._gossip.buckets import Bucket
-from bluefog._gossip.exchanges import Call, Finish
+from bluefog._gossip.exchanges import Call, Finish, Started
 from bluefog._gossip.gossip import Gossip
 from bluefog.torch._step import arrivals
 from bluefog.torch._step.drift_stages import DriftStages
@@ -23,7 +23,8 @@ from bluefog.torch._step.inner_state import is_from_torch
 from bluefog.torch._step.slopes import adding_slopes
 from bluefog.torch._tensors.private_api import has_step_hooks, not_compiled
 
-#: A stage's trackers travel while backward goes through this many further stages.
+#: On the host a stage steps once its peers' trackers have come. NCCL needs the same order of calls
+#: on all ranks, so on a GPU it steps when backward has gone through this many further stages.
 _LAG = 2
 
 
@@ -79,6 +80,7 @@ class StepInBackward:
         self._awaited = [{id(p) for p in it.buckets.tensors if p.requires_grad} for it in stages]
         #: The stages from these on have been sent, and have stepped.
         self._sent = self._stepped = len(stages)
+        self._is_on_gpu = any(bucket.view.device for stage in stages for bucket in stage.buckets)
         self._drift: DriftStages | None = None
         self._mixes: list[tuple[Bucket, Finish]] = []
         #: The calls that this rank still owes its peers.
@@ -99,8 +101,12 @@ class StepInBackward:
             if drift:
                 self._drift = stack.enter_context(drift.in_stages(self._start_call))
             self._run_backward(loss)
+            complete = self._sent
             while self._sent:
                 self._send_next()
+            # A peer that is behind is still in backward, and needs these mixes first.
+            while self._stepped > complete + _LAG:
+                self._step_next()
             if self._drift:
                 self._drift.agree_on_usage()
             # The next forward pass needs them in this order.
@@ -130,16 +136,24 @@ class StepInBackward:
         # The first stage waits for the end, where the excluded parameters have their gradients too.
         while self._sent > 1 and not self._awaited[self._sent - 1]:
             self._send_next()
-            if self._stepped - self._sent > (_LAG if self._drift else 0):
-                self._stepped -= 1
-                self._step(self._stepped)
+            if self._is_on_gpu and self._stepped - self._sent > (_LAG if self._drift else 0):
+                self._step_next()
+        while not self._is_on_gpu and self._stepped > self._sent and self._has_come():
+            self._step_next()
+
+    def _has_come(self) -> bool:
+        return not self._drift or self._drift.has_come(self._stepped - 1)
+
+    def _step_next(self) -> None:
+        self._stepped -= 1
+        self._step(self._stepped)
 
     def _send_next(self) -> None:
         self._sent -= 1
         if self._drift:
             self._drift.send(self._sent)
 
-    def _start_call(self, call: Call) -> Finish:
+    def _start_call(self, call: Call) -> Started:
         self._owed.discard(call[2] or "")
         return self._gossip.exchanges.start_call(call)
 

@@ -84,6 +84,11 @@ class Slab:
         """Room for the encoded trackers."""
         return TORCH.bytes_beside(self.tracker, CODEC.message_len(_view(self.tracker)))
 
+    @cached_property
+    def for_native(self) -> tuple[_native.View, _native.View, _native.View]:
+        """The tracker, the correction and the message."""
+        return _view(self.tracker), _view(self.correction), _view(self.message)
+
     def track(self, rate: float) -> None:
         """t <- t + rate (g + c - t)."""
         self.tracker.lerp_(self.correction, rate)
@@ -110,10 +115,10 @@ class FusedCoder:
         self._result, self._boost, self._adds_gradients = result, boost, adds_gradients
         self._parameters, self._rooms = slab.parameters, slab.views(result)
         gradients = [_gradient(p, room, job) if rate else None for p, room in self.parts()]
-        tracker, correction = _view(slab.tracker), _view(slab.correction)
+        tracker, correction, self._own = slab.for_native
         self._trackers = _native.Trackers(tracker, correction, slab.rows, gradients)
         self.message = slab.message
-        self._trackers.track(rate, _view(self.message))
+        self._trackers.track(rate, self._own)
         self._terms: list[tuple[_native.View, float]] = []
 
     def parts(self) -> Iterable[tuple[Tensor, Tensor]]:
@@ -126,8 +131,7 @@ class FusedCoder:
     def add_change(self, resets: bool) -> None:
         if not self._adds_gradients:
             self._trackers.drop_gradients()
-        own, result = _view(self.message), _view(self._result)
-        self._trackers.correct(own, self._terms, resets, self._boost, result)
+        self._trackers.correct(self._own, self._terms, resets, self._boost, _view(self._result))
 
 
 def _view(tensor: Tensor) -> _native.View:
