@@ -32,8 +32,8 @@ def training(model: nn.Module, loss: Loss) -> Action:
 
 
 def transformer() -> Action:
-    shape = wrapper_time.BATCH, wrapper_time.TOKENS, wrapper_time.WIDTH
-    return training(wrapper_time.transformer(), regression(*shape))
+    width, tokens, _ = wrapper_time.SIZES["tiny"]
+    return training(wrapper_time.transformer(width), regression(wrapper_time.BATCH, tokens, width))
 
 
 def many_tensors() -> Action:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import bluefog.torch as bf
 from bluefog.topology import base_k
 from bluefog.torch.algorithms import AdaptThenCombine, DriftCorrected
-from peers import all_libraries
 from shaped import LINK, RATE
 from timing import WORLD, milliseconds, report
 from trainers import Wrapper, checked_steps, mlp, ours, regression
@@ -65,15 +64,15 @@ def measure(work: Callable[[float], None], amount: float, width: int) -> dict[st
 
 
 if __name__ == "__main__":
-    with all_libraries():
-        kinds: dict[str, tuple[Callable[[float], None], float, int]] = {
-            "4 MiB, asleep": (time.sleep, 0.001, 128)
+    bf.init()
+    kinds: dict[str, tuple[Callable[[float], None], float, int]] = {
+        "4 MiB, asleep": (time.sleep, 0.001, 128)
+    }
+    if RATE >= 1000:
+        kinds = {
+            "16 MiB, asleep": (time.sleep, 0.001, 256),
+            "64 MiB, asleep": (time.sleep, 0.001, 512),
+            "16 MiB, on the core": (multiply, 30, 256),
         }
-        if RATE >= 1000:
-            kinds = {
-                "16 MiB, asleep": (time.sleep, 0.001, 256),
-                "64 MiB, asleep": (time.sleep, 0.001, 512),
-                "16 MiB, on the core": (multiply, 30, 256),
-            }
-        rows = ((name, measure(*kind)) for name, kind in kinds.items())
-        report(f"The transfer that is hidden at {LINK}", rows, unit="percent")
+    rows = ((name, measure(*kind)) for name, kind in kinds.items())
+    report(f"The transfer that is hidden at {LINK}", rows, unit="percent")

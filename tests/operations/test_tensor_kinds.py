@@ -231,6 +231,8 @@ def test_the_short_cut_takes_plain_floats_and_nothing_else(shape):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["allreduce_", "neighbor_allreduce_"])
 def test_autograd_notices_a_call_in_place(name):
+    import torch
+
     x, weight = torch.full([3], float(bf.rank())), torch.ones(3, requires_grad=True)
     loss = (x * weight).sum()
     assert getattr(bf, name)(x) is x

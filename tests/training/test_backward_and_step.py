@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import gpus
 import pytest
@@ -94,6 +95,26 @@ class Halving(optim.SGD):
         super().step()
 
 
+class Clipping(DriftCorrected):
+    def after_backward(self, step):
+        nn.utils.clip_grad_norm_(step.parameters(), 0.5)
+
+
+class Ignoring(torch.autograd.Function):
+    """It gives its weight None for a gradient."""
+
+    forward = staticmethod(lambda _, x, weight: x.clone())
+    backward = staticmethod(lambda _, gradient: (gradient, None))
+
+
+def without_a_gradient(model, number, x):
+    return Ignoring.apply(x, model[5].weight) + model[5].bias if number == 5 else model[number](x)
+
+
+def fused(model):
+    return optim.AdamW(model.parameters(), 0.01, fused=True)
+
+
 CASES = {
     "default": {},
     "directed": {"topology": one_peer_exponential(3)},
@@ -113,6 +134,8 @@ CASES = {
     "recomputed": {
         "call": lambda model, number, x: checkpoint(model[number], x, use_reentrant=number % 2 > 0)
     },
+    "None for a gradient": {"call": without_a_gradient},
+    "a hook of the algorithm's": {"kind": Clipping},
     "local steps": {"num_steps_per_communication": 2},
     "another's optimizer": {"inner": lambda model: Halving(model.parameters(), 0.01)},
 }
@@ -255,3 +278,49 @@ def test_the_others_go_on_when_a_rank_dies_during_backward():
 
     results = bf.simulate(3, program, step_time=0, deaths={1: 2.6})
     assert max(*results[0], *results[2]) < 1e-5
+
+
+@pytest.mark.ranks(2)
+def test_a_frozen_layer_that_keeps_its_gradient_waits_for_backward():
+    def result(is_fused):
+        model, optimizer = build(inner=fused, kind=AdaptThenCombine, drift_correction=False)
+        train(model, optimizer, 1, is_fused)[4].requires_grad_(False)
+        optimizer.zero_grad = partial(optimizer.zero_grad, set_to_none=False)
+        return flat(train(model, optimizer, 2, is_fused).parameters())
+
+    assert torch.equal(result(True), result(False))
+
+
+@pytest.mark.ranks(2)
+def test_a_step_that_the_program_has_replaced_sees_the_gradients():
+    def result(is_fused):
+        model, optimizer = build()
+        step = optimizer.step
+        optimizer.step = lambda: (nn.utils.clip_grad_norm_(model.parameters(), 0.5), step())
+        loss = model(batch(model))
+        optimizer.backward_and_step(loss) if is_fused else (loss.backward(), optimizer.step())
+        return flat(model.parameters())
+
+    assert torch.equal(result(True), result(False))
+
+
+@pytest.mark.ranks(2, fresh=True, env={"GLOO_SOCKET_IFNAME": "lo"})
+def test_beside_a_process_group_nothing_steps_before_backward_has_ended(tmp_path):
+    store = f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("gloo", store, rank=bf.rank(), world_size=2)
+    model, optimizer = build(kind=AdaptThenCombine, drift_correction=False)
+    stepped = []
+    model[0].weight.register_hook(lambda _: stepped.append(len(optimizer.state)))
+    train(model, optimizer, 1)
+    torch.distributed.destroy_process_group()
+    assert stepped == [0]
+
+
+@pytest.mark.ranks(2)
+def test_a_detached_use_after_the_step_raises():
+    def call(model, number, x):
+        return x @ model[7].weight.detach() + model[1](x) if number == 1 else model[number](x)
+
+    model, optimizer = build(call=call, inner=fused, kind=AdaptThenCombine, drift_correction=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(model, optimizer, 1)

@@ -292,8 +292,8 @@ def test_the_fused_passes_give_the_bits_of_torch_s_operations(dtype, monkeypatch
             optimizer.step()
         return [p.tolist() for p in model]
 
-    def unfused(self, parameters, rate, boost, _):
-        return self._by_operations(parameters, rate, boost, exchanges=True)
+    def unfused(self, rate, boost, _):
+        return self._by_operations(rate, boost, exchanges=True)
 
     fused = bf.simulate(4, program)
     monkeypatch.setattr(DriftCorrection, "_in_two_passes", unfused)

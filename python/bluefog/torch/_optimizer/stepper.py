@@ -1,7 +1,7 @@
 """Runs an algorithm's steps for one optimizer, and holds all that lasts from step to step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -56,8 +56,8 @@ class Stepper:
         self._alike: set[Tensor] | None = None
         #: Whether the program is inside `no_sync`.
         self.is_muted = False
-        #: That of `running_backward`, if the step is to run backward.
-        self._loss: Tensor | None = None
+        #: Set for a `step` that is to run backward from it.
+        self.loss: Tensor | None = None
         self._reset()
         self.algorithm.check(self.current)
 
@@ -175,10 +175,10 @@ class Stepper:
             with silenced(), torch.no_grad(), self.following(), self.combiner.around_step(step):
                 self.attach_hooks()
                 with nullcontext() if closure else self.inner.parameters.unchanging():
-                    if self._loss is None:
+                    if self.loss is None:
                         self.algorithm.step(step)
                     else:
-                        self._step_in_backward(step, self._loss)
+                        self._step_in_backward(step, self.loss)
                     self._check_parameters(step)
         except BaseException:
             # A step that fails before its exchange can be taken again; the peers still wait for it.
@@ -197,29 +197,20 @@ class Stepper:
         arrivals.warn_of_gradients(() if closure else unused)
         return step.loss
 
-    @contextmanager
-    def running_backward(self, loss: Tensor) -> Iterator[None]:
-        """The block is a step. Backward runs within it if that hides anything, or else before."""
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"loss must be a tensor, not {type(loss).__name__}")
+    def can_step_in_backward(self, loss: Tensor) -> bool:
+        """If not, backward runs before the step. A bad loss raises there, and uses up no step."""
         is_plain = self.choices.period == 1 and self.current.communicates and not self.is_muted
-        is_sound = loss.requires_grad and loss.numel() == 1
-        if is_plain and is_sound and self.algorithm.steps_in_stages():
-            self._loss = loss
-        else:
-            loss.backward()
-        try:
-            yield
-        finally:
-            self._loss = None
+        return (
+            is_plain
+            and loss.requires_grad
+            and loss.numel() == 1
+            and self.algorithm.steps_in_stages()
+            and can_step_in_backward(self.inner, self.gossip)
+        )
 
     def _step_in_backward(self, step: Step, loss: Tensor) -> None:
-        if can_step_in_backward(self.inner, self.gossip):
-            step.has_combined = True
-            StepInBackward(self.inner, self.gossip).run(loss)
-        else:
-            loss.backward()
-            self.algorithm.step(step)
+        staged, step.has_combined = StepInBackward(self.inner, self.gossip), True
+        staged.run(loss)
 
     def _check_parameters(self, step: Step) -> None:
         """Handle parameters that were added, frozen or unfrozen since the optimizer was made."""

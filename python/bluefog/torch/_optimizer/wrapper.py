@@ -26,7 +26,7 @@ from bluefog.torch._optimizer.resync import OptimizerResync
 from bluefog.torch._optimizer.stepper import SETUP, Stepper
 from bluefog.torch._step.inner import InnerOptimizer, StepFunction
 from bluefog.torch._step.parameter_set import Models, ParameterSet, Part, as_models, as_optimizer
-from bluefog.torch._tensors.private_api import not_compiled
+from bluefog.torch._tensors.private_api import has_foreign_step, not_compiled
 from bluefog.torch.algorithms import Algorithm
 from bluefog.torch.compression import Compression
 
@@ -194,8 +194,18 @@ class GossipOptimizer(RoutingOptions, Optimizer):
         """`loss.backward()` and then `step()`, with the same result. Under `overlap=True` each part
         of the model steps, and starts its mix, as soon as backward has passed it. If one rank calls
         this in a step, all must."""
-        with self._stepper.running_backward(loss):
+        if not isinstance(loss, torch.Tensor):
+            raise TypeError(f"loss must be a tensor, not {type(loss).__name__}")
+        # Another `step` may count on the gradients.
+        is_ours = type(self).step is GossipOptimizer.step and not has_foreign_step(self)
+        if is_ours and self._stepper.can_step_in_backward(loss):
+            self._stepper.loss = loss
+        else:
+            loss.backward()
+        try:
             self.step()
+        finally:
+            self._stepper.loss = None
 
     def _guard_models(self) -> None:
         if self._has_own_state:

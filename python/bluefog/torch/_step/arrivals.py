@@ -56,6 +56,9 @@ class _Arrival:
         return True
 
     def wait(self) -> None:
+        # The rank would pass its turn with the compiler's lock, which the next may need.
+        if self.player and torch.compiler.is_compiling():
+            raise RuntimeError("a simulation cannot compile a model under overlap=True; omit one")
         with self._lock:
             parameters, self.parameters = self.parameters, []
             try:

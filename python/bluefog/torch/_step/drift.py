@@ -15,7 +15,7 @@ from bluefog._gossip.exchanges import Call, Started
 from bluefog._gossip.gossip import Gossip
 from bluefog._gossip.kept import KeptState
 from bluefog.errors import DeviceError
-from bluefog.torch._step.drift_stages import DriftStages, call_names
+from bluefog.torch._step.drift_stages import DriftStages, Plan
 from bluefog.torch._step.gain import Gain, sample
 from bluefog.torch._step.slab import FusedCoder, Slab
 from bluefog.torch._step.slopes import Slopes, Sums
@@ -48,13 +48,15 @@ class DriftCorrection:
         self._forms: list[object] | None = None
         #: It is quicker to take than the forms, but also changes when a parameter moves.
         self._fingerprint: object = None
-        #: The slabs of each stage, after the ids of its parameters.
-        self._stages: tuple[list[list[int]], list[list[Slab]]] = [], []
+        self._plan: Plan | None = None
 
     def _arrange(self, parameters: Sequence[Tensor]) -> None:
-        earlier, self._fingerprint = self._fingerprint, TORCH.fingerprint(parameters)
-        if earlier == self._fingerprint or self._forms == (forms := _forms(parameters)):
-            return
+        if (fingerprint := TORCH.fingerprint(parameters)) != self._fingerprint:
+            if (forms := _forms(parameters)) != self._forms:
+                self._make_slabs(parameters)
+            self._fingerprint, self._forms = fingerprint, forms
+
+    def _make_slabs(self, parameters: Sequence[Tensor]) -> None:
         kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for p in parameters:
             dtype = torch.promote_types(p.dtype.to_real(), torch.float32)
@@ -62,7 +64,7 @@ class DriftCorrection:
         self._slabs = [
             Slab.adopting(held, dtype, self._state) for (_, dtype), held in kinds.items()
         ]
-        self._forms, self._stages = forms, ([], [])
+        self._plan = None
         self._usage.arrange(parameters)
         # A view would keep the whole of its old block alive.
         for name in ("tracker", "correction"):
@@ -162,16 +164,16 @@ class DriftCorrection:
         others = self._gossip.group.size - len(self._gossip.group.view.lost) - 1
         self.gain.hear(heard.extras, heard.others / others if others else 1)
 
-    def plan_stages(self, parameters: list[Tensor], stages: list[list[Tensor]]) -> Iterator[str]:
-        """Call this before `in_stages`. Gives the names of that exchange's calls."""
+    def plan(self, parameters: list[Tensor], stages: list[list[Tensor]]) -> Plan:
+        """For `in_stages`. The `parameters` are as for `slopes`."""
         self._arrange(parameters)
-        if self._stages[0] != (ids := [list(map(id, stage)) for stage in stages]):
-            parts = [[slab.part(held) for slab in self._slabs] for held in map(set, ids)]
-            self._stages = ids, [list(filter(None, each)) for each in parts]
-        return call_names(self._exchange.name, self._stages[1])
+        ids = [list(map(id, stage)) for stage in stages]
+        if not self._plan or self._plan.stages != ids:
+            self._plan = Plan(self._exchange.name, self._slabs, ids)
+        return self._plan
 
     @contextmanager
-    def in_stages(self, start: Callable[[Call], Started]) -> Iterator[DriftStages]:
+    def in_stages(self, plan: Plan, start: Callable[[Call], Started]) -> Iterator[DriftStages]:
         """As `slopes` for a whole step, with the gain applied. `start` starts its calls."""
         gossip, exchange = self._gossip, self._exchange
         blocks = [Blocks(slab.tracker, slab.correction, None) for slab in self._slabs]
@@ -181,8 +183,7 @@ class DriftCorrection:
             self._following_epoch(),
             exchange.swap(gossip, blocks, ()) as swap,
         ):
-            slabs, note = self._stages[1], self.gain.note()
-            stages = DriftStages(gossip, swap, self._usage, exchange.name, slabs, note, start)
+            stages = DriftStages(gossip, swap, self._usage, plan, self.gain.note(), start)
             yield stages
             self._hear(Heard(stages.extras, len(stages.extras)))
 

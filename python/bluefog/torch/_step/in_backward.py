@@ -1,8 +1,8 @@
 """Takes a step while backward runs: each stage adapts, and starts its mix, once it has gradients.
 
-All ranks start the stages in one order, from the last to the first, and so never wait for one
-another in a circle. A stage with a parameter that gets no gradient waits for the end of backward,
-and so do those before it.
+Stages are sent in one order on all ranks, from the last to the first, so the ranks never wait for
+one another in a circle. A stage with a parameter that gets no gradient waits for the end of
+backward, and so do those before it.
 """
 
 from collections.abc import Iterator
@@ -21,31 +21,28 @@ from bluefog.torch._step.drift_stages import DriftStages
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.inner_state import is_from_torch
 from bluefog.torch._step.slopes import adding_slopes
+from bluefog.torch._tensors.adapter import TORCH, has_process_group
 from bluefog.torch._tensors.private_api import has_step_hooks, not_compiled
 
-#: On the host a stage steps once its peers' trackers have come. NCCL needs the same order of calls
-#: on all ranks, so on a GPU it steps when backward has gone through this many further stages.
+#: NCCL needs the same order of calls on all ranks. So on a GPU a stage steps when backward has gone
+#: through this many further ones, and not as soon as its peers' trackers have come.
 _LAG = 2
+#: So many stages are left when backward ends, if the peers keep pace.
+_TAIL = 2
 
 
 def can_step_in_backward(inner: InnerOptimizer, gossip: Gossip) -> bool:
     """The answer is the same on all ranks."""
     routing, plain = gossip.routing, inner.plain
-    if (
-        not is_from_torch(plain)
-        or isinstance(plain, LBFGS)
-        or inner.parameters.has_shards
+    return not (
+        isinstance(plain, LBFGS)
+        or not is_from_torch(plain)
+        # DDP and FSDP write the gradients again at the end of backward.
+        or has_process_group()
         or routing.counts_per_edge
         or (inner.drift and routing.is_hierarchical)
         or not gossip.stages(inner.parameters.in_order_of_models)
-    ):
-        return False
-    if has_step_hooks(plain):
-        raise ValueError(
-            "under overlap=True, backward_and_step would run the optimizer's step hooks for each "
-            "part of the model; remove them, or call loss.backward() and step() on all ranks"
-        )
-    return True
+    )
 
 
 @contextmanager
@@ -66,6 +63,12 @@ class StepInBackward:
     """One step. It has the arithmetic of `Step.adapt` and then `Step.combine`."""
 
     def __init__(self, inner: InnerOptimizer, gossip: Gossip) -> None:
+        # Falling back to the two calls would not do, since a peer may have no such hook.
+        if has_step_hooks(inner.plain):
+            raise ValueError(
+                "under overlap=True, backward_and_step would run the optimizer's step hooks for "
+                "each stage; remove them, or call loss.backward() and step() on all ranks"
+            )
         self._inner, self._gossip = inner, gossip
         self._stages = stages = gossip.stages(inner.parameters.in_order_of_models)
         self._stage_of = {id(p): at for at, it in enumerate(stages) for p in it.buckets.tensors}
@@ -77,8 +80,8 @@ class StepInBackward:
         for index, group in enumerate(inner.plain.param_groups):
             for p in group["params"]:
                 self._held[self._stage_of.get(id(p), 0)][index].append(p)
-        self._awaited = [{id(p) for p in it.buckets.tensors if p.requires_grad} for it in stages]
-        #: The stages from these on have been sent, and have stepped.
+        self._awaited = [set(map(id, stage.buckets.tensors)) for stage in stages]
+        #: The stages from these on have been sent, and have stepped in the order of backward.
         self._sent = self._stepped = len(stages)
         self._is_on_gpu = any(bucket.view.device for stage in stages for bucket in stage.buckets)
         self._drift: DriftStages | None = None
@@ -89,23 +92,24 @@ class StepInBackward:
     def run(self, loss: Tensor) -> None:
         gossip, drift = self._gossip, self._inner.drift
         parts = [stage.buckets.tensors for stage in self._stages]
-        if drift:
-            self._owed.update(drift.plan_stages(self._inner.parameters.trained(), parts))
+        if plan := drift and drift.plan(self._inner.parameters.trained(), parts):
+            self._owed.update(plan.calls)
         with gossip.routing.rejecting(self._owed):
             self._start_mix = gossip.prepare_stage_mix()
             if drift:
+                # If it cannot find the trackers' edges, all calls must be rejected together.
                 gossip.routing.carrier(gossip.round)
         with ExitStack() as stack:
             stack.callback(arrivals.expect, self._mixes)
             stack.callback(self._leave_the_rest)
-            if drift:
-                self._drift = stack.enter_context(drift.in_stages(self._start_call))
+            if drift and plan:
+                self._drift = stack.enter_context(drift.in_stages(plan, self._start_call))
             self._run_backward(loss)
             complete = self._sent
             while self._sent:
                 self._send_next()
             # A peer that is behind is still in backward, and needs these mixes first.
-            while self._stepped > complete + _LAG:
+            while self._stepped > complete + _TAIL:
                 self._step_next()
             if self._drift:
                 self._drift.agree_on_usage()
@@ -132,7 +136,8 @@ class StepInBackward:
                 "step had begun, as under checkpoint(use_reentrant=True) with shared weights; pass "
                 "use_reentrant=False, or call loss.backward() and step()"
             )
-        self._awaited[stage].discard(id(parameter))
+        if parameter.grad is not None:
+            self._awaited[stage].discard(id(parameter))
         # The first stage waits for the end, where the excluded parameters have their gradients too.
         while self._sent > 1 and not self._awaited[self._sent - 1]:
             self._send_next()
@@ -154,7 +159,8 @@ class StepInBackward:
             self._drift.send(self._sent)
 
     def _start_call(self, call: Call) -> Started:
-        self._owed.discard(call[2] or "")
+        *_, name = call
+        self._owed -= {name}
         return self._gossip.exchanges.start_call(call)
 
     def _step(self, index: int) -> None:
@@ -162,7 +168,9 @@ class StepInBackward:
         slopes = self._drift and partial(self._drift.slopes, index)
         added = adding_slopes(inner.plain, None, slopes) if slopes else nullcontext()
         with added, _holding_only(inner.plain, self._held[index]):
-            inner.step(list, None, {}, False)
+            inner.step(parameters=list, closure=None, arguments={}, with_grad=False)
+        # A fused optimizer does not, and backward would then not notice a later use of the values.
+        TORCH.mark_changed(stage.buckets.tensors)
         if inner.finite:
             inner.finite.run_on(stage.buckets)
         self._owed.difference_update(bucket.name for bucket in stage.buckets)

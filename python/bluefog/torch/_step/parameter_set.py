@@ -163,7 +163,7 @@ class ParameterSet:
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        """In the block the program does not run, so `trainable` need look only once."""
+        """In the block `trainable` gives what it gave at the start, which saves looking again."""
         trainable = self.trainable()
         self._trainable = None if self._shards else trainable
         try:

@@ -31,4 +31,4 @@ class Usage:
         self.idle[[p.grad is not None for p in self._parameters]] = 0
 
     def unused(self) -> list[Tensor]:
-        return [self._parameters[place] for place in np.flatnonzero(self.idle >= UNUSED)]
+        return [self._parameters[place] for place in np.flatnonzero(self.idle >= UNUSED).tolist()]

@@ -61,6 +61,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any((*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
+def has_foreign_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything but a scheduler has replaced this one object's `step`."""
+    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def stages_of(scheduler: object) -> Iterable[LRScheduler]:
     """The stages of a `SequentialLR` or `ChainedScheduler`, whose state includes theirs."""
     return getattr(scheduler, "_schedulers", ())

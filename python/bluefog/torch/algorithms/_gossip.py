@@ -39,7 +39,10 @@ class AdaptThenCombine(Algorithm):
             step.require_pairs()
 
     def steps_in_stages(self) -> bool:
-        return self.overlap and not self.max_wait and type(self).step is AdaptThenCombine.step
+        is_changed = type(self).step is not AdaptThenCombine.step or any(
+            map(self.overrides, ("before_forward", "after_backward"))
+        )
+        return self.overlap and not (self.max_wait or is_changed)
 
     def step(self, step: Step) -> None:
         if self.max_wait:
