@@ -115,6 +115,7 @@ def checked_steps(
     wrappers: Mapping[str, Wrapper],
     steps: int = 6,
     paces: tuple[float, float] = (1, 1),
+    tolerance: float = 0.1,
 ) -> dict[str, Action]:
     """A training step under each wrapper, and "alone". Every wrapper must move the mean model as
     training alone does, at a pace between `paces` times that, and keep each parameter closer
@@ -132,7 +133,7 @@ def checked_steps(
         pace = np.vdot(means[name], means["alone"]) / np.vdot(means["alone"], means["alone"])
         expected = np.clip(pace, *paces) * means["alone"]
         error = np.linalg.norm(means[name] - expected) / np.linalg.norm(expected)
-        assert error < 0.1, f"{name} moves the mean model wrongly, by {error:.0%}"
+        assert error < tolerance, f"{name} moves the mean model wrongly, by {error:.0%}"
         closeness = (spreads[name] / spreads["alone"]).max()
         assert closeness < 0.7, f"{name} leaves a parameter {closeness:.0%} as far apart"
     return dict(actions)

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import re
+import time
 from pathlib import Path
 
 from mpi4py import MPI
@@ -20,6 +21,8 @@ M_MMAP_THRESHOLD = -3
 def peak(trainer: Trainer) -> float:
     """In MiB, over enough steps for the overlap to have begun."""
     gc.collect()
+    # Until the pool has given back the last optimizer's blocks.
+    time.sleep(6)
     Path("/proc/self/clear_refs").write_text("5")
     for _ in range(4):
         trainer.step(regression(1, WIDTH))

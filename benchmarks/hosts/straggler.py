@@ -71,7 +71,8 @@ if __name__ == "__main__":
             "max_wait": partial(ours, algorithm=DriftCorrected(max_wait=COMPUTATION)),
             **{it: partial(ours, algorithm=it, topology=ring(WORLD.size)) for it in ASYNCHRONOUS},
         }
-        # Many short steps, so that what is still on its way hardly counts in the check.
-        steps = checked_steps(mlp(WIDTH, DEPTH), loss, waiting | others, 30, PACES)
+        # Many short steps, so that what is still on its way hardly counts in the check. Ranks
+        # that do not wait count unequally in the mean, by how their steps happen to fall.
+        steps = checked_steps(mlp(WIDTH, DEPTH), loss, waiting | others, 30, PACES, 0.2)
         rows = ((name, measure(steps[name], name in waiting)) for name in waiting | others)
         report(f"Stragglers at {LINK}", rows, unit="shares of the usual pace")
