@@ -43,6 +43,16 @@ fn join(address: &Address, member: Member) -> Outcome {
     })
 }
 
+/// A crowded server drops a handshake that is slow, and the rank then tries again.
+fn join_crowd(address: &Address, rank: usize, size: usize) -> Outcome {
+    let address = address.clone();
+    thread::spawn(move || {
+        let attempt = || Client::join(&address, member(rank, size));
+        let answer = (0..4).map(|_| attempt()).find(|it| !matches!(it, Err(Error::Unreachable(_))));
+        answer.unwrap_or_else(attempt).and_then(ranks_of).map_err(|it| it.to_string())
+    })
+}
+
 fn any_port() -> Address {
     Address::Tcp((Ipv4Addr::LOCALHOST, 0).into())
 }
@@ -67,8 +77,7 @@ fn more_ranks_meet_than_may_be_in_a_handshake() {
     let name = format!("bluefog-test-{}", std::process::id());
     for address in [any_port(), Address::Local(name, Ipv4Addr::LOCALHOST.into())] {
         let (address, server) = serve(address, member(0, 100));
-        let clients: Vec<_> =
-            (1..100).rev().map(|rank| join(&address, member(rank, 100))).collect();
+        let clients: Vec<_> = (1..100).rev().map(|rank| join_crowd(&address, rank, 100)).collect();
         for outcome in clients.into_iter().chain([server]) {
             assert_eq!(outcome.join().unwrap(), Ok((0..100).collect()));
         }
