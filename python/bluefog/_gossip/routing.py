@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from enum import Enum
-from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from bluefog import _native
+from bluefog._gossip.routing_options import (
+    CommunicationType,
+    RoutingOptions,
+    not_a_communication_type,
+)
 from bluefog._gossip.shards import Carrier, carrier, has_machines_of_several
 from bluefog._group import Group
 from bluefog._group.base import CountedEdges
-from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, WeightMap, describe_fixed
+from bluefog._group.neighbourhood import Edges, Neighbourhood, Side, describe_fixed
 from bluefog._native import Operation
 from bluefog._tensors.adapter import Views
 from bluefog.topology import Schedule, base_k, hierarchical
@@ -34,34 +38,6 @@ def mean(views: Views) -> Operation:
 def total(views: Views) -> Operation:
     """The route to their sum."""
     return Operation.allreduce(views, False, None)
-
-
-class CommunicationType(Enum):
-    """The operation by which an optimizer combines."""
-
-    neighbor_allreduce = "neighbor.allreduce"
-    hierarchical_neighbor_allreduce = "hierarchical.neighbor.allreduce"
-    allreduce = "allreduce"
-    empty = "empty"
-
-
-class RoutingOptions:
-    """The attributes of an optimizer that choose its edges. Assign them before a forward pass.
-
-    The weights mean what they mean to `neighbor_allreduce` and `hierarchical_neighbor_allreduce`.
-    While they are None, the optimizer's topology decides.
-    """
-
-    communication_type: CommunicationType = CommunicationType.neighbor_allreduce
-    self_weight: SupportsFloat | None = None
-    src_weights: WeightMap | None = None
-    dst_weights: Side | None = None
-    src_machine_weights: WeightMap | None = None
-    dst_machine_weights: Side | None = None
-    #: Has no effect, since edges are always checked.
-    enable_topo_check: bool = False
-    #: Makes the ranks of an asynchronous algorithm keep in step. All must choose the same.
-    force_barrier: bool = False
 
 
 class Routing:
@@ -369,8 +345,3 @@ def refuse_sum(total: float) -> None:
             f"the weights of this rank's mix sum to {total:.7g}, so every step would "
             f"{'shrink' if total < 1 else 'magnify'} the model; make them sum to 1"
         )
-
-
-def not_a_communication_type(value: object) -> TypeError:
-    names = ", ".join(kind.name for kind in CommunicationType)
-    return TypeError(f"communication_type must be a bf.CommunicationType ({names}), not {value!r}")

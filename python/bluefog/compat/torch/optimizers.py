@@ -6,7 +6,7 @@ Each takes a `torch.optim` optimizer and a model or list of models. For
 
 from torch.optim import Optimizer
 
-from bluefog._gossip.routing import CommunicationType, not_a_communication_type
+from bluefog._gossip.routing_options import CommunicationType, not_a_communication_type
 from bluefog.compat.spellings import MACHINE_SPELLINGS, RANK_SPELLINGS, old_attribute
 from bluefog.torch._optimizer.wrapper import GossipOptimizer
 from bluefog.torch._step.parameter_set import Models

@@ -209,7 +209,9 @@ class Stepper:
         )
 
     def _step_in_backward(self, step: Step, loss: Tensor) -> None:
-        staged, step.has_combined = StepInBackward(self.inner, self.gossip), True
+        staged = StepInBackward(self.inner, self.gossip)
+        # From here on the round is used up, even if it fails.
+        step.has_combined = True
         staged.run(loss)
 
     def _check_parameters(self, step: Step) -> None:

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from bluefog._caller import warn
 from bluefog._default_group import as_group, default_group
-from bluefog._gossip.routing import Routing, RoutingOptions
+from bluefog._gossip.routing import Routing
+from bluefog._gossip.routing_options import RoutingOptions
 from bluefog._group import Group
 from bluefog.torch._optimizer.activities import Activities
 from bluefog.torch._optimizer.choices import Choices

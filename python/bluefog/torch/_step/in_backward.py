@@ -118,12 +118,12 @@ class StepInBackward:
                 self._step(stage)
 
     def _run_backward(self, loss: Tensor) -> None:
-        hook = self._on_gradient
         with ExitStack() as stack:
             for stage in self._stages:
                 for p in stage.buckets.tensors:
                     if p.requires_grad:
-                        stack.callback(p.register_post_accumulate_grad_hook(hook).remove)
+                        hook = p.register_post_accumulate_grad_hook(self._on_gradient)
+                        stack.callback(hook.remove)
             # On a thread of torch's own, a hook that waits would not see Ctrl-C.
             with torch.autograd.set_multithreading_enabled(False):
                 loss.backward()

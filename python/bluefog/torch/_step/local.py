@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bluefog._gossip.gossip import Gossip
-from bluefog._gossip.routing import CommunicationType
+from bluefog._gossip.routing_options import CommunicationType
 from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.slopes import Slopes, adding_slopes
 from bluefog.torch._tensors.private_api import version_of
