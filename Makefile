@@ -24,7 +24,8 @@ GPU_RANKS ?= 2
 GPU_OUT ?= out
 GPU_SECONDS ?= 540
 GPU_END := $(shell expr $$(date +%s) + $(GPU_SECONDS))
-GPU_TESTS ?= tests/gpu tests/operations tests/checkpoints tests/faults tests/training/test_not_finite.py
+GPU_TESTS ?= tests/gpu tests/operations tests/checkpoints tests/faults \
+	tests/training/test_backward_and_step.py tests/training/test_not_finite.py
 # See tests/gpu/gpus.py.
 TEST_GPUS ?= apart real
 

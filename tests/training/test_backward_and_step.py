@@ -2,7 +2,8 @@
 
 import copy
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 
 import gpus
 import pytest
@@ -292,16 +293,43 @@ def test_a_frozen_layer_that_keeps_its_gradient_waits_for_backward():
 
 
 @pytest.mark.ranks(2)
-def test_a_step_that_the_program_has_replaced_sees_the_gradients():
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("is_scheduler_first", [False, True])
+def test_a_step_that_the_program_has_replaced_sees_the_gradients(is_inner, is_scheduler_first):
     def result(is_fused):
         model, optimizer = build()
-        step = optimizer.step
-        optimizer.step = lambda: (nn.utils.clip_grad_norm_(model.parameters(), 0.5), step())
-        loss = model(batch(model))
-        optimizer.backward_and_step(loss) if is_fused else (loss.backward(), optimizer.step())
-        return flat(model.parameters())
+        owner = optimizer._inner if is_inner else optimizer
+        if is_scheduler_first:
+            optim.lr_scheduler.ExponentialLR(owner, 0.9)
+        step = owner.step
+
+        @wraps(step)
+        def clipping(_):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            step()
+
+        owner.step = MethodType(clipping, owner)
+        return flat(train(model, optimizer, 2, is_fused).parameters())
 
     assert torch.equal(result(True), result(False))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+def test_all_of_torchs_optimizers_step_before_backward_has_ended(name):
+    def inner(model):
+        # Muon takes only matrices.
+        optimizer = getattr(optim, name)([layer.weight for layer in model], 0.01)
+        optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return optimizer
+
+    options = {"inner": inner, "kind": AdaptThenCombine, "drift_correction": False}
+    model, optimizer = build(**options)
+    stepped = []
+    model[0].weight.register_hook(lambda _: stepped.append(len(optimizer.state)))
+    train(model, optimizer, 1)
+    assert stepped[0] > 0
+    assert torch.equal(outcome(True, inner=inner), outcome(False, inner=inner))
 
 
 @pytest.mark.ranks(2, fresh=True, env={"GLOO_SOCKET_IFNAME": "lo"})

@@ -193,6 +193,17 @@ def test_ranks_step_on_while_one_takes_no_step(tmp_path):
     )
 
 
+def test_a_rank_whose_peer_has_ended_is_told_to_join():
+    def program():
+        x, optimizer = build(DriftCorrected(max_wait=1))
+        for _ in range(10):
+            x.grad = x.detach()
+            optimizer.step()
+
+    with pytest.raises(bf.PeerLostError, match=r"under max_wait .* call bf\.join\(\)"):
+        bf.simulate(2, program, step_time=last_is_slow(2))
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("options", "message"),

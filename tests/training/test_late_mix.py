@@ -131,7 +131,7 @@ def test_a_compiled_model_stays_compiled():
             train(torch.compile(model, backend=backend, fullgraph=True), optimizer).parameters()
         )
 
-    with pytest.warns(UserWarning, match="no effect on a model under torch.compile"):
+    with pytest.warns(UserWarning, match="under torch.compile, overlap=True cannot hide"):
         ours = result(True)
     assert len(calls) == 4
     assert torch.equal(ours, result(False))

@@ -18,6 +18,7 @@ from bluefog._gossip.routing import Routing
 from bluefog._group import Group
 from bluefog._native import Operation, Weights
 from bluefog._tensors.numpy import NUMPY
+from bluefog.errors import PeerLostError
 
 #: A peer is *slow* once it has been late for so many meetings in a row.
 _STRIKES = 2
@@ -138,6 +139,12 @@ class Meetings:
             if seconds is not None and not _turns.wait_until(call.poll, seconds):
                 call.withdraw()
                 return None
-            call.wait()
+            try:
+                call.wait()
+            except PeerLostError as error:
+                raise PeerLostError(
+                    f"{error}; under max_wait the ranks end at different times, so all must call "
+                    "bf.join() after the loop"
+                ) from None
         # For an absent peer, a swap gives a rank its own note.
         return {int(it[0]): _Note(*it) for it in notes.tolist() if it[0] != note.rank}

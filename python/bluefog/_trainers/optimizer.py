@@ -16,6 +16,7 @@ from torch.optim import LBFGS, Optimizer
 import bluefog.torch as bf
 from bluefog._trainers.private_api import OrdinaryScaling
 from bluefog._trainers.tensors import is_readable
+from bluefog.torch._step.inner_state import is_from_torch
 from bluefog.torch.algorithms import ALGORITHMS, Algorithm
 from bluefog.torch.compression import Compression
 
@@ -80,8 +81,7 @@ class Options:
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:
-    is_from_torch = type(optimizer).__module__.startswith("torch.optim.")
-    return isinstance(optimizer, LBFGS) or not is_from_torch
+    return isinstance(optimizer, LBFGS) or not is_from_torch(optimizer)
 
 
 class TrainerOptimizer(OrdinaryScaling, bf.GossipOptimizer):

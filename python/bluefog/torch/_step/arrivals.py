@@ -47,7 +47,7 @@ class _Arrival:
     def watch(self) -> bool:
         """False if some parameter must keep its class."""
         if any(map(has_been_compiled, self.parameters)):
-            warn("overlap=True has no effect on a model under torch.compile; leave it out")
+            warn("under torch.compile, overlap=True cannot hide the mix behind the forward pass")
             return False
         if any(type(p) is not Parameter for p in self.parameters):
             return False

@@ -99,7 +99,10 @@ class DriftStages:
             try:
                 self._unread.finish()
             except MismatchError as error:
-                raise MismatchError(f"{error}; do all ranks call backward_and_step?") from None
+                raise MismatchError(
+                    f"{error}; do all ranks call backward_and_step? If only some have a process "
+                    "group or a replaced step, call loss.backward() and step() instead"
+                ) from None
             self._unread = None
             self.extras = [body for body, _ in self._swap.terms(self._swap.read(self._note))]
             self._resets = self._swap.follow_epochs()

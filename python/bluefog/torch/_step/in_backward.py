@@ -22,7 +22,7 @@ from bluefog.torch._step.inner import InnerOptimizer
 from bluefog.torch._step.inner_state import is_from_torch
 from bluefog.torch._step.slopes import adding_slopes
 from bluefog.torch._tensors.adapter import TORCH, has_process_group
-from bluefog.torch._tensors.private_api import has_step_hooks, not_compiled
+from bluefog.torch._tensors.private_api import has_foreign_step, has_step_hooks, not_compiled
 
 #: NCCL needs the same order of calls on all ranks. So on a GPU a stage steps when backward has gone
 #: through this many further ones, and not as soon as its peers' trackers have come.
@@ -32,11 +32,12 @@ _TAIL = 2
 
 
 def can_step_in_backward(inner: InnerOptimizer, gossip: Gossip) -> bool:
-    """The answer is the same on all ranks."""
+    """Ranks that are set up alike get the same answer."""
     routing, plain = gossip.routing, inner.plain
     return not (
         isinstance(plain, LBFGS)
         or not is_from_torch(plain)
+        or has_foreign_step(plain)
         # DDP and FSDP write the gradients again at the end of backward.
         or has_process_group()
         or routing.counts_per_edge

@@ -30,7 +30,8 @@ _INTERVAL = 64
 
 
 def is_from_torch(inner: Optimizer) -> bool:
-    return type(inner).__module__.startswith(("torch.optim.", "bluefog.torch."))
+    """Ours count too. The module of some, such as Muon, is `torch.optim` itself."""
+    return f"{type(inner).__module__}.".startswith(("torch.optim.", "bluefog.torch."))
 
 
 def _entries(

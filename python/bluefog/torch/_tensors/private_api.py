@@ -63,7 +63,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def has_foreign_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything but a scheduler has replaced this one object's `step`."""
-    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    # `functools.wraps` copies the scheduler's mark, and a scheduler wraps any step that it finds.
+    is_marked = hasattr(step, "_wrapped_by_lr_sched")
+    return not (is_marked and getattr(step, "__wrapped__", None) is type(optimizer).step)
 
 
 def stages_of(scheduler: object) -> Iterable[LRScheduler]:
