@@ -161,7 +161,7 @@ class DriftCorrection:
                     self._state.forget("correction", p)
 
     def _hear(self, heard: Heard) -> None:
-        others = len(self._gossip.group.view.members) - 1
+        others = self._gossip.group.size - len(self._gossip.group.view.lost) - 1
         self.gain.hear(heard.extras, heard.others / others if others else 1)
 
     def plan(self, parameters: list[Tensor], stages: list[list[Tensor]]) -> Plan:

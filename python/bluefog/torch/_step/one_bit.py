@@ -149,7 +149,7 @@ class OneBitExchange:
             self._tags = dict.fromkeys(self._tags, _NO_TAG)
 
     def _share(self) -> float:
-        return 1 / len(self._gossip.group.view.members)
+        return 1 / (self._gossip.group.size - len(self._gossip.group.view.lost))
 
     @torch.no_grad()
     def land(self) -> Any:
